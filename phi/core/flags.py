@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from phi.core.errors import InvalidArgumentError, nearest, unknown
+from phi.core.locks import fork_safe_lock
 
 _PREFIX = "FLAGS_"
 
@@ -78,7 +78,7 @@ def _from_environment() -> dict[str, Any]:
     return _validated(ours)
 
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _base = _from_environment()
 _blocks: dict[object, dict[str, Any]] = {}  # the open `with` blocks, oldest first
 _listeners: list[Callable[[], None]] = []

@@ -1,8 +1,8 @@
 """Record calls for the traces that are open."""
 
-import threading
 from dataclasses import dataclass
 
+from phi.core.locks import fork_safe_lock
 from phi.registry.kernel import Kernel
 from phi.registry.key import KernelKey
 from phi.registry.plan import Plan, Transform
@@ -44,7 +44,7 @@ class Event:
 
 class Recorder:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self.logs: tuple[list[Event], ...] = ()  # replaced whole, so that `record` needs no lock
 
     def open(self, log: list[Event]) -> None:

@@ -1,7 +1,6 @@
 """The table of ops and kernels, and the decorators that fill it."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -10,6 +9,7 @@ import torch
 
 from phi.core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, unknown
 from phi.core.layout import Layout
+from phi.core.locks import fork_safe_lock
 from phi.core.place import Backend
 from phi.registry.cache import cache
 from phi.registry.call import naming
@@ -17,7 +17,7 @@ from phi.registry.kernel import Condition, DataTypes, Kernel, Overrides, as_dtyp
 from phi.registry.op import Names, Op
 from phi.registry.source import caller, name_of, redefined_elsewhere, same_definition
 
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _ops: dict[str, Op] = {}
 _kernels: dict[Op, tuple[Kernel, ...]] = {}
 

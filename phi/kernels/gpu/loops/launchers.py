@@ -1,23 +1,24 @@
 """Start the flat loop: through the driver, through Triton, or in Triton's interpreter."""
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from phi.core.locks import fork_safe_lock
 from phi.kernels.gpu.flat_spec import FlatPass, FlatSpec
 from phi.kernels.gpu.loops.compiler import compile_flat
 from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
+from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.flat import flat_loop
 from phi.registry.prepared import Launch, in_sequence
 
 # The interpreter patches Triton's modules while it runs, and a binary should be built only once.
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def load_passes(passes: Sequence[FlatPass], device: torch.device, address_count: int, number_count: int) -> Launch:
@@ -35,7 +36,7 @@ def load_passes(passes: Sequence[FlatPass], device: torch.device, address_count:
 
 @functools.cache  # never evicted: a captured CUDA graph may still use the binary
 def _binary(spec: FlatSpec, gpu: int) -> Any:
-    with torch.cuda.device(gpu):
+    with torch.cuda.device(gpu), tolerant_cache():
         binary = compile_flat(spec)
         binary[1, 1, 1]  # loads it onto the GPU, without a launch
     return binary
