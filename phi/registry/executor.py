@@ -23,6 +23,7 @@ from phi.registry.prepared import Launch, prepared
 from phi.registry.recorder import recorder
 from phi.registry.source import caller
 
+_NONE = (None,)
 _AS_KIND: dict[type, Callable[[torch.Tensor, Place], Any]] = {
     torch.Tensor: lambda tensor, _: tensor,
     np.ndarray: lambda tensor, _: tensor.numpy(),
@@ -43,7 +44,7 @@ class Executor:
             _warn_of_fallback(form, plan, kernel.name)
         self._form = form
         self._plan = plan
-        self._check_memory = MemoryGuard(form, call, plan).check
+        self._memory = MemoryGuard(form, call, plan)
         self._guards_gradients = call.op.grad is None
         self._checks_finite = flags.check_nan_inf
         on_real_gpu = plan.key.backend is Backend.GPU and not EMULATE_GPU
@@ -76,7 +77,8 @@ class Executor:
         if self._gpu is not None and self._gpu != current_gpu():
             with torch.cuda.device(self._gpu):
                 return self.execute(values, tensors, addresses, numbers)
-        self._check_memory(tensors, addresses)
+        if addresses not in self._memory.cleared:  # a training loop's allocator keeps handing out the same ones
+            self._memory.check(tensors, addresses)
         if self._guards_gradients:
             refuse_to_drop_gradients(self._form, tensors)
         if self._host_state and torch.cuda.is_current_stream_capturing():
@@ -90,7 +92,7 @@ class Executor:
         increment_versions(self._pick_versioned(tensors))  # first, since a kernel that raises may have written
         if self._launch is not None:
             self._launch(tensors, addresses, numbers)
-            results = self._pick_results((*values, None))
+            results = self._pick_results(values + _NONE)
         else:
             results = self._pick_results((*values, None, *self._execute_with_buffers(tensors, numbers)))
         return results[0] if self._result_type is None else tuple.__new__(self._result_type, results)

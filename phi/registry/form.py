@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import GenericAlias, NoneType
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import numpy as np
 import torch
@@ -41,6 +41,7 @@ class CallForm:
             given = {argument: types[position] for argument, position in self.positions.items()}
             self._sort_inputs(given)
             self._sort_attributes(given)
+        self._last_accepted: tuple[Any, ...] | None = None
         self.pick_tensors = picker(self.positions[argument] for argument in self.tensor_names)
         kinds = {given[argument] for argument in self.tensor_names}
         self.all_torch = bool(kinds) and kinds <= {torch.Tensor, torch.nn.Parameter}
@@ -48,13 +49,18 @@ class CallForm:
 
     def numbers(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """The checked values of `number_names`."""
+        given = self._pick_numbers(values)
+        if given == self._last_accepted:  # a step gives every param the same ones
+            return given + self._default_numbers
         try:
-            checked: tuple[Any, ...] = self._check_numbers(self._pick_numbers(values))
+            checked: tuple[Any, ...] = self._check_numbers(given)
         except ValidationError:
             with naming(self.name):
                 for name, annotation in self._number_types.items():
                     validated(name, validator(name, annotation), values[self.positions[name]])
             raise
+        if self._plain_numbers and checked == given:
+            self._last_accepted = given
         return checked + self._default_numbers
 
     def adopt(self, values: tuple[Any, ...], allow_metas: bool = False) -> list[Any]:
@@ -133,10 +139,19 @@ class CallForm:
         self._pick_numbers = picker(self.positions[name] for name in self._number_types)
         self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(self._number_types.values())))
         self._default_numbers = tuple(defaults.values())
+        # Whether a number that is accepted needs no change of type, as an int does for a float.
+        self._plain_numbers = all(
+            given[name] in (bool, int, float) and _base_type(annotation) in (given[name], Any)
+            for name, annotation in self._number_types.items()
+        )
         pick = picker(self.positions[name] for name in static)
         self.static_key: Callable[[tuple[Any, ...]], Hashable] = pick
         if not all(issubclass(given[name], SAFE_AS_KEYS) for name in static):
             self.static_key = lambda values: frozen(pick(values))
+
+
+def _base_type(annotation: Any) -> Any:
+    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
 
 
 def _result_kind(first_input: type) -> type:

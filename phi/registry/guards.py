@@ -28,7 +28,7 @@ class MemoryGuard:
         self._names = form.tensor_names
         self._operands = [call.operands[name] for name in self._names]
         self._targets = frozenset(plan.route.targets.values())
-        self._cleared: set[tuple[int, ...]] = set()
+        self.cleared: set[tuple[int, ...]] = set()  # addresses that have passed
         # The memory of a meta_only input is never touched.
         self._spans = [
             0 if name in call.op.meta_only else operand.footprint.span
@@ -36,17 +36,15 @@ class MemoryGuard:
         ]
 
     def check(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> None:
-        if addresses in self._cleared:  # a training loop's allocator keeps handing out the same ones
-            return
         starts = sorted(addresses)
         if starts and starts[0] < _FAR_FROM_NULL:
             self._check_storage(tensors, addresses)
         # Ranges are disjoint if each start, in order, is past the end before it.
         if self._targets and any(map(lt, starts[1:], sorted(map(add, addresses, self._spans)))):
             self._check_overlap(addresses)
-        if len(self._cleared) >= _REMEMBERED_ADDRESSES:
-            self._cleared.clear()
-        self._cleared.add(addresses)
+        if len(self.cleared) >= _REMEMBERED_ADDRESSES:
+            self.cleared.clear()
+        self.cleared.add(addresses)
 
     def _check_storage(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> None:
         for position, address in enumerate(addresses):

@@ -29,7 +29,7 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
     their inputs. `outputs=[names]` computes only those. Several outputs come back as a named tuple, and one bare.
     """
     entries = cache.entries
-    values = (*args, *kwargs.values())
+    values = args + tuple(kwargs.values())
     spelling = (op, *kwargs, *map(type, values))
     try:
         form = entries[spelling]
@@ -50,7 +50,7 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
     # Reading every tensor's traits from Python would cost more than a launch, so recent plans are tried first.
     tensors = form.pick_tensors(values)
     try:
-        addresses = tuple(map(_address, tensors))
+        addresses = (*map(_address, tensors),)
     except RuntimeError:
         form.adopt(values)  # names the tensor that is sparse or without storage
         raise
