@@ -3,6 +3,24 @@
 import torch
 
 STATE = ("param", "moment1", "moment2", "moment2_max", "beta1_pow", "beta2_pow", "master_param")
+PRECISIONS = {
+    "float32": {},
+    "float64": {"dtype": torch.float64},
+    "float32_bfloat16_moments": {"moments": torch.bfloat16},
+    "float32_master": {"master": True},
+    "float64_bfloat16_moments_float32_grad": {"dtype": torch.float64, "moments": torch.bfloat16, "grad": torch.float32},
+    **{
+        f"{name}{variant}": {"dtype": dtype, **options}
+        for name, dtype in (("float16", torch.float16), ("bfloat16", torch.bfloat16))
+        for variant, options in {
+            "": {},
+            "_own_moments": {"moments": dtype},
+            "_master": {"master": True},
+            "_master_float32_grad": {"master": True, "grad": torch.float32},
+            "_master_bfloat16_moments": {"master": True, "moments": torch.bfloat16},
+        }.items()
+    },
+}
 
 
 def adam_arguments(dims, device, dtype=torch.float32, moments=None, grad=None, master=False, amsgrad=False, **rest):

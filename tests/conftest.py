@@ -1,20 +1,20 @@
 """The suite runs twice. Under FLAGS_emulate_gpu=1 only the tests marked `gpu` run, in Triton's interpreter."""
 
 import itertools
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import phi
-from tests.support import EMULATED, GPU_DEVICE
+from tests.support import EMULATED, GPU_DEVICE, HOST_ISAS, ISAS
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck), database=None
 )
 settings.load_profile("quick")
 
-_BACKENDS = [pytest.param(GPU_DEVICE, id="gpu", marks=pytest.mark.gpu), pytest.param("cpu", id="cpu")]
 _op_numbers = itertools.count()
 
 
@@ -34,10 +34,26 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU, or FLAGS_emulate_gpu=1"))
 
 
-@pytest.fixture(params=_BACKENDS)
+@contextmanager
+def _capped_at(cap):
+    if cap != "off" and cap not in HOST_ISAS:
+        pytest.skip(f"needs a CPU with {cap}")
+    with phi.flags(cpu_isa=cap):
+        yield
+
+
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), *ISAS, pytest.param("off", id="reference")])
 def device(request):
-    """The torch device of each backend in turn."""
-    return request.param
+    """The torch device for each built-in kernel in turn: the GPU's, each generated one, and the reference."""
+    with nullcontext() if request.param == "gpu" else _capped_at(request.param):
+        yield GPU_DEVICE if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture(params=ISAS)
+def isa(request):
+    """Each instruction set in turn, forced."""
+    with _capped_at(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -3,21 +3,44 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 import phi
+from phi.kernels.cpu.pool import register_pool
+from phi.kernels.functor_call import named_kernel
+from phi.kernels.gpu.functor_kernel import prepare_functor
 
 ROOT = Path(__file__).parents[1]
 EMULATED = phi.get_flags()["emulate_gpu"]
 GPU_DEVICE = "cpu" if EMULATED else "cuda"
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+ISAS = ["avx512", "avx2", "baseline"]
+# By torch's own look at the CPU, so that a fault in phi's would fail tests and not skip them.
+HOST_ISAS = ISAS[{"AVX512": 0, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 2) :]
 
 
 def on_host(tensor):
     """The tensor as phi's host memory. Under emulation, only NumPy arrays count as that."""
     return tensor.numpy() if EMULATED else tensor.cpu()
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def register_functor(op, functor):
+    """Give an op every built-in kind of kernel."""
+    register_pool(op, functor)
+    phi.register_kernel(op, backend="GPU", dtypes=FLOATS)(named_kernel(f"{op}_triton", functor, prepare_functor))
 
 
 def copies(plan_or_event):

@@ -5,37 +5,50 @@ import re
 import pytest
 import torch
 
-from tests.support import ROOT, python
+from tests.support import HOST_ISAS, ROOT, python
 from tools.bench import report
 from tools.bench.results import Results
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_import_and_cpu_calls_load_no_compiler():
+def test_compilers_are_loaded_only_when_a_call_needs_them():
     script = """
 import sys, phi
 from tests.adam_support import adam_arguments
-phi.run("adamw_", **adam_arguments((2,), "cpu"))
-print([name for name in ("triton", "llvmlite", "torch._dynamo", "rich") if name in sys.modules])
+for cap in ("off", "auto"):
+    with phi.flags(cpu_isa=cap):
+        phi.run("adamw_", **adam_arguments((2,), "cpu"))
+    print([name for name in ("triton", "llvmlite", "torch._dynamo", "rich") if name in sys.modules])
 """
-    assert python("-c", script).stdout.strip() == "[]"
+    assert python("-c", script).stdout.splitlines() == ["[]", "['llvmlite']"]
 
 
 def test_demo_learns_and_follows_torch():
     output = python(ROOT / "examples" / "train_transformer.py", "--steps", 40).stdout
-    assert f"Kernel: adamw_{'triton' if torch.cuda.is_available() else 'reference'}" in output
+    assert f"Kernel: adamw_{'triton' if torch.cuda.is_available() else HOST_ISAS[0]}" in output
     first, last = map(float, re.search(r"Loss: (\S+) at the start, (\S+) ", output).groups())
     assert last < 0.75 * first
     assert float(re.search(r"Largest difference.*: (\S+)", output).group(1)) < 1e-5
 
 
-def test_benchmark_writes_json(tmp_path):
-    path = tmp_path / "run.json"
-    python("-m", "tools.bench", "--elements", 4096, "--rounds", 2, "--json", path)
+def benchmark(device, path):
+    python("-m", "tools.bench", "--device", device, "--elements", 4096, "--rounds", 2, "--json", path)
     results = Results.model_validate_json(path.read_bytes())
-    assert [race.bytes_moved for race in results.races] == [4096 * 28, 4096 * 28, 4096 * 14, None, None]
     assert all(0 < each.low <= each.median <= each.high for race in results.races for each in race.timings)
+    return results
+
+
+def test_cpu_benchmark_writes_json(tmp_path):
+    results = benchmark("cpu", tmp_path / "run.json")
+    assert {race.table for race in results.races} == {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`"}
+    assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in report.to_markdown(results)
+
+
+@pytest.mark.cuda
+def test_gpu_benchmark_writes_json(tmp_path):
+    results = benchmark("gpu", tmp_path / "run.json")
+    assert [race.bytes_moved for race in results.races] == [4096 * 28, 4096 * 28, 4096 * 14, None, None, 4096 * 28]
     assert "share of copy" in report.to_markdown(results)
 
 

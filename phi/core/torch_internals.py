@@ -42,6 +42,11 @@ def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | Non
     return cast(Callable[..., bool], guards.check)
 
 
+def extension_library() -> str:
+    """The path of a library that is linked to all that torch runs on. Raises AttributeError if there is none."""
+    return torch._C.__file__
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

@@ -26,6 +26,11 @@ def fma(x: Operand, y: Operand, z: Operand) -> Value:
     return arithmetic("fma", x, y, z)
 
 
+def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
+    """`x * y + z`, as one operation where the hardware has one."""
+    return arithmetic("multiply_add", x, y, z)
+
+
 def exp(x: Value) -> Value:
     return arithmetic("exp", x)
 
@@ -68,7 +73,7 @@ def narrow(x: Value) -> Value:
     return x.tracer.convert(x, x.tracer.compute_type)
 
 
-def is_normal(x: Value) -> Value:
-    """Whether `x` is a normal number of the dtype it is stored in: not zero, denormal, infinite or NaN."""
-    limits = torch.finfo(x.stored_as.torch_dtype)
+def is_normal(x: Value, like: Value | None = None) -> Value:
+    """Whether `x` is not zero, denormal, infinite or NaN in the dtype that it is stored in, or that `like` is."""
+    limits = torch.finfo((x if like is None else like).stored_as.torch_dtype)
     return (abs(x) >= limits.smallest_normal) & (abs(x) <= limits.max)

@@ -14,6 +14,10 @@ class Instruction(NamedTuple):
     per_element: bool  # False for a value that is the same throughout a call
     text: str = ""  # an input's name, or a constant's repr
 
+    @property
+    def is_run_time_scalar(self) -> bool:
+        return not self.per_element and self.operation != "constant"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -46,6 +50,27 @@ class Program:
             tuple((name, moved[index]) for name, index in self.outputs),
             None if self.skip is None else moved[self.skip],
         )
+
+    def hoisted(self, early: Container[str]) -> tuple["Program", "Program"]:
+        """Two programs that do this one's work: all that is on per-call scalars, and the rest.
+
+        The first has the `early` outputs, and an output for each scalar that the second takes as an input.
+        """
+        assert self.skip is None, "it would also hold back what the first passes on"
+        steps = self.instructions
+        late = tuple(output for output in self.outputs if output[0] not in early)
+        used = {operand for step in steps if step.per_element for operand in step.operands}
+        used.update(index for _, index in late)
+        passed = {at: f"scalar {at}" for at, step in enumerate(steps) if at in used and step.is_run_time_scalar}
+        first = (
+            *(output for output in self.outputs if output not in late),
+            *((name, at) for at, name in passed.items()),
+        )
+        rest = tuple(
+            Instruction("input", (), step.dtype, False, passed[at]) if at in passed else step
+            for at, step in enumerate(steps)
+        )
+        return Program(steps, first).pruned(), Program(rest, late).pruned()
 
     def in_place(self, overwritten: Mapping[str, str]) -> "Program":
         """Given the input that each output overwrites, turn a shared `where(c, that input, new)` into a skip.

@@ -1,5 +1,5 @@
 """What each op means: its signature, shape inference and functor. Importing a module registers its ops."""
 
-from phi.ops import adam
+from phi.ops import adam, radam
 
-__all__ = ["adam"]
+__all__ = ["adam", "radam"]

@@ -3,20 +3,20 @@
 import math
 
 from phi import functor as fn
-from phi.core.dtype import FLOAT_TYPES, DataType
+from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
-from phi.core.meta import NumberMeta, TensorMeta
+from phi.core.meta import TensorMeta
 from phi.functor import Value
+from phi.ops.optimizer_math import keep_if_unmoved, moving_averages, step_number
 from phi.ops.optimizer_schema import (
     Beta,
     NotNegative,
     Power,
     Rate,
     check_dtype,
-    check_like_param,
-    check_moments,
     check_one_element,
-    check_real,
+    check_step,
+    scalar_state_out,
 )
 from phi.registry.op import UNCHANGED, Inferred
 from phi.registry.table import register_op
@@ -49,16 +49,10 @@ def adam(
 ) -> tuple[Inferred, ...]:
     if amsgrad and moment2_max is None:
         raise InvalidArgumentError("amsgrad=True needs moment2_max")
-    if multi_precision and master_param is None:
-        raise InvalidArgumentError("multi_precision=True needs master_param")
     moments = {"moment1": moment1, "moment2": moment2, "moment2_max": moment2_max}
-    check_like_param(param, grad=grad, **moments, master_param=master_param)
-    check_one_element(learning_rate=learning_rate, beta1_pow=beta1_pow, beta2_pow=beta2_pow, skip_update=skip_update)
-    check_real(learning_rate=learning_rate, beta1_pow=beta1_pow, beta2_pow=beta2_pow)
-    check_dtype("grad", grad, param.dtype, DataType.FLOAT32)
-    check_dtype("master_param", master_param, param.dtype.compute_type)
+    check_step(param, grad, learning_rate, master_param, multi_precision, **moments)
+    check_one_element(beta1_pow=beta1_pow, beta2_pow=beta2_pow, skip_update=skip_update)
     check_dtype("skip_update", skip_update, DataType.BOOL)
-    check_moments(param, **moments)
     return (
         param,
         moment1,
@@ -103,12 +97,8 @@ def adamw(
 
 
 def _power_out(name: str, power: TensorMeta, advanced_by_caller: bool) -> Inferred:
-    if isinstance(power, NumberMeta):
-        dtype = DataType.FLOAT64
-    else:
-        check_dtype(name, power, *FLOAT_TYPES)
-        dtype = power.dtype.compute_type
-    return UNCHANGED if advanced_by_caller and dtype is power.dtype else TensorMeta(power.dims, dtype, power.place)
+    out = scalar_state_out(name, power)
+    return UNCHANGED if advanced_by_caller and out.dtype is power.dtype else out
 
 
 @fn.functor(scalars=("learning_rate", "beta1_pow", "beta2_pow", "skip_update", "beta1_pow_out", "beta2_pow_out"))
@@ -153,15 +143,13 @@ def adam_step(
         correction = fn.sqrt_rounded(1 - fn.power(b2, t))
         p = p - fn.divide_rounded(size * m, fn.divide_rounded(fn.sqrt_rounded(u), correction) + epsilon)
     else:
-        if decay is not None:
-            p = p * (1 - lr * decay)
-        m = beta1 * moment1 + (1 - beta1) * grad
-        v = beta2 * moment2 + (1 - beta2) * grad * grad
+        decayed = p if decay is None else p * (1 - lr * decay)
+        m, v = moving_averages(grad, moment1, moment2, beta1, beta2)
         u = v if peak is None else fn.maximum(v, peak)
         # With both corrections folded into two scalars, an element costs one root and one division.
         correction = fn.sqrt(1 - beta2_pow)
         size = lr * correction / (1 - beta1_pow)
-        p = p - size * (m / (fn.sqrt(u) + epsilon * correction))
+        p = keep_if_unmoved(p, fn.multiply_add(-size, m / (fn.sqrt(u) + epsilon * correction), decayed))
 
     updated = {"param": p, "moment1": m, "moment2": v}
     if amsgrad:
@@ -182,6 +170,6 @@ def _step_number(beta1: Value, beta1_pow: Value, beta2: Value, beta2_pow: Value)
     """t, from the power that holds it longest. Once that is no longer a normal number, t is as good as infinite."""
 
     def recovered(beta: Value, power: Value) -> Value:
-        return fn.where(fn.is_normal(power), fn.floor(fn.log(power) / fn.log(beta) + 0.5), math.inf)
+        return fn.where(fn.is_normal(power), step_number(beta, power), math.inf)
 
     return fn.where(beta1 > beta2, recovered(beta1, beta1_pow), recovered(beta2, beta2_pow))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from phi.core.dtype import DataType
+from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.registry.schema import Runtime
@@ -16,9 +16,39 @@ Beta = Annotated[Runtime[float], _BELOW_ONE]
 NotNegative = Annotated[Runtime[float], _NOT_NEGATIVE]
 Rate = Annotated[TensorMeta, _NOT_NEGATIVE]
 Power = Annotated[TensorMeta, _BELOW_ONE]
+PowerFromOne = Annotated[TensorMeta, Field(ge=0, le=1, allow_inf_nan=False)]
+Finite = Annotated[TensorMeta, Field(allow_inf_nan=False)]
 
 
-def check_like_param(param: TensorMeta, **others: TensorMeta | None) -> None:
+def check_step(
+    param: TensorMeta,
+    grad: TensorMeta,
+    learning_rate: TensorMeta,
+    master_param: TensorMeta | None,
+    multi_precision: bool,
+    **moments: TensorMeta | None,
+) -> None:
+    """The arguments that every optimizer has."""
+    if multi_precision and master_param is None:
+        raise InvalidArgumentError("multi_precision=True needs master_param")
+    _check_like_param(param, grad=grad, **moments, master_param=master_param)
+    check_one_element(learning_rate=learning_rate)
+    _check_real("learning_rate", learning_rate)
+    check_dtype("grad", grad, param.dtype, DataType.FLOAT32)
+    check_dtype("master_param", master_param, param.dtype.compute_type)
+    _check_moments(param, **moments)
+
+
+def scalar_state_out(name: str, state: TensorMeta) -> TensorMeta:
+    """A half type cannot tell one step from the next, so such state comes back as float32."""
+    _check_real(name, state)
+    if isinstance(state, NumberMeta):
+        return TensorMeta((), DataType.FLOAT64)
+    check_dtype(name, state, *FLOAT_TYPES)
+    return TensorMeta(state.dims, state.dtype.compute_type, state.place)
+
+
+def _check_like_param(param: TensorMeta, **others: TensorMeta | None) -> None:
     for name, meta in {"param": param, **others}.items():
         if isinstance(meta, NumberMeta):
             raise InvalidArgumentError(f"{name} must be a tensor, not a Python number")
@@ -31,7 +61,7 @@ def check_dtype(name: str, meta: TensorMeta | None, *allowed: DataType) -> None:
         raise InvalidArgumentError(f"{name} is {meta.dtype}; expected {' or '.join(dict.fromkeys(allowed))}")
 
 
-def check_moments(param: TensorMeta, **moments: TensorMeta | None) -> None:
+def _check_moments(param: TensorMeta, **moments: TensorMeta | None) -> None:
     given = [(name, meta) for name, meta in moments.items() if meta is not None]
     first_name, first = given[0]
     for name, meta in given:
@@ -46,7 +76,6 @@ def check_one_element(**scalars: TensorMeta | None) -> None:
             raise InvalidArgumentError(f"{name} has dims {meta.dims}; expected one element")
 
 
-def check_real(**scalars: TensorMeta) -> None:
-    for name, meta in scalars.items():
-        if meta.dtype is DataType.BOOL or meta.dtype.torch_dtype.is_complex:
-            raise InvalidArgumentError(f"{name} is {meta.dtype}; expected a real number")
+def _check_real(name: str, meta: TensorMeta) -> None:
+    if meta.dtype is DataType.BOOL or meta.dtype.torch_dtype.is_complex:
+        raise InvalidArgumentError(f"{name} is {meta.dtype}; expected a real number")

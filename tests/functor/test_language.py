@@ -1,4 +1,4 @@
-"""Every operation gives torch's float64 answer, in Triton and in the reference loop."""
+"""Every operation gives torch's float64 answer, in Triton, in generated code and in the reference loop."""
 
 import math
 
@@ -7,13 +7,11 @@ import torch
 
 import phi
 from phi import functor as fn
-from phi.core.dtype import FLOAT_TYPES, DataType
+from phi.core.dtype import DataType
 from phi.functor import Functor, Input
 from phi.functor.printing import print_function
 from phi.kernels.cpu.numpy_function import _TEMPLATES
-from phi.kernels.cpu.reference import prepare_reference
-from phi.kernels.gpu.functor_kernel import prepare_functor
-from phi.registry.prepared import prepared
+from tests.support import register_functor
 
 # A functor of two elements and a scalar, and the same in torch.
 EXPRESSIONS = {
@@ -23,6 +21,11 @@ EXPRESSIONS = {
     "sqrt": (lambda x, y, s: fn.sqrt(x) + fn.sqrt_rounded(y * y), lambda x, y, s: x.sqrt() + y.abs()),
     "divide": (lambda x, y, s: fn.divide_rounded(x, y), lambda x, y, s: x / y),
     "fma": (lambda x, y, s: fn.fma(x, s, y), lambda x, y, s: x * s + y),
+    "multiply_add": (lambda x, y, s: fn.multiply_add(x, s, y), lambda x, y, s: x * s + y),
+    "scalar_functions": (
+        lambda x, y, s: x * (fn.exp(s) + fn.log(s) + fn.floor(s * 5) + fn.sqrt(s)),
+        lambda x, y, s: x * (math.exp(s) + math.log(s) + 3 + math.sqrt(s)),
+    ),
     "exp": (lambda x, y, s: fn.exp(x), lambda x, y, s: x.exp()),
     "log": (lambda x, y, s: fn.log(x), lambda x, y, s: x.log()),
     "floor": (lambda x, y, s: fn.floor(x), lambda x, y, s: x.floor()),
@@ -56,9 +59,7 @@ def test_operations(define_op, device, name, dtype):
     def op(x: phi.TensorMeta, y: phi.TensorMeta, *, s: phi.Runtime[float]):
         return x
 
-    for backend, prepare in (("CPU", prepare_reference), ("GPU", prepare_functor)):
-        kernel = prepared(lambda binding, prepare=prepare: prepare(functor, binding))
-        phi.register_kernel(op.name, backend=backend, dtypes=FLOAT_TYPES)(kernel)
+    register_functor(op.name, functor)
 
     x = torch.cat([torch.tensor([0.0, -0.0, math.nan, math.inf, -math.inf, 1, 2]), torch.randn(40)]).to(dtype)
     y = torch.cat([torch.tensor([1.0, -1, 2, 1, 3, 1, math.nan]), torch.randn(40)]).to(dtype)
@@ -91,6 +92,14 @@ def test_a_skipped_step_in_place_does_not_load_the_old_values():
     program = trace(lambda x, s, new: {"out": fn.where(s > 0, x, new)}, new=Input(DataType.FLOAT32, True))
     assert program.in_place({}) == program
     assert set(program.in_place({"out": "x"}).inputs) == {"s", "new"}
+
+
+def test_hoisting_leaves_the_elements_no_work_on_scalars():
+    program = trace(lambda x, s: {"out": x * fn.exp(s) + 2, "state": s * s, "filled": s + 1})
+    first, rest = program.hoisted(early={"state"})
+    assert first.output_names == ["state", *(name for name in rest.inputs if name != "x")]
+    assert rest.output_names == ["out", "filled"]
+    assert [step.operation for step in rest.instructions if step.operands] == ["mul", "add"]
 
 
 def test_printed_source_holds_no_names():

@@ -17,7 +17,17 @@ from phi.registry.planner import make_plan
 
 
 def specs_of(
-    op, dtype, moments, grad=None, scalars="gpu", extras=(), compatible=False, aligned=True, numel=5000, **attributes
+    op,
+    dtype,
+    moments,
+    grad=None,
+    scalars="gpu",
+    extras=(),
+    compatible=False,
+    aligned=True,
+    numel=5000,
+    filled=False,
+    **attributes,
 ):
     """The spec of every launch in one call's plan."""
 
@@ -25,6 +35,7 @@ def specs_of(
         return phi.TensorMeta(dims, dtype, place)
 
     optional = {"master_param": meta("float32"), "moment2_max": meta(moments), "skip_update": meta("bool", ())}
+    optional["rho"] = meta("float32", (numel,) if filled else ())
     arguments = {
         "param": meta(dtype),
         "grad": meta(grad or dtype),
@@ -67,6 +78,9 @@ def main(target_name):
         "compatible_float64": specs_of("adam_", "float64", "float64", scalars="cpu", compatible=True),
         "one_block": specs_of("adamw_", "float32", "float32", extras=("skip_update",), numel=100),
         "unaligned": specs_of("adamw_", "float32", "float32", scalars="cpu", aligned=False),
+        "radam": specs_of("radam_", "float32", "float32", extras=("rho",)),
+        "radam_one_block": specs_of("radam", "float64", "float64", extras=("rho",), numel=100),
+        "radam_param_shaped": specs_of("radam_", "bfloat16", "float32", extras=("rho",), filled=True),
     }
     target = target_named(target_name)
     json.dump({name: [describe(spec, target) for spec in specs] for name, specs in calls.items()}, sys.stdout)

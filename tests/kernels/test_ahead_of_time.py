@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 def test_compiles(target):
     calls = json.loads(python(ROOT / "tests" / "kernels" / "compile_ahead.py", target).stdout)
     launches = [launch for call in calls.values() for launch in call]
-    assert len(launches) == 14
+    assert len(launches) == 19
     assert all(launch["binary_bytes"] > 1000 and target in launch["assembly"] for launch in launches)
     if target == "gfx942":
         assert re.search(r"_load_dwordx4", calls["float32"][0]["assembly"])
@@ -28,6 +28,12 @@ def test_compiles(target):
         assert re.search(r"(mul\.wide|shl\.b64)", ptx), "offsets must be 64-bit"
     assert not re.search(r"(ld|st)\.global\.v", calls["unaligned"][0]["assembly"])
     assert "bar.sync" in calls["one_block"][0]["assembly"]
+
+    for name in ("radam", "radam_param_shaped"):
+        scalars, elements = (launch["assembly"] for launch in calls[name])
+        assert re.search(r"st\.global\.v[48]", elements), name
+        assert "div.rn.f64" in scalars
+        assert not re.search(r"(add|mul|fma|div)\S*\.f64", elements), "each thread would repeat the scalars' work"
 
     exact = calls["compatible"][1]["assembly"]
     assert all(instruction in exact for instruction in ("div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"))

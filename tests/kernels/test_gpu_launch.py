@@ -8,7 +8,7 @@ import torch
 
 import phi
 from tests.adam_support import STATE, adam_arguments, assert_state, cloned, expected_step
-from tests.support import EMULATED, python, same_bits
+from tests.support import EMULATED, HOST_ISAS, python, same_bits
 
 
 def all_on_gpu(numel=5000, device="cuda"):
@@ -68,7 +68,7 @@ def test_falls_back_to_the_cpu_kernel(gpu):
     with phi.flags(disabled_kernels="*_triton"), phi.trace() as trace:
         result = phi.run("adamw", **arguments)
         phi.run("adamw_", **arguments)
-    assert [(event.kernel.name, event.fallback) for event in trace.events] == [("adamw_reference", True)] * 2
+    assert [(event.kernel.name, event.fallback) for event in trace.events] == [(f"adamw_{HOST_ISAS[0]}", True)] * 2
     assert result.param_out.device == result.beta1_pow_out.device == arguments["param"].device
     assert_state(result, expected)
     assert_state(arguments, expected)

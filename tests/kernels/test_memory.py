@@ -112,8 +112,13 @@ def test_lazily_negated_views(device):
     assert_state(arguments, expected)
 
 
-def test_cpu_step_needs_no_memory_that_grows_with_the_tensor():
-    arguments = adam_arguments((2**22,), "cpu")
+@pytest.mark.parametrize("cap", ["auto", "off"])
+def test_cpu_step_needs_no_memory_that_grows_with_the_tensor(cap):
+    with phi.flags(cpu_isa=cap):
+        step_without_memory(adam_arguments((2**22,), "cpu"))
+
+
+def step_without_memory(arguments):
     phi.run("adamw_", **arguments)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         tracemalloc.start()  # sees NumPy's allocations

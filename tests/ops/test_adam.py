@@ -9,27 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import phi
-from tests.adam_support import STATE, adam_arguments, assert_state, cloned, expected_step, fresh_arguments
+from tests.adam_support import PRECISIONS, STATE, adam_arguments, assert_state, cloned, expected_step, fresh_arguments
 from tests.support import FLOATS, copies, on_host, same_bits, traced
-
-PRECISIONS = {
-    "float32": {},
-    "float64": {"dtype": torch.float64},
-    "float32_bfloat16_moments": {"moments": torch.bfloat16},
-    "float32_master": {"master": True},
-    "float64_bfloat16_moments_float32_grad": {"dtype": torch.float64, "moments": torch.bfloat16, "grad": torch.float32},
-    **{
-        f"{name}{variant}": {"dtype": dtype, **options}
-        for name, dtype in (("float16", torch.float16), ("bfloat16", torch.bfloat16))
-        for variant, options in {
-            "": {},
-            "_own_moments": {"moments": dtype},
-            "_master": {"master": True},
-            "_master_float32_grad": {"master": True, "grad": torch.float32},
-            "_master_bfloat16_moments": {"master": True, "moments": torch.bfloat16},
-        }.items()
-    },
-}
 
 
 def step_both_ways(op, arguments):
@@ -304,7 +285,7 @@ def test_built_in_kernel_stays_callable(device):
 def test_a_direct_call_takes_other_places_only_where_the_kernel_says_so(gpu, backend, elsewhere, refused):
     arguments = adam_arguments((1,), gpu)
     expected = expected_step(arguments)
-    (kernel,) = (each for each in phi.list_kernels("adamw") if each.backend == backend)
+    kernel = next(each for each in phi.list_kernels("adamw") if each.backend == backend and "avx" not in each.name)
     wrapped = dict(arguments)
     for name in (*expected, "grad"):
         hosted = (name == elsewhere) == (backend == "GPU")

@@ -8,7 +8,7 @@ import phi
 from tests.support import ROOT
 
 ORACLE = ROOT / "tests" / "oracle"
-CASES = [case for case in json.loads((ORACLE / "cases.json").read_text()) if case["op"] in ("adam", "adamw")]
+CASES = [case for case in json.loads((ORACLE / "cases.json").read_text()) if case["op"] in ("adam", "adamw", "radam")]
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +17,8 @@ def arrays():
         yield loaded
 
 
-def test_every_recorded_adam_case_is_run():
-    assert len(CASES) == 70
+def test_every_recorded_optimizer_case_is_run():
+    assert len(CASES) == 96
 
 
 @pytest.mark.parametrize("suffix", ["", "_"], ids=["out_of_place", "in_place"])

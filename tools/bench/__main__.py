@@ -8,18 +8,27 @@ import torch
 from rich.console import Console
 from rich.markdown import Markdown
 
-from tools.bench import adamw, report, startup
+import phi
+from tools.bench import adamw_cpu, adamw_gpu, radam, report, startup
 from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 
-SUITES: dict[str, Callable[[Settings], Iterator[Race | Fact]]] = {"adamw": adamw.suite, "startup": startup.suite}
+Suite = Callable[[Settings], Iterator[Race | Fact]]
+SUITES: dict[str, dict[str, Suite]] = {
+    "adamw": {"cpu": adamw_cpu.suite, "cuda": adamw_gpu.suite},
+    "radam": {"cpu": radam.cpu_suite, "cuda": radam.gpu_suite},
+    "startup": {"cpu": startup.cpu_suite, "cuda": startup.suite},
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="run only this suite; may be repeated")
+    parser.add_argument(
+        "--device", default="gpu" if torch.cuda.is_available() else "cpu", help="cpu or gpu; default here: %(default)s"
+    )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
-    parser.add_argument("--elements", type=int, help="of the large tensors; default: 2^27 on a GPU, 2^22 on a CPU")
+    parser.add_argument("--elements", type=int, help="of the large tensors; default: 2^27 on a GPU, 2^25 on a CPU")
     parser.add_argument("--rounds", type=int, default=30, help="samples of each contestant; default: %(default)s")
     parser.add_argument(
         "--update-docs", action="store_true", help="measure nothing; rebuild docs/performance.md from docs/benchmarks"
@@ -27,6 +36,14 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 2 or (arguments.elements is not None and arguments.elements < 1):
         parser.error("--rounds must be at least 2, and --elements at least 1")
+    try:
+        arguments.device = phi.Place(arguments.device).device
+    except phi.InvalidArgumentError as error:
+        parser.error(str(error))
+    if arguments.device.type == "cuda":
+        if arguments.device.index >= torch.cuda.device_count():
+            parser.error(f"this machine has no {arguments.device}")
+        torch.cuda.set_device(arguments.device)
     return arguments
 
 
@@ -36,18 +53,18 @@ def main() -> None:
         report.PAGE.write_text(report.updated_page(), encoding="utf-8")
         return
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    settings = Settings(device, arguments.elements or 1 << (27 if device.type == "cuda" else 22), arguments.rounds)
+    device = arguments.device
+    settings = Settings(device, arguments.elements or 1 << (27 if device.type == "cuda" else 25), arguments.rounds)
     results, console = Results.for_device(device), Console()
     torch.manual_seed(0)
     for name in arguments.suite or SUITES:
         with console.status(f"Measuring {name}"):
-            for result in SUITES[name](settings):
+            for result in SUITES[name][device.type](settings):
                 if isinstance(result, Race):
                     results.races.append(result)
                 else:
                     results.facts.append(result)
-    arguments.json.write_text(results.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    arguments.json.write_text(results.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
     console.print(Markdown(report.to_markdown(results)))
     console.print(f"Wrote {arguments.json}", markup=False)
 

@@ -1,7 +1,9 @@
 """What a benchmark run records. This is the format of its JSON."""
 
 import platform
+import re
 from importlib import metadata
+from pathlib import Path
 
 import torch
 from pydantic import BaseModel
@@ -22,6 +24,7 @@ class Race(BaseModel):
     title: str
     timings: list[Timing]
     bytes_moved: int | None = None  # what the work must read and write; the yardstick copies as much
+    table: str | None = None  # races that name the same one are its rows
 
 
 class Fact(BaseModel):
@@ -41,4 +44,13 @@ class Results(BaseModel):
         if device.type == "cuda":
             software += f", Triton {metadata.version('triton')}"
             return cls(machine=torch.cuda.get_device_name(device), software=software)
-        return cls(machine=f"{platform.machine()} CPU, {torch.get_num_threads()} threads", software=software)
+        software += f", llvmlite {metadata.version('llvmlite')}"
+        return cls(machine=f"{_cpu_name()}, {torch.get_num_threads()} threads", software=software)
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
+    if "model name" not in fields:
+        return f"{platform.machine()} CPU"
+    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"

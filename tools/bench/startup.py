@@ -1,4 +1,4 @@
-"""The cost of `import phi`."""
+"""The cost of `import phi`, and of a first call on the CPU, each in new processes."""
 
 import statistics
 import subprocess
@@ -8,18 +8,45 @@ from collections.abc import Iterator
 from tools.bench.results import Fact
 from tools.bench.settings import Settings
 
-_PROBE = """
+_IMPORT = """
 from time import perf_counter as now
 start = now(); import torch
 middle = now(); import phi
 print(middle - start, now() - middle)
 """
+_FIRST_CALL = """
+import resource, sys, time, torch, phi
+op, elements = sys.argv[1], int(sys.argv[2])
+def step(elements):
+    state = {name: torch.rand(elements) for name in ("param", "grad", "moment1", "moment2")}
+    state |= {name: torch.tensor(0.9) for name in ("beta1_pow", "beta2_pow", "rho")[: 2 + (op == "radam_")]}
+    peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    phi.run(op, learning_rate=1e-3, **state)
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak
+print(step(1 << 16)[0], step(elements)[1] / (1024 if sys.platform == "darwin" else 1))
+"""
 
 
 def suite(settings: Settings) -> Iterator[Fact]:
-    outputs = [subprocess.check_output([sys.executable, "-c", _PROBE]) for _ in range(min(settings.rounds, 5))]
-    of_torch, of_phi = (statistics.median(float(output.split()[column]) for output in outputs) for column in (0, 1))
+    of_torch, of_phi = _medians(settings, _IMPORT)
     yield Fact(
         name="`import phi` after `import torch`",
         value=f"{of_phi:.2f} s, or {of_phi / of_torch:.0%} of torch's {of_torch:.2f} s",
     )
+
+
+def cpu_suite(settings: Settings) -> Iterator[Fact]:
+    yield from suite(settings)
+    for op in ("adamw_", "radam_"):
+        seconds, kibibytes = _medians(settings, _FIRST_CALL, op, str(settings.elements))
+        yield Fact(name=f"First `{op}` call: loading LLVM, compiling and running", value=f"{seconds:.2f} s")
+        yield Fact(
+            name=f"Rise in peak memory from one `{op}` on {settings.elements:,} elements", value=f"{kibibytes:,.0f} KiB"
+        )
+
+
+def _medians(settings: Settings, script: str, *arguments: str) -> list[float]:
+    """Of each number that the script prints."""
+    command = [sys.executable, "-c", script, *arguments]
+    outputs = [subprocess.check_output(command).split() for _ in range(max(1, min(settings.rounds // 3, 5)))]
+    return [statistics.median(map(float, column)) for column in zip(*outputs, strict=True)]

@@ -3,9 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
+import phi
 from tools.bench.results import Timing
 
 Work = Callable[[], object]
@@ -14,10 +16,26 @@ Clock = Callable[[Work], float]
 _WARM_UP_CALLS = 3
 
 
-def device_clock(device: torch.device, calls: int = 5) -> Clock:
-    """Microseconds per call on the device itself."""
-    if device.type != "cuda":
-        return host_clock(device, calls=1)
+@dataclass(frozen=True)
+class CpuWork:
+    """Work that needs phi's flags set, or its data restored before each call. Neither is timed."""
+
+    work: Work
+    flags: Mapping[str, object] = field(default_factory=dict)
+    restore: Work | None = None
+
+    def __call__(self) -> object:
+        return self.work()
+
+
+def copy_of(bytes_moved: int, device: torch.device) -> Work:
+    source = torch.randn(bytes_moved // 8, device=device)
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
+
+
+def device_clock(calls: int = 5) -> Clock:
+    """Microseconds per call on the GPU itself."""
 
     def measure(work: Work) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -32,18 +50,40 @@ def device_clock(device: torch.device, calls: int = 5) -> Clock:
     return measure
 
 
-def host_clock(device: torch.device, calls: int = 100) -> Clock:
+def host_clock(calls: int = 100) -> Clock:
     """Microseconds per call until it returns. A sample is too short to fill the GPU's launch queue."""
 
     def measure(work: Work) -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        return (time.perf_counter() - start) * 1e6 / calls
+        torch.cuda.synchronize()
+        return _wall_time(work, calls)
 
     return measure
+
+
+def cpu_clock(calls: int) -> Clock:
+    """Microseconds per call, after one that plans it, wakes the threads and fills the cache."""
+
+    def measure(given: Work) -> float:
+        given = given if isinstance(given, CpuWork) else CpuWork(given)
+        work, restore = given.work, given.restore
+        with phi.flags(given.flags):
+            work()
+            if restore is None:
+                return _wall_time(work, calls)
+            total = 0.0
+            for _ in range(calls):
+                restore()
+                total += _wall_time(work, 1)
+            return total / calls
+
+    return measure
+
+
+def _wall_time(work: Work, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    return (time.perf_counter() - start) * 1e6 / calls
 
 
 def race(contestants: Mapping[str, Work], clock: Clock, rounds: int) -> list[Timing]:

@@ -1,5 +1,5 @@
 """The CPU kernels."""
 
-from phi.kernels.cpu import adam
+from phi.kernels.cpu import optimizers
 
-__all__ = ["adam"]
+__all__ = ["optimizers"]

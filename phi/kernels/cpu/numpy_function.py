@@ -25,6 +25,7 @@ _TEMPLATES = {
     "sqrt_rounded": "np.sqrt({0})",
     # NumPy has no fma. A float32 product is exact in float64; a float64 one is rounded before the sum.
     "fma": "np.{dtype}(np.float64({0}) * np.float64({1}) + np.float64({2}))",
+    "multiply_add": "{0} * {1} + {2}",
     "exp": "np.exp({0})",
     "log": "np.log({0})",
     "floor": "np.floor({0})",

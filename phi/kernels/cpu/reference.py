@@ -7,23 +7,19 @@ import torch
 
 from phi.functor import Functor, Program
 from phi.kernels.cpu.numpy_function import numpy_function
-from phi.kernels.cpu.scalars import prepare_host_scalars, scalar_reader
+from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars
 from phi.kernels.cpu.storage import flat_view, store, widened
-from phi.kernels.functor_call import trace_parts
-from phi.registry.prepared import Binding, Launch, in_sequence
+from phi.kernels.functor_call import FunctorCall
+from phi.registry.prepared import Binding, Launch, do_nothing
 
 # Temporaries of this many elements stay in cache, and bound the extra memory.
 CHUNK = 1 << 14
 
 
 def prepare_reference(functor: Functor, binding: Binding) -> Launch:
-    parts = trace_parts(functor, binding)
-    launches = []
-    if parts.elements.outputs:
-        launches.append(_prepare_elements(parts.elements, binding))
-    if parts.host_scalars.outputs:
-        launches.append(prepare_host_scalars(parts.host_scalars, binding))
-    return in_sequence(launches)
+    call = FunctorCall(functor, binding)
+    elements = _prepare_elements(call.part(call.elements), binding) if call.elements else do_nothing
+    return with_host_scalars(call.part(call.scalars), binding, elements)
 
 
 def _prepare_elements(program: Program, binding: Binding) -> Launch:

@@ -1,5 +1,5 @@
 """The dense GPU kernels. Triton is imported at the first launch."""
 
-from phi.kernels.gpu import adam
+from phi.kernels.gpu import optimizers
 
-__all__ = ["adam"]
+__all__ = ["optimizers"]

@@ -11,6 +11,7 @@ import torch
 from phi.core.picking import picker
 from phi.core.place import HOST
 from phi.functor import Program
+from phi.kernels.cpu.scalars import item_reader
 from phi.kernels.gpu.flat_spec import VECTOR_BYTES, FlatPass, FlatSpec
 from phi.registry.prepared import Binding, Launch, Slot
 
@@ -21,25 +22,24 @@ ONE_BLOCK = 4096
 _ONE_BLOCK = ONE_BLOCK, 16
 _ONLY_SCALARS = 1, 1
 
-_item = torch.Tensor.item
-
 
 class FlatLaunch:
     """Runs programs one after another on the current stream. Scalars on the host are passed by value."""
 
     def __init__(self, programs: Sequence[Program], binding: Binding) -> None:
         slots = {name: slot for program in programs for name in program.inputs if (slot := binding.inputs.get(name))}
-        on_host = {name: slot.position for name, slot in slots.items() if slot.meta.place == HOST}
+        on_host = {name: slot for name, slot in slots.items() if slot.meta.place == HOST}
         by_value = {**binding.numbers, **{name: len(binding.numbers) + index for index, name in enumerate(on_host)}}
         self.passes = [_flat_pass(program, binding, by_value) for program in programs]
         self._pick_streamed = picker({position for each in self.passes for position in each.streamed})
-        self._pick_on_host = picker(on_host.values()) if on_host else None
+        self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None
+        self._item = item_reader(on_host.values())
         self._device = binding.lead.place.device
         self._launches: list[Launch | None] = [None, None]  # unaligned, aligned
 
     def launch(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         if self._pick_on_host is not None:
-            numbers = (*numbers, *map(_item, self._pick_on_host(tensors)))
+            numbers = (*numbers, *map(self._item, self._pick_on_host(tensors)))
         aligned = not reduce(or_, self._pick_streamed(addresses), 0) % VECTOR_BYTES
         (self._launches[aligned] or self._load(aligned, len(addresses), len(numbers)))(tensors, addresses, numbers)
 

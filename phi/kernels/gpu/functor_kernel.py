@@ -2,13 +2,19 @@
 
 import functools
 import importlib.util
+from collections.abc import Sequence, Set
+from typing import Any
 
+import torch
+
+from phi.core.dtype import DataType
 from phi.functor import Functor, Program
-from phi.kernels.cpu.scalars import prepare_host_scalars
-from phi.kernels.functor_call import trace_parts
+from phi.kernels.cpu.scalars import with_host_scalars
+from phi.kernels.functor_call import FunctorCall
 from phi.kernels.gpu.flat_launch import ONE_BLOCK
+from phi.kernels.gpu.scratch import Scratch
 from phi.kernels.gpu.torch_pow import prepare_with_torch_pow
-from phi.registry.prepared import Binding, Launch, do_nothing, in_sequence
+from phi.registry.prepared import Binding, Launch, do_nothing
 
 
 @functools.cache
@@ -17,14 +23,36 @@ def triton_is_installed() -> bool | str:
 
 
 def prepare_functor(functor: Functor, binding: Binding) -> Launch:
-    """One pass over the elements. With several blocks, scalar outputs follow in a launch of their own."""
-    parts = trace_parts(functor, binding)
-    if parts.host_scalars.outputs:
-        on_host = prepare_host_scalars(parts.host_scalars, binding)
-        return in_sequence([_on_gpu([parts.elements], binding), on_host, _on_gpu([parts.gpu_scalars], binding)])
-    if binding.lead.numel <= ONE_BLOCK:
-        return _on_gpu([parts.elements_and_gpu_scalars], binding)
-    return _on_gpu([parts.elements, parts.gpu_scalars], binding)
+    """One pass over the elements, and at most one small launch beside it."""
+    call = FunctorCall(functor, binding)
+    on_gpu = call.scalars - call.on_host
+    filled = on_gpu & call.filled
+    streamed, cells = call.part(call.elements | filled), call.part(on_gpu - filled)
+    if binding.lead.numel <= ONE_BLOCK and not filled:
+        launch = _on_gpu([call.part(call.elements | on_gpu)], binding)
+    elif filled or _has_costly_scalars(streamed):
+        launch = _with_scalars_first(call.program.only(call.elements | on_gpu), on_gpu - filled, binding)
+    else:
+        launch = _on_gpu([streamed, cells], binding)  # in this order, so that no block sees a scalar's new value
+    return with_host_scalars(call.part(call.scalars & call.on_host), binding, launch)
+
+
+def _has_costly_scalars(program: Program) -> bool:
+    """Whether each thread would spend long on float64 scalars. What leads up to a `power` has its own launch."""
+    operations = {step.operation for step in program.instructions if not step.per_element}
+    return bool(operations & {"exp", "log"}) and "power" not in operations
+
+
+def _with_scalars_first(program: Program, cell_outputs: Set[str], binding: Binding) -> Launch:
+    """One thread works out the scalars and writes the one-element outputs. The pass reads its results alone."""
+    scalars, streamed = program.hoisted(cell_outputs)
+    scratch = Scratch([name for name in scalars.output_names if name not in cell_outputs], DataType.FLOAT64, binding)
+    both = _on_gpu([scalars, streamed], scratch.binding)
+
+    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        both(*scratch.allocate(tensors, addresses, numbers)[1])
+
+    return launch
 
 
 def _on_gpu(programs: list[Program], binding: Binding) -> Launch:

@@ -25,6 +25,7 @@ _TEMPLATES = {
     "sqrt_rounded": "tl.sqrt_rn({0})",
     "sqrt_rounded.float64": "tl.sqrt({0})",
     "fma": "tl.fma({0}, {1}, {2})",
+    "multiply_add": "tl.fma({0}, {1}, {2})",
     "exp": "tl.exp({0})",
     "log": "tl.log({0})",
     "floor": "tl.floor({0})",

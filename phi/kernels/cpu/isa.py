@@ -1,0 +1,52 @@
+"""The instruction sets that code is generated for, and whether this process can use each."""
+
+import functools
+from collections.abc import Set
+from typing import NamedTuple
+
+from phi.core.flags import current_flags
+from phi.core.locks import fork_safe_lock
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int
+    features: tuple[str, ...]  # in LLVM's spelling: all that the code may use beyond its architecture's baseline
+
+
+BASELINE = InstructionSet("baseline", 16, ())  # SSE2 on x86-64, NEON on aarch64
+AVX2 = InstructionSet("avx2", 32, ("avx2", "fma", "f16c"))
+AVX512 = InstructionSet("avx512", 64, ("avx512f", "avx512bw", "avx512dq", "avx512vl", *AVX2.features))
+INSTRUCTION_SETS = (BASELINE, AVX2, AVX512)  # each is preferred to those before it
+
+llvm_lock = fork_safe_lock()
+
+
+def can_use(isa: InstructionSet) -> bool | str:
+    """True, or a sentence that says why not."""
+    cap = current_flags().cpu_isa
+    names = [each.name for each in INSTRUCTION_SETS]
+    if cap != "auto" and isa.name not in names[: ["off", *names].index(cap)]:
+        return f"the flag cpu_isa is {cap}"
+    return can_run(isa)
+
+
+def can_run(isa: InstructionSet) -> bool | str:
+    """The same, whatever the flags say."""
+    features = host_features()
+    if isinstance(features, str):
+        return features
+    missing = [feature for feature in isa.features if feature not in features]
+    return f"this CPU lacks {', '.join(missing)}" if missing else True
+
+
+@functools.cache
+def host_features() -> Set[str] | str:
+    """What the CPU has and the operating system allows, or a sentence that says why no code can be generated."""
+    try:
+        with llvm_lock:
+            from phi.kernels.cpu.jit import llvm
+
+            return llvm.start()
+    except Exception as error:  # a missing, broken or outdated llvmlite can fail in any way
+        return f"LLVM cannot be used: {type(error).__name__}: {error}"

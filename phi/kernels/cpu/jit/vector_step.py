@@ -1,0 +1,125 @@
+"""One step of a loop: load a vector of each input, run the functor in registers, and store each output."""
+
+import math
+
+from llvmlite import ir
+
+from phi.core.dtype import DataType
+from phi.kernels.cpu.flat_spec import FlatSpec
+from phi.kernels.cpu.jit.conversions import (
+    COMPUTED_AS,
+    STORED_AS,
+    cast,
+    from_bfloat16_pairs,
+    from_memory,
+    to_bfloat16_pairs,
+    to_memory,
+)
+from phi.kernels.cpu.jit.expression import F32, I32, VOID, Expr, call, constant, select, type_suffix
+from phi.kernels.cpu.jit.llvm import Target
+from phi.kernels.cpu.jit.operations import apply
+from phi.kernels.cpu.jit.team import Team
+
+_REGISTERS_PER_VALUE = 2  # so that a half type fills one
+_CACHE_LINE = 64
+# A CPU's own prefetcher stops at each page. The best of a sweep from 512 to 8,192 bytes, on a Zen 3 and a Xeon.
+_PREFETCH_BYTES = 1536
+_TO_READ_DATA_FROM_L1 = 0, 3, 1
+
+
+class VectorStep:
+    """Built where the threads' function starts, and there spreads the caller's scalars over the lanes."""
+
+    def __init__(
+        self, spec: FlatSpec, pointers: list[Expr], scalars: dict[int, Expr], team: Team, target: Target
+    ) -> None:
+        self._steps = steps = spec.program.instructions
+        self._target = target
+        self._inputs = {name: memory for name, memory in spec.inputs if memory.streamed}
+        computed = zip(spec.outputs, spec.program.outputs, strict=True)
+        self._outputs = {memory: index for memory, (_, index) in computed if memory.streamed}
+        streams = dict.fromkeys((*self._inputs.values(), *self._outputs))
+        self._bases = {memory: team.carry(pointers[memory.pointer]) for memory in streams}
+
+        wide = any(step.per_element and step.dtype is DataType.FLOAT64 for step in steps)
+        self.lanes = _REGISTERS_PER_VALUE * target.isa.vector_bytes // (8 if wide else 4)
+        self._in_pairs = not wide and all(memory.dtype is DataType.BFLOAT16 for memory in streams)
+
+        used = {operand for step in steps if step.per_element for operand in step.operands}
+        self._scalars = {index: self._spread(scalar, index, team) for index, scalar in scalars.items() if index in used}
+        self._fills = {  # rounded by the caller, which never flushes
+            memory: team.carry(to_memory(scalars[index], memory.dtype, target)).splat(self.lanes)
+            for memory, index in self._outputs.items()
+            if index in scalars
+        }
+
+    def prefetch(self, index: Expr, last: Expr) -> None:
+        """Never past the vector at `last`: what lies there is another thread's."""
+        ahead = index + _PREFETCH_BYTES // max(memory.dtype.itemsize for memory in self._bases)
+        ahead = ahead.intrinsic("smin", last)
+        hints = [constant(index.builder, I32, hint) for hint in _TO_READ_DATA_FROM_L1]
+        for memory, base in self._bases.items():
+            address = base.at(ahead * memory.dtype.itemsize)
+            for line in range(0, self.lanes * memory.dtype.itemsize, _CACHE_LINE):
+                call(index.builder, "llvm.prefetch.p0", VOID, address.at(line), *hints)
+
+    def emit(self, index: Expr, count: Expr | None = None) -> None:
+        """With a `count`, only so many elements are touched in memory."""
+        mask = None
+        if count is not None:
+            lane = Expr(index.builder, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
+            mask = lane < count.to("trunc", I32).splat(self.lanes)
+        addresses = {memory: base.at(index * memory.dtype.itemsize) for memory, base in self._bases.items()}
+        loaded = {
+            name: _load(addresses[memory], ir.VectorType(STORED_AS[memory.dtype], self.lanes), mask)
+            for name, memory in self._inputs.items()
+        }
+        values = dict(self._scalars)
+        for at, step in enumerate(self._steps):
+            if step.per_element and step.operation == "input":
+                values[at] = cast(self._widened(loaded[step.text], step.text), COMPUTED_AS[step.dtype])
+            elif step.per_element:
+                values[at] = apply(step, [values[operand] for operand in step.operands])
+        for memory, at in self._outputs.items():
+            stored = self._fills[memory] if memory in self._fills else self._stored(at, memory.dtype, loaded, values)
+            _store(addresses[memory], stored, mask)
+
+    def _spread(self, scalar: Expr, index: int, team: Team) -> Expr:
+        if self._steps[index].operation == "constant":
+            return constant(team.builder, ir.VectorType(scalar.type, self.lanes), float(self._steps[index].text))
+        if self._in_pairs and scalar.is_float:
+            scalar = select(scalar != scalar, math.nan, scalar)  # rounding could carry any other NaN into a number
+        return team.carry(scalar).splat(self.lanes)
+
+    def _widened(self, stored: Expr, name: str) -> Expr:
+        if self._in_pairs:
+            return from_bfloat16_pairs(stored)
+        return from_memory(stored, self._inputs[name].dtype, self._target)
+
+    def _stored(self, at: int, dtype: DataType, loaded: dict[str, Expr], values: dict[int, Expr]) -> Expr:
+        """An input that passes through, as in a skipped step, keeps its bits even while denormals are flushed."""
+        step = self._steps[at]
+        if step.per_element and step.operation == "input" and self._inputs[step.text].dtype is dtype:
+            return loaded[step.text]
+        if step.per_element and step.operation == "where" and not self._steps[step.operands[0]].per_element:
+            condition, *sides = step.operands
+            return select(values[condition], *(self._stored(side, dtype, loaded, values) for side in sides))
+        if self._in_pairs:
+            return to_bfloat16_pairs(cast(values[at], F32))
+        return to_memory(values[at], dtype, self._target)
+
+
+def _load(address: Expr, vector: ir.VectorType, mask: Expr | None) -> Expr:
+    if mask is None:
+        return address.load(vector)
+    arguments = address, constant(address.builder, I32, 1), mask, constant(address.builder, vector, 0)
+    return call(address.builder, f"llvm.masked.load.{type_suffix(vector)}.p0", vector, *arguments)
+
+
+def _store(address: Expr, value: Expr, mask: Expr | None) -> None:
+    if mask is None:
+        # LLVM would make a masked store of `where(c, old, new)`, which on a Zen 3 slows the loop to under half.
+        address.store(value.intrinsic("arithmetic.fence") if value.is_float else value)
+    else:
+        arguments = value, address, constant(address.builder, I32, 1), mask
+        call(address.builder, f"llvm.masked.store.{type_suffix(value.type)}.p0", VOID, *arguments)

@@ -1,0 +1,37 @@
+"""The optimizers on the GPU."""
+
+from phi.core.dtype import FLOAT_TYPES, HALF_TYPES
+from phi.functor import Functor
+from phi.kernels.functor_call import named_kernel
+from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
+from phi.ops.adam import adam_step
+from phi.ops.radam import radam_step
+from phi.registry.kernel import Arg
+from phi.registry.key import KernelKey
+from phi.registry.table import find_op, register_kernel
+
+
+def _register(op: str, functor: Functor) -> None:
+    """Scalars are used and written where they are, and a half param's state is float32 unless it is given otherwise."""
+    schema = find_op(op)
+    scalars = [name for name in schema.outputs if name in functor.scalars]
+    inputs = {name: Arg(backend="ALL_BACKEND") for name in schema.inputs if name in functor.scalars}
+    inputs["learning_rate"] = Arg("float64", "ALL_BACKEND")
+
+    def outputs(key: KernelKey) -> dict[str, Arg]:
+        if key.dtype not in HALF_TYPES:
+            return dict.fromkeys(scalars, Arg(backend="UNDEFINED"))
+        return {
+            **{name: Arg(("float32", "bfloat16", key.dtype)) for name in schema.outputs if name.startswith("moment")},
+            **dict.fromkeys(scalars, Arg(("float32", "float64"), backend="UNDEFINED")),
+            "master_param_out": Arg("float32"),
+        }
+
+    register_kernel(
+        op, backend="GPU", dtypes=FLOAT_TYPES, inputs=inputs, outputs=outputs, when=triton_is_installed, priority=-10
+    )(named_kernel(f"{op}_triton", functor, prepare_functor))
+
+
+_register("adam", adam_step)
+_register("adamw", adam_step)
+_register("radam", radam_step)

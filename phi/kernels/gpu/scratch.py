@@ -1,0 +1,40 @@
+"""Scalars that one launch leaves in GPU memory for the next."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from phi.core.dtype import DataType
+from phi.core.flags import EMULATE_GPU
+from phi.core.meta import TensorMeta, allocate
+from phi.registry.prepared import Binding, Slot
+
+Arguments = tuple[Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]]
+
+
+class Scratch:
+    """Named cells, which go in front of a call's tensors. `binding` has each as an input and as an output."""
+
+    def __init__(self, names: Sequence[str], dtype: DataType, binding: Binding) -> None:
+        self._meta = TensorMeta((len(names),), dtype, binding.lead.place)
+        self._offsets = range(0, self._meta.nbytes, dtype.itemsize)
+        cells = {name: Slot(at, TensorMeta((), dtype, binding.lead.place)) for at, name in enumerate(names)}
+
+        def shifted(slot: Slot) -> Slot:
+            return Slot(slot.position + len(cells), slot.meta)
+
+        self.binding = replace(
+            binding,
+            inputs={**cells, **{name: slot and shifted(slot) for name, slot in binding.inputs.items()}},
+            outputs={**cells, **{name: shifted(slot) for name, slot in binding.outputs.items()}},
+        )
+
+    def allocate(
+        self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> tuple[torch.Tensor, Arguments]:
+        """New memory for each call, so that streams and captured graphs share none; and the launches' arguments."""
+        memory = allocate(self._meta)
+        cells = memory.unbind() if EMULATE_GPU else (memory,) * len(self._offsets)  # only the interpreter reads them
+        return memory, ((*cells, *tensors), (*map(memory.data_ptr().__add__, self._offsets), *addresses), numbers)

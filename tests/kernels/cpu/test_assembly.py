@@ -1,0 +1,92 @@
+"""The generated code is vector code, for this CPU and for those that it is not."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import phi
+from phi import functor as fn
+from phi.kernels.cpu.isa import AVX2, AVX512, BASELINE
+from phi.kernels.cpu.jit import flat, llvm
+from phi.registry.cache import cache
+from tests.adam_support import adam_arguments
+from tests.radam_support import SCALARS, radam_arguments
+from tests.support import FLOATS, register_functor
+
+TARGETS = {
+    "avx512": llvm.Target(AVX512, "x86_64-unknown-linux-gnu"),
+    "avx2": llvm.Target(AVX2, "x86_64-unknown-linux-gnu"),
+    "sse2": llvm.Target(BASELINE, "x86_64-unknown-linux-gnu"),
+    "aarch64": llvm.Target(BASELINE, "aarch64-unknown-linux-gnu"),
+}
+# What the loop must hold. {p} is x86's suffix for packed floats, and {lanes} is NEON's.
+IN_THE_LOOP = {
+    "avx512": [r"vfn?madd\d+{p}\s.*%zmm", r"vsqrt{p}\s+%zmm", r"vdiv{p}\s+%zmm", "prefetcht0"],
+    "avx2": [r"vfn?madd\d+{p}\s.*%ymm", r"vsqrt{p}\s+%ymm", r"vdiv{p}\s+%ymm", "prefetcht0"],
+    "sse2": [r"\smul{p}\s.*%xmm", r"\ssqrt{p}\s+%xmm", r"\sdiv{p}\s+%xmm"],
+    "aarch64": [r"fmla\s+v\d+\.{lanes}", r"fsqrt\s+v\d+\.{lanes}", r"fdiv\s+v\d+\.{lanes}", "prfm"],
+}
+SCALAR_WORK = r"\s(v?(add|sub|mul|div|sqrt|fn?madd\d+)s[sd]\s|f(add|sub|mul|div|sqrt|madd)\s+[sd]\d|callq?\s|blr?\s)"
+BEYOND_THE_TARGET = {"avx2": r"%zmm|%k[0-7]", "sse2": r"\n\s+(v[a-z]|\w*blend|round|pshufb|pmov[sz]x|pm(in|ax)[su]d)"}
+
+
+def assembly_of(target, op, **arguments):
+    """All of it, and the loop over whole vectors."""
+    cache.invalidate()
+    with mock.patch.object(flat, "compile_flat") as compile_flat:
+        phi.run(op, **arguments)
+    cache.invalidate()
+    text = llvm.assembly(flat.flat_module(compile_flat.call_args.args[0], TARGETS[target]), TARGETS[target])
+    (loop,) = (block for block in re.split(r"\n(?=\.LBB)", text) if re.search("prefetch|prfm", block))
+    assert not re.search(SCALAR_WORK, loop)
+    assert not re.search(BEYOND_THE_TARGET.get(target, "$^"), text)
+    assert not re.search(r"__(extend|trunc|gnu)\w+", text), "the process may lack the compiler's helper functions"
+    return text, loop
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("op", ["adamw_", "radam_"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_loop_is_vector_code(target, op, dtype):
+    arguments = (radam_arguments if op == "radam_" else adam_arguments)((3,), "cpu", dtype, moments=dtype)
+    text, loop = assembly_of(target, op, **arguments)
+    suffixes = {"p": "pd", "lanes": "2d"} if dtype == torch.float64 else {"p": "ps", "lanes": "4s"}
+    for pattern in IN_THE_LOOP[target]:
+        assert re.search(pattern.format(**suffixes), loop), pattern
+    assert "maskmov" not in loop
+    if dtype == torch.float16 and target != "sse2":
+        assert re.search("vcvtps2ph|fcvtn", loop)
+    assert re.search(r"ldmxcsr|msr\s+FPCR", text)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_avx512_has_one_masked_tail(dtype):
+    text, loop = assembly_of("avx512", "adamw_", **adam_arguments((3,), "cpu", dtype, moments=dtype))
+    tail, registers = text.replace(loop, ""), 1 if dtype.itemsize == 2 else 2
+    assert len(re.findall(r"vmov\w+\s+[^%\s]*\(.*\), %zmm\d+ \{%k\d\} \{z\}", tail)) == 4 * registers
+    assert len(re.findall(r"vmov\w+\s+%zmm\d+, [^%\s]*\(.*\) \{%k\d\}", tail)) == 3 * registers
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_option_compiles(target):
+    everything = adam_arguments((3,), "cpu", torch.float16, master=True, amsgrad=True, skip_update=torch.tensor(False))
+    assembly_of(target, "adamw", **everything | {"learning_rate": torch.tensor(0.1).half()})
+    assembly_of(target, "adam", **adam_arguments((3,), "cpu", torch.float64, moments=torch.bfloat16))
+    assembly_of(target, "radam", **radam_arguments((3,), "cpu", torch.bfloat16, shaped=SCALARS, master=True))
+    if target != "sse2":  # there, an exact fma is the C library's
+        with phi.flags(use_accuracy_compatible_kernel=True):
+            assert re.search("fn?madd|fml[as]", assembly_of(target, "adamw_", **everything)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("target", TARGETS)
+def test_exp_log_and_floor_call_no_library(define_op, target, dtype):
+    @define_op()
+    def op(x: phi.TensorMeta):
+        return x
+
+    register_functor(op.name, fn.Functor(lambda x: {"out": fn.floor(fn.log(fn.exp(x)))}))
+    text, _ = assembly_of(target, op.name, x=torch.ones(3, dtype=dtype))
+    assert not re.search(r"\b(exp|log|floor)f?\b", text)
