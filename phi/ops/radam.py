@@ -13,7 +13,7 @@ _SCALAR_STATE = ("beta1_pow", "beta2_pow", "rho")
 _INPLACE = {f"{name}_out": name for name in ("param", *_SCALAR_STATE, "moment1", "moment2", "master_param")}
 
 
-@register_op("radam", outputs=_INPLACE, inplace=_INPLACE, key="param", grad=False)
+@register_op("radam", outputs=_INPLACE, inplace=_INPLACE, key="param", grad=False, yields=True)
 def radam(
     param: TensorMeta,
     grad: TensorMeta,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args, get_origin
 import numpy as np
 import torch
 from pydantic import AfterValidator, ValidationError
+from pydantic.fields import FieldInfo
 
 from phi.core.dense_tensor import DenseTensor, adopt
 from phi.core.errors import InvalidArgumentError
@@ -59,7 +60,7 @@ class CallForm:
                 for name, annotation in self._number_types.items():
                     validated(name, validator(name, annotation), values[self.positions[name]])
             raise
-        if self._plain_numbers and checked == given:
+        if self._plain_numbers:
             self._last_accepted = given
         return checked + self._default_numbers
 
@@ -139,19 +140,17 @@ class CallForm:
         self._pick_numbers = picker(self.positions[name] for name in self._number_types)
         self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(self._number_types.values())))
         self._default_numbers = tuple(defaults.values())
-        # Whether a number that is accepted needs no change of type, as an int does for a float.
-        self._plain_numbers = all(
-            given[name] in (bool, int, float) and _base_type(annotation) in (given[name], Any)
-            for name, annotation in self._number_types.items()
-        )
+        self._plain_numbers = all(_is_plain(annotation, given[name]) for name, annotation in self._number_types.items())
         pick = picker(self.positions[name] for name in static)
         self.static_key: Callable[[tuple[Any, ...]], Hashable] = pick
         if not all(issubclass(given[name], SAFE_AS_KEYS) for name in static):
             self.static_key = lambda values: frozen(pick(values))
 
 
-def _base_type(annotation: Any) -> Any:
-    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+def _is_plain(annotation: Any, kind: type) -> bool:
+    """Whether checking a value of this type comes to a range at most: it converts nothing, and runs no user's code."""
+    base, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+    return base is kind and kind in (bool, int, float) and all(isinstance(each, FieldInfo | str) for each in metadata)
 
 
 def _result_kind(first_input: type) -> type:

@@ -105,8 +105,11 @@ class Kernel:
             raise InvalidArgumentError("a kernel's backend is CPU, GPU or ALL_BACKEND")
         if not isinstance(self.priority, int | float) or self.priority != self.priority:
             raise InvalidArgumentError(f"priority is {self.priority!r}; expected a number")
-        if not isinstance(self.function, prepared):
-            names = (*op.argument_names, *op.outputs)
+        names = (*op.argument_names, *op.outputs)
+        if isinstance(self.function, prepared):
+            if lost := [name for name in (*self.schema.argument_names, *self.schema.outputs) if name not in names]:
+                raise InvalidArgumentError(f"it needs the op to have {', '.join(lost)}")
+        else:
             _check_parameters("the function", self.function, names)
             taken = _those_taken(self.function, dict.fromkeys(names))
             if missing := [name for name in names if name not in taken]:

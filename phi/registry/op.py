@@ -50,6 +50,7 @@ class Op:
         key: Names | None,
         meta_only: Names,
         grad: Literal[False] | None,
+        yields: bool,
     ) -> None:
         if not _is_name(name) or name.endswith("_"):
             raise InvalidArgumentError("an op's name is an identifier with no underscore at either end")
@@ -61,6 +62,7 @@ class Op:
         self.function = function
         self.source = source_of(function)
         self.grad = grad
+        self.yields = yields
         self.inputs, self.attributes = read_schema(function, scope)
         self.outputs = as_names(outputs)
         self._check_names()

@@ -30,12 +30,14 @@ def register_op(
     key: Names | None = None,
     meta_only: Names = (),
     grad: Literal[False] | None = None,
+    yields: bool = False,
     replace: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Declare an op. The function's signature is its schema, and the body is its shape inference.
 
     `inplace` maps each output to the input that "name_" writes it into. `key` names the inputs that choose the kernel,
     and `meta_only` those that are never transformed. With `grad=False` a call may ignore `requires_grad`.
+    An op that `yields` is removed, kernels and all, when another takes its name.
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_op takes the name first: write @phi.register_op("name")')
@@ -44,10 +46,21 @@ def register_op(
         scope = dict(sys._getframe(1).f_locals)  # postponed annotations may name what is local to the caller
         with naming(f"op {name}"):
             op = Op(
-                name, function, scope, outputs=outputs, inplace=inplace or {}, key=key, meta_only=meta_only, grad=grad
+                name,
+                function,
+                scope,
+                outputs=outputs,
+                inplace=inplace or {},
+                key=key,
+                meta_only=meta_only,
+                grad=grad,
+                yields=yields,
             )
         with _lock:
             old = _ops.get(name)
+            if old is not None and old.yields and not same_definition(old.function, function):
+                unregister(old)
+                old = None
             if old is not None and not (replace or same_definition(old.function, function)):
                 raise AlreadyExistsError(
                     f"op {name} at {op.source} is already registered at {old.source}; pass replace=True to replace it"

@@ -69,6 +69,21 @@ def test_operations(define_op, device, name, dtype):
     torch.testing.assert_close(got.double(), expected, rtol=bound, atol=bound, equal_nan=True)
 
 
+def test_inputs_of_other_dtypes(define_op, device):
+    """A bool is a condition, and a wider input is narrowed to the compute type even on its way through."""
+
+    @define_op(outputs=("masked", "passed"))
+    def op(x: phi.TensorMeta, keep: phi.TensorMeta, wide: phi.TensorMeta):
+        return x, wide
+
+    register_functor(op.name, Functor(lambda x, keep, wide: {"masked": fn.where(keep & (x > 0), x, 0), "passed": wide}))
+    x, keep = torch.randn(70, device=device), torch.rand(70, device=device) < 0.5
+    wide = torch.randn(70, dtype=torch.float64, device=device)
+    result = phi.run(op.name, x, keep, wide)
+    assert torch.equal(result.masked, x.relu() * keep)
+    assert torch.equal(result.passed, wide.float().double())
+
+
 def trace(body, **arguments):
     inputs = {"x": Input(DataType.BFLOAT16, per_element=True), "s": Input(DataType.FLOAT32, per_element=False)}
     return Functor(body).trace(DataType.FLOAT32, inputs | arguments)

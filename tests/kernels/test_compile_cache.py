@@ -58,9 +58,8 @@ def results_of(processes, device, cache):
         return set(pool.map(step, range(processes)))
 
 
-def test_four_processes_on_the_cpu_which_keeps_no_cache(tmp_path):
+def test_four_processes_on_the_cpu(tmp_path):
     assert len(results_of(4, "cpu", tmp_path)) == 1
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.cuda

@@ -285,7 +285,7 @@ def test_built_in_kernel_stays_callable(device):
 def test_a_direct_call_takes_other_places_only_where_the_kernel_says_so(gpu, backend, elsewhere, refused):
     arguments = adam_arguments((1,), gpu)
     expected = expected_step(arguments)
-    kernel = next(each for each in phi.list_kernels("adamw") if each.backend == backend and "avx" not in each.name)
+    kernel = next(each for each in phi.list_kernels("adamw") if each.backend == backend)
     wrapped = dict(arguments)
     for name in (*expected, "grad"):
         hosted = (name == elsewhere) == (backend == "GPU")

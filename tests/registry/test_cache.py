@@ -4,10 +4,11 @@ import gc
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Annotated, Any
 
 import pytest
 import torch
+from pydantic import AfterValidator, Field
 
 import phi
 from phi.core.torch_internals import tensor_matcher
@@ -144,3 +145,32 @@ def test_attributes_that_change_do_not_change_a_plan(define_op):
     assert [phi.run(op.name, x, fill=each).tolist() for each in ([1], [1], fill)] == [[1, 1], [1, 1], [7, 7]]
     for settings.size in (2, 5):
         assert len(phi.run(op.name, x, fill=fill, settings=settings)) == settings.size
+
+
+def test_repeated_numbers_are_converted_and_checked_like_new_ones(define_op):
+    seen, checked = [], []
+
+    def whole(number):
+        checked.append(number)
+        return round(number)
+
+    for annotation, values in (
+        (Annotated[phi.Runtime[float], AfterValidator(whole)], (2.0, 2.0)),
+        (Annotated[phi.Runtime[float], Field(ge=0)], (1, 1, 0.0, -0.0)),
+    ):
+
+        @define_op()
+        def op(x: phi.TensorMeta, *, n: annotation):
+            return x
+
+        @phi.register_kernel(op.name, backend="CPU", dtypes="float32")
+        def kernel(x, *, n, out):
+            seen.append(repr(n))
+            out.share(x)
+
+        for value in values:
+            phi.run(op.name, torch.ones(1), n=value)
+    for _ in range(2):
+        with pytest.raises(phi.InvalidArgumentError, match="n is -1.0"):
+            phi.run(op.name, torch.ones(1), n=-1.0)
+    assert (seen, checked) == (["2", "2", "1.0", "1.0", "0.0", "-0.0"], [2.0, 2.0])

@@ -6,7 +6,7 @@ import torch
 import phi
 from phi import TensorMeta
 from tests.adam_support import adam_arguments
-from tests.support import add_axpy_kernel
+from tests.support import add_axpy_kernel, python
 
 CPU = {"backend": "CPU", "dtypes": ["float32"]}
 
@@ -172,3 +172,18 @@ def test_postponed_annotations_may_name_locals():
     phi.explain("placed", torch.ones(1), place=torch.device("cuda:1"))
     phi.unregister(placed)
     assert seen == ["gpu:1"]
+
+
+def test_a_program_may_have_its_own_radam_but_must_ask_to_replace_adamw():
+    script = """
+import phi, pytest
+def own(x: phi.TensorMeta):
+    return x
+phi.register_op("radam")(own)
+with pytest.raises(phi.AlreadyExistsError):
+    phi.register_op("adamw")(own)
+with pytest.warns(UserWarning, match="drops the kernel adamw_"):
+    phi.register_op("adamw", replace=True)(own)
+print(phi.list_kernels("radam"), phi.list_kernels("adamw"))
+"""
+    assert python("-c", script).stdout.strip() == "[] []"

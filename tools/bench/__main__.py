@@ -64,7 +64,8 @@ def main() -> None:
                     results.races.append(result)
                 else:
                     results.facts.append(result)
-    arguments.json.write_text(results.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
+        # After each suite, so that a run which is cut off leaves what it has.
+        arguments.json.write_text(results.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
     console.print(Markdown(report.to_markdown(results)))
     console.print(f"Wrote {arguments.json}", markup=False)
 

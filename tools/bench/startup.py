@@ -48,5 +48,5 @@ def cpu_suite(settings: Settings) -> Iterator[Fact]:
 def _medians(settings: Settings, script: str, *arguments: str) -> list[float]:
     """Of each number that the script prints."""
     command = [sys.executable, "-c", script, *arguments]
-    outputs = [subprocess.check_output(command).split() for _ in range(max(1, min(settings.rounds // 3, 5)))]
+    outputs = [subprocess.check_output(command).split() for _ in range(max(1, min(settings.rounds // 3, 3)))]
     return [statistics.median(map(float, column)) for column in zip(*outputs, strict=True)]

@@ -32,7 +32,7 @@ class FlatSpec(NamedTuple):
     @property
     def block(self) -> struct.Struct:
         """Packs `fixed_header`, the rest of the header, the addresses and the numbers."""
-        return struct.Struct(f"{_FIXED.size}s2q{self.pointers}P{len(self.numbers)}d")
+        return struct.Struct(f"{_FIXED.size}sq?7x{self.pointers}P{len(self.numbers)}d")
 
 
 def fixed_header(numel: int, runtime: OpenMP | None) -> bytes:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.picking import picker
 from phi.functor import Functor, Program
@@ -12,6 +13,7 @@ from phi.kernels.cpu.flat_spec import FlatSpec, Memory, fixed_header
 from phi.kernels.cpu.isa import InstructionSet, can_run, llvm_lock
 from phi.kernels.cpu.threads import openmp, thread_count
 from phi.kernels.functor_call import FunctorCall
+from phi.ops.optimizer_schema import check_dtype
 from phi.registry.prepared import Binding, Launch, do_nothing
 
 # Below this many elements, waking the threads costs more than they save.
@@ -60,6 +62,8 @@ def flat_spec(program: Program, call: FunctorCall, binding: Binding) -> tuple[Fl
     steps = program.inputs
     inputs = {name: slot for name in steps if (slot := binding.inputs.get(name))}
     outputs = {name: binding.outputs[name] for name in program.output_names}
+    for name, (_, meta) in (inputs | outputs).items():
+        check_dtype(name, meta, *FLOAT_TYPES, DataType.BOOL)
     positions = list(dict.fromkeys(slot.position for slot in (*inputs.values(), *outputs.values())))
     streamed = {name for name, step in steps.items() if step.per_element} | call.elements | call.filled
     memory = {

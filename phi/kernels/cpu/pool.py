@@ -17,7 +17,8 @@ _REFERENCE_PRIORITY = -100
 def register_pool(op: str, functor: Functor, inputs: Overrides = None, flush: FlushRule | None = None) -> None:
     """`inputs` are the generated kernels' overrides. These read the four floating types and bool."""
     register = partial(register_kernel, op, backend="CPU", layout="ALL_LAYOUT", dtypes=FLOAT_TYPES)
-    for priority, isa in reversed(list(enumerate(INSTRUCTION_SETS, start=_REFERENCE_PRIORITY + 1))):
-        kernel = named_kernel(f"{op}_{isa.name}", functor, partial(prepare_generated, isa=isa, flush=flush))
-        register(inputs=inputs, when=partial(can_use, isa), priority=priority)(kernel)
     register(priority=_REFERENCE_PRIORITY)(named_kernel(f"{op}_reference", functor, prepare_reference))
+    for rank, isa in enumerate(INSTRUCTION_SETS, start=1):
+        kernel = named_kernel(f"{op}_{isa.name}", functor, partial(prepare_generated, isa=isa, flush=flush))
+        # Tenths, so that a user's kernel just above the reference is above these as well.
+        register(inputs=inputs, when=partial(can_use, isa), priority=_REFERENCE_PRIORITY + rank / 10)(kernel)

@@ -21,7 +21,7 @@ def widened(stored: Array, dtype: DataType, compute_type: DataType) -> Array:
     """Always a copy, so that storing one output cannot change the value of another."""
     if dtype is DataType.BFLOAT16:
         return (stored.astype(np.uint32) << 16).view(np.float32).astype(compute_type.value, copy=False)
-    return stored.astype(compute_type.value)
+    return stored.astype(dtype.value if dtype is DataType.BOOL else compute_type.value)
 
 
 def store(target: Array, values: Array | float, dtype: DataType) -> None:

@@ -39,6 +39,8 @@ def _note_fork() -> None:
     """A child inherits the pool's bookkeeping but not its threads, and would wait for them forever."""
     global _forked
     _forked = True
+    if openmp.cache_info().currsize:  # phi may be what started the pool, and then must keep torch off it too
+        torch.set_num_threads(1)
 
 
 # At import, and not at the first launch: torch may have started the pool before then.

@@ -4,6 +4,7 @@ import os
 import platform
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,13 +74,33 @@ def test_the_flag_caps_the_choice_and_never_raises_it(cpu_with, features, cap, w
     assert (plan.kernel.name, reasons(plan)["avx512"]) == (f"adamw_{winner}", why_not_avx512)
 
 
+def call_directly(name, arguments):
+    (kernel,) = (each for each in phi.list_kernels("adamw") if each.name == name)
+    wrapped = {name: phi.DenseTensor(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    kernel(**wrapped, param_out=wrapped["param"])
+
+
 def test_a_kernel_that_the_cpu_cannot_run_refuses_a_direct_call(cpu_with):
     cpu_with(*AVX2.features)
-    (kernel,) = (each for each in phi.list_kernels("adamw") if each.name == "adamw_avx512")
-    arguments = adam_arguments((3,), "cpu")
-    wrapped = {name: phi.DenseTensor(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
     with pytest.raises(phi.InvalidArgumentError, match="adamw_avx512: this CPU lacks avx512f"):
-        kernel(**wrapped, param_out=wrapped["param"])
+        call_directly("adamw_avx512", adam_arguments((3,), "cpu"))
+
+
+def test_a_direct_call_takes_numpys_numbers_and_names_a_dtype_that_it_cannot_read():
+    arguments = adam_arguments((3,), "cpu", epsilon=np.float64(1e-8))
+    expected = expected_step(arguments)
+    with pytest.raises(phi.InvalidArgumentError, match="learning_rate is int64; expected float32"):
+        call_directly("adamw_baseline", arguments | {"learning_rate": torch.tensor(1)})
+    call_directly("adamw_baseline", arguments)
+    assert_state(arguments, {"param": expected["param"]})
+
+
+def test_a_users_kernel_just_above_the_reference_wins():
+    kernel = phi.register_kernel("adamw", backend="CPU", dtypes="float32", priority=-99)(lambda **_: None)
+    try:
+        assert phi.explain("adamw", **adam_arguments((3,), "cpu")).kernel is kernel
+    finally:
+        phi.unregister(kernel)
 
 
 @pytest.mark.parametrize("cap", ["avx512", "baseline"])

@@ -147,7 +147,25 @@ def test_a_forked_child_can_run_a_kernel():
     assert python("-c", FORKS).stdout.split() == ["0"] * 4
 
 
-def test_callers_on_several_threads_each_get_a_team():
+@on_linux
+def test_a_child_can_copy_after_phi_has_started_the_pool():
+    script = """
+import os, signal, numpy as np, phi, torch
+def step(order):
+    arrays = {name: np.ones((400, 400), "float32", order) for name in ("param", "grad", "moment1", "moment2")}
+    phi.run("adamw_", **arrays, learning_rate=0.1, beta1_pow=np.array(0.9), beta2_pow=np.array(0.9))
+    return arrays["param"]
+torch.set_num_threads(2)
+row_major = step("C")
+if not (child := os.fork()):
+    signal.alarm(30)
+    os._exit(not np.array_equal(step("F"), row_major))
+print(os.waitpid(child, 0)[1], torch.get_num_threads())
+"""
+    assert python("-c", script).stdout.split() == ["0", "2"]
+
+
+def test_threaded_calls_from_several_threads_at_once():
     start = adam_arguments((3 * CHUNK,), "cpu")
     states = [cloned(start) for _ in range(4)]
 

@@ -99,7 +99,8 @@ class VectorStep:
     def _stored(self, at: int, dtype: DataType, loaded: dict[str, Expr], values: dict[int, Expr]) -> Expr:
         """An input that passes through, as in a skipped step, keeps its bits even while denormals are flushed."""
         step = self._steps[at]
-        if step.per_element and step.operation == "input" and self._inputs[step.text].dtype is dtype:
+        is_input = step.per_element and step.operation == "input"
+        if is_input and self._inputs[step.text].dtype is dtype and dtype.itemsize <= step.dtype.itemsize:
             return loaded[step.text]
         if step.per_element and step.operation == "where" and not self._steps[step.operands[0]].per_element:
             condition, *sides = step.operands
