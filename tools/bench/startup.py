@@ -23,7 +23,7 @@ def step(elements):
     peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     phi.run(op, learning_rate=1e-3, **state)
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak
-print(step(1 << 16)[0], step(elements)[1] / (1024 if sys.platform == "darwin" else 1))
+print(step(1 << 18)[0], step(elements)[1] / (1024 if sys.platform == "darwin" else 1))
 """
 
 

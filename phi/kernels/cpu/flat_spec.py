@@ -28,6 +28,7 @@ class FlatSpec(NamedTuple):
     outputs: tuple[Memory, ...]  # in the program's order
     pointers: int
     numbers: tuple[str, ...]
+    prefetch: bool
 
     @property
     def block(self) -> struct.Struct:

@@ -18,6 +18,8 @@ from phi.registry.prepared import Binding, Launch, do_nothing
 
 # Below this many elements, waking the threads costs more than they save.
 THREADED_FROM = 1 << 14
+# Below this many, the tensors fit the cores' own caches, and prefetching costs up to 7%.
+PREFETCH_FROM = 1 << 18
 
 
 class FlushRule(NamedTuple):
@@ -76,5 +78,6 @@ def flat_spec(program: Program, call: FunctorCall, binding: Binding) -> tuple[Fl
         tuple(memory[name] for name in outputs),
         len(positions),
         tuple(name for name in steps if name not in inputs),
+        prefetch=binding.lead.numel >= PREFETCH_FROM,
     )
     return spec, positions

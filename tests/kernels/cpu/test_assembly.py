@@ -38,7 +38,8 @@ def assembly_of(target, op, **arguments):
     with mock.patch.object(flat, "compile_flat") as compile_flat:
         phi.run(op, **arguments)
     cache.invalidate()
-    text = llvm.assembly(flat.flat_module(compile_flat.call_args.args[0], TARGETS[target]), TARGETS[target])
+    spec = compile_flat.call_args.args[0]._replace(prefetch=True)
+    text = llvm.assembly(flat.flat_module(spec, TARGETS[target]), TARGETS[target])
     (loop,) = (block for block in re.split(r"\n(?=\.LBB)", text) if re.search("prefetch|prfm", block))
     assert not re.search(SCALAR_WORK, loop)
     assert not re.search(BEYOND_THE_TARGET.get(target, "$^"), text)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import phi
+from phi.kernels.cpu.generated import PREFETCH_FROM
 from tests.adam_support import PRECISIONS, adam_arguments, assert_state, cloned, expected_step
 from tests.radam_support import SCALARS, expected_radam, radam_arguments
 from tests.support import same_bits
@@ -50,11 +51,12 @@ def test_every_length_between_guards(isa, op, precision):
 
 
 def between_unmapped_pages(tensor, at_end):
-    pages = mmap.mmap(-1, 3 * mmap.PAGESIZE)
+    end = mmap.PAGESIZE * (2 + tensor.nbytes // mmap.PAGESIZE)
+    pages = mmap.mmap(-1, end + mmap.PAGESIZE)
     address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-    for page in (0, 2):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
-    offset = 2 * mmap.PAGESIZE - tensor.nbytes if at_end else mmap.PAGESIZE
+    for page in (0, end):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address + page), mmap.PAGESIZE, 0) == 0
+    offset = end - tensor.nbytes if at_end else mmap.PAGESIZE
     return torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=offset).copy_(tensor)
 
 
@@ -62,7 +64,7 @@ def between_unmapped_pages(tensor, at_end):
 @pytest.mark.parametrize("precision", KINDS)
 @pytest.mark.parametrize("op", ["adamw_", "radam_"])
 def test_a_tensor_at_the_edge_of_a_page(isa, op, precision, at_end):
-    for numel in (1, 2, 7, 15, 17, 32, 33, 63):
+    for numel in (1, 2, 7, 15, 17, 32, 33, 63, PREFETCH_FROM + 1):
         plain = start_of(op, precision, numel)
         tensors = {name: between_unmapped_pages(each, at_end) for name, each in plain.items() if torch.is_tensor(each)}
         phi.run(op, **plain | tensors)

@@ -76,7 +76,8 @@ def _run_loop(
             tail = stop - ((stop - start) & (step.lanes - 1))
             last_vector = end_of_share - step.lanes
             with counting(start, tail, step.lanes) as index:
-                step.prefetch(index, last_vector)
+                if spec.prefetch:
+                    step.prefetch(index, last_vector)
                 step.emit(index)
             with team.builder.if_then((tail < stop).value, likely=False):
                 step.emit(tail, count=stop - tail)
