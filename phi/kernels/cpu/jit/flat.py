@@ -69,7 +69,7 @@ def _scalars(spec: FlatSpec, pointers: list[Expr], numbers: Expr, target: Target
 def _run_loop(
     spec: FlatSpec, header: dict[str, Expr], pointers: list[Expr], scalars: dict[int, Expr], target: Target
 ) -> None:
-    team = Team(header, capacity=len(pointers) + len(scalars) + len(spec.outputs))
+    team = Team(header, capacity=1 + len(pointers) + len(scalars) + len(spec.outputs))
     with float_mode(team.carry(header["flush"]) != 0, target):
         step = VectorStep(spec, pointers, scalars, team, target)
         with team.chunks() as (start, stop, end_of_share):

@@ -13,6 +13,7 @@ CHUNK = 1 << 16
 # A thread that is done takes chunks of others' shares, unless each is so small that it stays in its own core's cache.
 HELP_FROM = 1 << 18
 _CURSOR_BYTES = 128  # a pair of cache lines
+_OWN_VALUES = 5  # that `chunks` carries
 
 
 class Chunk(NamedTuple):
@@ -31,15 +32,16 @@ class Team:
         """`capacity` bounds the number of values that will be carried."""
         self._header = header
         self._caller = header["threads"].builder
-        self._outside = stack_memory(self._caller, 8 * (capacity + len(header)))
+        size = 8 * (capacity + _OWN_VALUES)
+        self._offsets = list(range(0, size, 8))
+        self._outside = stack_memory(self._caller, size)
         self._inside = define(self._caller.module, "thread")
-        self._carried = 0
         self.builder = self._inside.builder
         self.builder.function.linkage = "internal"
 
     def carry(self, scalar: Expr) -> Expr:
         """The caller's value, as a thread sees it."""
-        offset, self._carried = 8 * self._carried, self._carried + 1
+        offset = self._offsets.pop(0)
         self._outside.at(offset).store(scalar)
         return self._inside.at(offset).load(scalar.type)
 
