@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from tools.bench.adamw_steps import LR, State, fused_step, new_state, phi_step
@@ -24,8 +25,22 @@ def suite(settings: Settings) -> Iterator[Race]:
             for threads in thread_counts():
                 title = f"{size_label(elements)}, {precision}, {threads}"
                 yield Race(title=title, timings=cpu_race(contestants, elements, rounds), table="`adamw_`")
+    yield from _in_a_row(settings, in_cache[-1])
     for elements in in_cache:
         yield from _denormals(settings, elements)
+
+
+def _in_a_row(settings: Settings, elements: int) -> Iterator[Race]:
+    """Tensors that follow each other in memory with a cache line between them, as malloc may leave them."""
+    state: State = new_state(elements, settings.device) | {"learning_rate": LR}
+    memory = torch.from_numpy(np.empty(4 * (elements + 16), "float32"))  # NumPy asks for huge pages
+    memory = memory[-memory.data_ptr() % 64 // 4 :]
+    for row, name in enumerate(("param", "grad", "moment1", "moment2")):
+        state[name] = memory[row * (elements + 16) :][:elements].copy_(state[name])
+    contestants = {"torch fused": fused_step(state), **under_each_set(phi_step(state))}
+    for threads in thread_counts():
+        title = f"{size_label(elements)}, float32, in a row, {threads}"
+        yield Race(title=title, timings=cpu_race(contestants, elements, 3 * settings.rounds), table="`adamw_`")
 
 
 def _denormals(settings: Settings, elements: int) -> Iterator[Race]:

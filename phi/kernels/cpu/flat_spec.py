@@ -29,6 +29,7 @@ class FlatSpec(NamedTuple):
     pointers: int
     numbers: tuple[str, ...]
     prefetch: bool
+    interleave: bool
 
     @property
     def block(self) -> struct.Struct:

@@ -10,7 +10,7 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.picking import picker
 from phi.functor import Functor, Program
 from phi.kernels.cpu.flat_spec import FlatSpec, Memory, fixed_header
-from phi.kernels.cpu.isa import InstructionSet, can_run, llvm_lock
+from phi.kernels.cpu.isa import InstructionSet, can_run, confuses_addresses, llvm_lock
 from phi.kernels.cpu.threads import openmp, thread_count
 from phi.kernels.functor_call import FunctorCall
 from phi.ops.optimizer_schema import check_dtype
@@ -19,7 +19,7 @@ from phi.registry.prepared import Binding, Launch, do_nothing
 # Below this many elements, waking the threads costs more than they save.
 THREADED_FROM = 1 << 14
 # Below this many, the tensors fit the cores' own caches, and prefetching costs up to 7%.
-PREFETCH_FROM = 1 << 18
+LARGE_FROM = 1 << 18
 
 
 class FlushRule(NamedTuple):
@@ -72,12 +72,14 @@ def flat_spec(program: Program, call: FunctorCall, binding: Binding) -> tuple[Fl
         name: Memory(positions.index(position), meta.dtype, name in streamed)
         for name, (position, meta) in (inputs | outputs).items()
     }
+    large = binding.lead.numel >= LARGE_FROM
     spec = FlatSpec(
         program,
         tuple((name, memory[name]) for name in inputs),
         tuple(memory[name] for name in outputs),
         len(positions),
         tuple(name for name in steps if name not in inputs),
-        prefetch=binding.lead.numel >= PREFETCH_FROM,
+        prefetch=large,
+        interleave=large and confuses_addresses(),
     )
     return spec, positions

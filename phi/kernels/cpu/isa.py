@@ -40,6 +40,15 @@ def can_run(isa: InstructionSet) -> bool | str:
     return f"this CPU lacks {', '.join(missing)}" if missing else True
 
 
+def confuses_addresses() -> bool:
+    """Whether this is an Intel CPU, where a load may wait for a store that only shares its low 20 address bits.
+
+    Tensors of whole MiB that were allocated in a row lie just so, and then each step of a loop waits for the last.
+    """
+    features = host_features()
+    return not isinstance(features, str) and "sse2" in features and "sse4a" not in features
+
+
 @functools.cache
 def host_features() -> Set[str] | str:
     """What the CPU has and the operating system allows, or a sentence that says why no code can be generated."""

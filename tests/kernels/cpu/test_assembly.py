@@ -38,7 +38,7 @@ def assembly_of(target, op, **arguments):
     with mock.patch.object(flat, "compile_flat") as compile_flat:
         phi.run(op, **arguments)
     cache.invalidate()
-    spec = compile_flat.call_args.args[0]._replace(prefetch=True)
+    spec = compile_flat.call_args.args[0]._replace(prefetch=True, interleave=target == "avx512")
     text = llvm.assembly(flat.flat_module(spec, TARGETS[target]), TARGETS[target])
     (loop,) = (block for block in re.split(r"\n(?=\.LBB)", text) if re.search("prefetch|prfm", block))
     assert not re.search(SCALAR_WORK, loop)

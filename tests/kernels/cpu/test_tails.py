@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import phi
-from phi.kernels.cpu.generated import PREFETCH_FROM
+from phi.kernels.cpu.generated import LARGE_FROM
 from tests.adam_support import PRECISIONS, adam_arguments, assert_state, cloned, expected_step
 from tests.radam_support import SCALARS, expected_radam, radam_arguments
 from tests.support import same_bits
@@ -64,7 +64,7 @@ def between_unmapped_pages(tensor, at_end):
 @pytest.mark.parametrize("precision", KINDS)
 @pytest.mark.parametrize("op", ["adamw_", "radam_"])
 def test_a_tensor_at_the_edge_of_a_page(isa, op, precision, at_end):
-    for numel in (1, 2, 7, 15, 17, 32, 33, 63, PREFETCH_FROM + 1):
+    for numel in (1, 2, 7, 15, 17, 32, 33, 63, LARGE_FROM + 1):
         plain = start_of(op, precision, numel)
         tensors = {name: between_unmapped_pages(each, at_end) for name, each in plain.items() if torch.is_tensor(each)}
         phi.run(op, **plain | tensors)

@@ -2,14 +2,17 @@
 
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
 import phi
-from phi.kernels.cpu.generated import THREADED_FROM
+from phi.kernels.cpu import generated
+from phi.kernels.cpu.generated import LARGE_FROM, THREADED_FROM
 from phi.kernels.cpu.jit.team import CHUNK, HELP_FROM
 from phi.kernels.cpu.threads import openmp
+from phi.registry.cache import cache
 from tests.adam_support import PRECISIONS, adam_arguments, assert_state, cloned, expected_step
 from tests.radam_support import SCALARS, radam_arguments
 from tests.support import python, same_bits, threads
@@ -28,6 +31,19 @@ def test_the_result_does_not_depend_on_the_thread_count(isa, kind, numel):
     for count in (1, 2, 3, 20):
         with threads(count):
             results.append([each for each in phi.run(op, **cloned(start)) if each is not None])
+    assert all(same_bits(*pair) for result in results for pair in zip(result, results[0], strict=True))
+
+
+@pytest.mark.parametrize("numel", [LARGE_FROM, LARGE_FROM + 1023, LARGE_FROM + 1024, LARGE_FROM + 4099])
+@pytest.mark.parametrize("kind", ["float64", "bfloat16_own_moments"])
+def test_the_order_of_the_steps_does_not_matter(isa, kind, numel):
+    start, results = adam_arguments((numel,), "cpu", **PRECISIONS[kind]), []
+    for interleave, count in ((False, 1), (True, 1), (True, 3)):
+        with mock.patch.object(generated, "confuses_addresses", return_value=interleave) as asked, threads(count):
+            cache.invalidate()
+            results.append(phi.run("adamw_", **cloned(start))[:3])
+        asked.assert_called_once()
+    cache.invalidate()
     assert all(same_bits(*pair) for result in results for pair in zip(result, results[0], strict=True))
 
 

@@ -9,7 +9,7 @@ from phi.kernels.cpu.flat_spec import HEADER, FlatSpec
 from phi.kernels.cpu.isa import InstructionSet, llvm_lock
 from phi.kernels.cpu.jit import llvm
 from phi.kernels.cpu.jit.conversions import COMPUTED_AS, STORED_AS, cast, from_memory, to_memory
-from phi.kernels.cpu.jit.expression import F64, I1, I64, POINTER, Expr, constant, counting, define
+from phi.kernels.cpu.jit.expression import F64, I1, I64, POINTER, Expr, constant, counting, define, select
 from phi.kernels.cpu.jit.float_mode import float_mode
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.operations import apply
@@ -17,6 +17,7 @@ from phi.kernels.cpu.jit.team import Team
 from phi.kernels.cpu.jit.vector_step import VectorStep
 
 _ENTRY = "flat_loop"
+_SKEW = 512  # elements, which keep two interleaved runs out of each other's cache sets
 
 
 @functools.lru_cache(maxsize=512)
@@ -76,9 +77,19 @@ def _run_loop(
             tail = stop - ((stop - start) & (step.lanes - 1))
             last_vector = end_of_share - step.lanes
             with counting(start, tail, step.lanes) as index:
+                if spec.interleave:
+                    index = _interleaved(index, start, tail, step.lanes)
                 if spec.prefetch:
                     step.prefetch(index, last_vector)
                 step.emit(index)
             with team.builder.if_then((tail < stop).value, likely=False):
                 step.emit(tail, count=stop - tail)
     team.run()
+
+
+def _interleaved(index: Expr, start: Expr, stop: Expr, lanes: int) -> Expr:
+    """Reorder the vectors from `start` to `stop`: those of two equal runs in turns, and then the few that are left."""
+    run = (((((stop - start) >> 1) + _SKEW) & (-2 * _SKEW)) - _SKEW).intrinsic("smax", 0)
+    done = index - start
+    in_turns = start + select((done & lanes) == 0, 0, run) + ((done >> 1) & -lanes)
+    return select(done < run + run, in_turns, index)

@@ -22,8 +22,8 @@ from phi.kernels.cpu.jit.team import Team
 
 _REGISTERS_PER_VALUE = 2  # so that a half type fills one
 _CACHE_LINE = 64
-# A CPU's own prefetcher stops at each page. The best of a sweep from 512 to 8,192 bytes, on a Zen 3 and a Xeon.
-_PREFETCH_BYTES = 1536
+# A CPU's own prefetcher stops at each page. On a Zen 3 and a Xeon, 512 to 2,048 bytes did about equally well.
+_PREFETCH_BYTES = 1024
 _TO_READ_DATA_FROM_L1 = 0, 3, 1
 
 
