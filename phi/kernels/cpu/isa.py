@@ -41,7 +41,7 @@ def can_run(isa: InstructionSet) -> bool | str:
 
 
 def confuses_addresses() -> bool:
-    """Whether this is an Intel CPU, where a load may wait for a store that only shares its low 20 address bits.
+    """Whether this is an Intel CPU, where a load may wait for a store that only shares its low address bits.
 
     Tensors of whole MiB that were allocated in a row lie just so, and then each step of a loop waits for the last.
     """
