@@ -33,6 +33,19 @@ class Program:
     def output_names(self) -> list[str]:
         return [name for name, _ in self.outputs]
 
+    @property
+    def element_operands(self) -> set[int]:
+        """The instructions whose values the work on elements uses."""
+        return {operand for step in self.instructions if step.per_element for operand in step.operands}
+
+    def with_inputs(self, names: Mapping[int, str]) -> "Program":
+        """The scalars at these indices are passed in under these names, and no longer computed."""
+        steps = tuple(
+            Instruction("input", (), step.dtype, False, names[at]) if at in names else step
+            for at, step in enumerate(self.instructions)
+        )
+        return replace(self, instructions=steps).pruned()
+
     def only(self, names: Container[str]) -> "Program":
         """The part that computes the named outputs."""
         return replace(self, outputs=tuple(output for output in self.outputs if output[0] in names)).pruned()
@@ -59,18 +72,13 @@ class Program:
         assert self.skip is None, "it would also hold back what the first passes on"
         steps = self.instructions
         late = tuple(output for output in self.outputs if output[0] not in early)
-        used = {operand for step in steps if step.per_element for operand in step.operands}
-        used.update(index for _, index in late)
+        used = self.element_operands | {index for _, index in late}
         passed = {at: f"scalar {at}" for at, step in enumerate(steps) if at in used and step.is_run_time_scalar}
         first = (
             *(output for output in self.outputs if output not in late),
             *((name, at) for at, name in passed.items()),
         )
-        rest = tuple(
-            Instruction("input", (), step.dtype, False, passed[at]) if at in passed else step
-            for at, step in enumerate(steps)
-        )
-        return Program(steps, first).pruned(), Program(rest, late).pruned()
+        return Program(steps, first).pruned(), Program(steps, late).with_inputs(passed)
 
     def in_place(self, overwritten: Mapping[str, str]) -> "Program":
         """Given the input that each output overwrites, turn a shared `where(c, that input, new)` into a skip.

@@ -1,12 +1,11 @@
 """Run a program whose `power` instructions must have torch's bits, which Triton's own `pow` does not give."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from phi.functor import Instruction, Program
+from phi.functor import Program
 from phi.kernels.gpu.flat_launch import FlatLaunch
 from phi.kernels.gpu.scratch import Scratch
 from phi.registry.prepared import Binding, Launch, in_sequence
@@ -26,12 +25,9 @@ def prepare_with_torch_pow(programs: Sequence[Program], binding: Binding) -> Lau
     scratch = Scratch(names, dtype, binding)
     operands = [step.operands[side] for side in (0, 1) for step in powers.values()]
     before = Program(program.instructions, tuple(zip(names, operands, strict=False))).pruned()
-    with_results = tuple(
-        Instruction("input", (), step.dtype, False, f"power {index}") if index in powers else step
-        for index, step in enumerate(program.instructions)
-    )
+    with_results = program.with_inputs({index: f"power {index}" for index in powers})
     write_operands = prepare_with_torch_pow([before], scratch.binding)
-    finish = FlatLaunch([replace(program, instructions=with_results).pruned(), *later], scratch.binding).launch
+    finish = FlatLaunch([with_results, *later], scratch.binding).launch
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         memory, arguments = scratch.allocate(tensors, addresses, numbers)

@@ -45,7 +45,7 @@ class VectorStep:
         self.lanes = _REGISTERS_PER_VALUE * target.isa.vector_bytes // (8 if wide else 4)
         self._in_pairs = not wide and all(memory.dtype is DataType.BFLOAT16 for memory in streams)
 
-        used = {operand for step in steps if step.per_element for operand in step.operands}
+        used = spec.program.element_operands
         self._scalars = {index: self._spread(scalar, index, team) for index, scalar in scalars.items() if index in used}
         self._fills = {  # rounded by the caller, which never flushes
             memory: team.carry(to_memory(scalars[index], memory.dtype, target)).splat(self.lanes)
