@@ -1,5 +1,6 @@
 """The cost of `import phi`, and of a first call on the CPU, each in new processes."""
 
+import math
 import statistics
 import subprocess
 import sys
@@ -15,15 +16,19 @@ middle = now(); import phi
 print(middle - start, now() - middle)
 """
 _FIRST_CALL = """
-import resource, sys, time, torch, phi
+import pathlib, re, sys, time, torch, phi
+def peak():  # getrusage would report the benchmark's own peak, which a child process inherits
+    status = pathlib.Path("/proc/self/status")
+    found = status.exists() and re.search("VmHWM:(.*)kB", status.read_text())
+    return float(found[1] if found else "nan")
 op, elements = sys.argv[1], int(sys.argv[2])
 def step(elements):
     state = {name: torch.rand(elements) for name in ("param", "grad", "moment1", "moment2")}
     state |= {name: torch.tensor(0.9) for name in ("beta1_pow", "beta2_pow", "rho")[: 2 + (op == "radam_")]}
-    peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, start = peak(), time.perf_counter()
     phi.run(op, learning_rate=1e-3, **state)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak
-print(step(1 << 18)[0], step(elements)[1] / (1024 if sys.platform == "darwin" else 1))
+    return time.perf_counter() - start, peak() - before
+print(step(1 << 18)[0], step(elements)[1])
 """
 
 
@@ -40,9 +45,8 @@ def cpu_suite(settings: Settings) -> Iterator[Fact]:
     for op in ("adamw_", "radam_"):
         seconds, kibibytes = _medians(settings, _FIRST_CALL, op, str(settings.elements))
         yield Fact(name=f"First `{op}` call: loading LLVM, compiling and running", value=f"{seconds:.2f} s")
-        yield Fact(
-            name=f"Rise in peak memory from one `{op}` on {settings.elements:,} elements", value=f"{kibibytes:,.0f} KiB"
-        )
+        rise = "not measured on this system" if math.isnan(kibibytes) else f"{kibibytes:,.0f} KiB"
+        yield Fact(name=f"Rise in peak memory from one `{op}` on {settings.elements:,} elements", value=rise)
 
 
 def _medians(settings: Settings, script: str, *arguments: str) -> list[float]:
