@@ -56,7 +56,8 @@ def traced(op, *args, **kwargs):
 
 
 def same_bits(first, second):
-    first, second = (torch.as_tensor(each).detach().cpu().reshape(-1).clone() for each in (first, second))
+    tensors = (torch.as_tensor(each).detach().cpu().reshape(-1) for each in (first, second))
+    first, second = (torch.empty(each.shape, dtype=each.dtype).copy_(each) for each in tensors)
     return first.dtype == second.dtype and torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 

@@ -1,7 +1,7 @@
 """A tensor as kernels see it: torch's memory, with phi's description."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -160,8 +160,22 @@ def check_dense(tensor: torch.Tensor) -> None:
         raise InvalidArgumentError("the tensor has no storage, as under torch.vmap or torch.func") from error
 
 
+class Signs(NamedTuple):
+    """How a view's values differ from the bytes in its memory."""
+
+    conjugated: bool = False
+    negated: bool = False
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Signs":
+        return cls(tensor.is_conj(), tensor.is_neg())
+
+
+NO_SIGNS = Signs()
+
+
 def lazy_sign(tensor: torch.Tensor) -> str | None:
-    """How a view's values differ from the bytes in its memory, if they do."""
+    """The same in words, if they differ."""
     if tensor.is_conj():
         return "is lazily conjugated"
     return "is lazily negated" if tensor.is_neg() else None

@@ -56,12 +56,29 @@ class DataType(StrEnum):
 
     @property
     def has_numpy_dtype(self) -> bool:
-        return self not in (DataType.BFLOAT16, DataType.FLOAT8_E4M3FN, DataType.FLOAT8_E5M2, DataType.COMPLEX32)
+        return self not in (DataType.BFLOAT16, *FLOAT8_TYPES, DataType.COMPLEX32)
 
     @property
     def compute_type(self) -> "DataType":
-        """The type that arithmetic on real floating data of this type is done in."""
-        return DataType.FLOAT64 if self is DataType.FLOAT64 else DataType.FLOAT32
+        """The type that arithmetic on data of this type is done in."""
+        return _COMPUTE_TYPES.get(self, DataType.INT32 if self.is_integer else DataType.FLOAT32)
+
+    @property
+    def real_type(self) -> "DataType":
+        """The type of each part of a complex number. Any other type is its own."""
+        return dtype_of(_TO_TORCH[self].to_real())
+
+    @property
+    def is_floating(self) -> bool:
+        return _TO_TORCH[self].is_floating_point
+
+    @property
+    def is_complex(self) -> bool:
+        return _TO_TORCH[self].is_complex
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.value
 
 
 DataTypeLike = DataType | str | torch.dtype | np.dtype[Any] | type
@@ -75,7 +92,13 @@ def dtype_of(dtype: torch.dtype | np.dtype[Any]) -> DataType:
 
 HALF_TYPES = (DataType.FLOAT16, DataType.BFLOAT16)
 FLOAT_TYPES = (DataType.FLOAT32, DataType.FLOAT64, *HALF_TYPES)
+FLOAT8_TYPES = (DataType.FLOAT8_E4M3FN, DataType.FLOAT8_E5M2)
 
+_COMPUTE_TYPES = {
+    **{DataType(name): DataType(name) for name in ("bool", "int64", "uint64", "float64", "complex64", "complex128")},
+    DataType.UINT32: DataType.INT64,
+    DataType.COMPLEX32: DataType.COMPLEX64,
+}
 _TO_TORCH: dict[DataType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DataType}
 
 # Where torch and NumPy disagree ("float", "int"), the word has torch's meaning.

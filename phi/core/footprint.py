@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from phi.core.meta import TensorMeta
-from phi.core.strides import Dims
+from phi.core.strides import Dims, same_walk
 
 # Exact overlap is NP-hard. Views that NumPy cannot tell apart in this many steps count as overlapping.
 _SOLVER_STEPS = 100_000
@@ -32,6 +32,11 @@ class Footprint(NamedTuple):
         if 0 in self.dims:
             return 0
         return self.itemsize + sum((size - 1) * step for size, step in zip(self.dims, self.byte_strides, strict=True))
+
+    def is_same_view(self, other: "Footprint") -> bool:
+        """Whether, from one address, both have each element in the same bytes."""
+        alike = (self.dims, self.itemsize) == (other.dims, other.itemsize)
+        return alike and same_walk(self.dims, self.byte_strides, other.byte_strides)
 
     def overlaps(self, address: int, other: "Footprint", other_address: int) -> bool:
         return _share_bytes(self._at(address), other._at(other_address))

@@ -1,6 +1,6 @@
 """Arithmetic on dimensions and strides. Strides count elements."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 Dims = tuple[int, ...]
 
@@ -36,3 +36,31 @@ def packed_like(dims: Dims, strides: Dims) -> Dims:
 def same_walk(dims: Dims, strides: Dims, other: Dims) -> bool:
     """Whether two sets of strides address the same elements. Those of size-1 dimensions are never used."""
     return 0 in dims or all(size == 1 or a == b for size, a, b in zip(dims, strides, other, strict=True))
+
+
+def broadcast_strides(dims: Dims, strides: Dims, over: Dims) -> Dims:
+    """A view's strides once it is broadcast as in NumPy."""
+    added = len(over) - len(dims)
+    own = (stride if size == full else 0 for size, stride, full in zip(dims, strides, over[added:], strict=True))
+    return (*[0] * added, *own)
+
+
+def memory_order(dims: Dims, operands: Sequence[Dims]) -> list[int]:
+    """The axes, fastest first, as torch orders a new output: the first operand that can tell two apart decides."""
+
+    def is_slower(axis: int, other: int) -> bool | None:
+        for strides in operands:
+            if strides[axis] and strides[other] and (strides[axis] != strides[other] or dims[axis] > dims[other]):
+                return strides[axis] >= strides[other]
+        return None
+
+    order = list(reversed(range(len(dims))))
+    for start in range(1, len(order)):  # an insertion sort, since the comparison is not a total order
+        moving = start
+        for earlier in reversed(range(start)):
+            slower = is_slower(order[earlier], order[moving])
+            if slower:
+                order[earlier], order[moving], moving = order[moving], order[earlier], earlier
+            elif slower is not None:
+                break
+    return order

@@ -15,6 +15,8 @@ def explain(op: str, /, *args: Any, **kwargs: Any) -> Plan:
     """What `phi.run` would do with these arguments. A `TensorMeta` may stand for any tensor, on any GPU."""
     values = (*args, *kwargs.values())
     form = CallForm(op, tuple(kwargs), values)
-    form.numbers(values)
+    numbers = form.numbers(values)
     with naming(op):
-        return make_plan(form.describe(values, form.adopt(values, allow_metas=True)), current_flags())
+        plan = make_plan(form.describe(values, form.adopt(values, allow_metas=True)), current_flags())
+    form.check_numbers_for(plan.key.dtype, numbers)
+    return plan

@@ -4,7 +4,9 @@ A functor is a plain function over `Value`s. Python's arithmetic and comparison 
 `&`, `|` and `~` on conditions, and the functions here.
 """
 
+from phi.functor.complex_value import Complex
 from phi.functor.functions import (
+    conj,
     divide_rounded,
     exp,
     floor,
@@ -21,15 +23,18 @@ from phi.functor.functions import (
     where,
 )
 from phi.functor.program import Instruction, Program
-from phi.functor.tracing import Functor, Input, functor
+from phi.functor.tracing import Functor, Input, Output, functor
 from phi.functor.value import Value
 
 __all__ = [
+    "Complex",
     "Functor",
     "Input",
     "Instruction",
+    "Output",
     "Program",
     "Value",
+    "conj",
     "divide_rounded",
     "exp",
     "floor",

@@ -1,9 +1,14 @@
 """The functions of the functor language."""
 
+from typing import TypeVar
+
 import torch
 
 from phi.core.errors import InvalidArgumentError
+from phi.functor.complex_value import Complex
 from phi.functor.value import Operand, Value, arithmetic, condition
+
+_Number = TypeVar("_Number", Value, Complex)
 
 
 def sqrt(x: Value) -> Value:
@@ -68,8 +73,14 @@ def where(test: Value, if_true: Operand, if_false: Operand) -> Value:
     return tracer.emit("where", [test, *values], values[0].instruction.dtype)
 
 
-def narrow(x: Value) -> Value:
-    """Round a float64 scalar to the compute type now, and not when it first meets an element."""
+def conj(x: _Number) -> _Number:
+    return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
+
+
+def narrow(x: _Number) -> _Number:
+    """Bring a float64 scalar or a condition to the compute type now, and not when it first meets an element."""
+    if isinstance(x, Complex):
+        return Complex(narrow(x.real), narrow(x.imag))
     return x.tracer.convert(x, x.tracer.compute_type)
 
 

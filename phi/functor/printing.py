@@ -8,6 +8,7 @@ from typing import Any
 from phi.functor.program import Program
 
 OPERATORS = {
+    "spread": "{0}",
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
@@ -33,7 +34,7 @@ def print_function(program: Program, inputs: Sequence[str], templates: Mapping[s
         if step.operation == "input":
             operands = [f"inputs[{inputs.index(step.text)}]"]
         elif step.operation == "constant":
-            operands = [f"float('{float(step.text)!r}')"]
+            operands = [f"float('{step.number!r}')" if step.dtype.is_floating else repr(step.number)]
         else:
             operands = [f"v{operand}" for operand in step.operands]
         template = templates.get(f"{step.operation}.{step.dtype}") or templates[step.operation]

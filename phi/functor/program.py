@@ -15,6 +15,11 @@ class Instruction(NamedTuple):
     text: str = ""  # an input's name, or a constant's repr
 
     @property
+    def number(self) -> float:
+        """A constant's value."""
+        return float(self.text) if self.dtype.is_floating else int(self.text)
+
+    @property
     def is_run_time_scalar(self) -> bool:
         return not self.per_element and self.operation != "constant"
 

@@ -2,14 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from phi.core.dense_tensor import NO_SIGNS, Signs
 from phi.core.dtype import DataType
+from phi.functor.complex_value import Complex
+from phi.functor.functions import conj
 from phi.functor.program import Instruction, Program
 from phi.functor.value import Operand, Tracer, Value
 
-Body = Callable[..., Mapping[str, Operand | None]]
+Body = Callable[..., Mapping[str, Operand | Complex | None]]
+
+HALF_WORD = 2**32
 
 
 class Input(NamedTuple):
@@ -17,6 +22,20 @@ class Input(NamedTuple):
 
     stored_as: DataType
     per_element: bool
+    signs: Signs = NO_SIGNS
+    in_halves: bool = False  # an int64 that comes as two float64s: the remainder and the quotient by HALF_WORD
+
+
+class Output(NamedTuple):
+    """A tensor that is written element by element."""
+
+    stored_as: DataType
+    signs: Signs = NO_SIGNS
+
+
+def second_part(name: str) -> str:
+    """What a program calls the imaginary part of an argument, or the upper half of an integer."""
+    return f"{name} (second part)"
 
 
 class Functor:
@@ -27,10 +46,12 @@ class Functor:
         self.scalars = frozenset(scalars)
         self._parameters = tuple(inspect.signature(body).parameters)
 
-    def trace(self, compute_type: DataType, arguments: Mapping[str, Any]) -> Program:
+    def trace(
+        self, compute_type: DataType, arguments: Mapping[str, Any], outputs: Mapping[str, Output] | None = None
+    ) -> Program:
         """Each `Input` becomes a `Value`. Other arguments stay Python values, on which the body may branch."""
         used = tuple((name, arguments[name]) for name in self._parameters if name in arguments)
-        return _trace(self.body, compute_type, used)
+        return _trace(self.body, compute_type, used, tuple((outputs or {}).items()))
 
 
 def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
@@ -39,22 +60,64 @@ def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _trace(body: Body, compute_type: DataType, arguments: tuple[tuple[str, Any], ...]) -> Program:
-    tracer = Tracer(compute_type)
-    results = body(**{name: _load(tracer, name, x) if isinstance(x, Input) else x for name, x in arguments})
-    outputs = tuple(
-        (name, (result if isinstance(result, Value) else tracer.convert(result, compute_type)).index)
+def _trace(
+    body: Body, compute_type: DataType, arguments: tuple[tuple[str, Any], ...], outputs: tuple[tuple[str, Output], ...]
+) -> Program:
+    tracer = Tracer(compute_type.real_type)
+    load = _load_complex if compute_type.is_complex else _load_real
+    results = body(**{name: load(tracer, name, x) if isinstance(x, Input) else x for name, x in arguments})
+    stored = tuple(
+        (part, value.index)
         for name, result in results.items()
         if result is not None
+        for part, value in _parts_to_store(tracer, name, result, dict(outputs).get(name))
     )
-    return Program(tuple(tracer.indices), outputs).pruned()
+    return Program(tuple(tracer.indices), stored).pruned()
 
 
-def _load(tracer: Tracer, name: str, argument: Input) -> Value:
+def _load_part(tracer: Tracer, name: str, argument: Input, dtype: DataType | None = None) -> Value:
     if argument.stored_as is DataType.BOOL:
         dtype = DataType.BOOL
-    else:
-        dtype = tracer.compute_type if argument.per_element else DataType.FLOAT64
+    dtype = dtype or (tracer.compute_type if argument.per_element else tracer.scalar_type)
     value = tracer.record(Instruction("input", (), dtype, argument.per_element, name))
-    value.stored_as = argument.stored_as
+    value.stored_as = argument.stored_as.real_type
     return value
+
+
+def _load_real(tracer: Tracer, name: str, argument: Input) -> Value:
+    """A complex input loses its imaginary part, as in a cast."""
+    if argument.in_halves:
+        halves = (_load_part(tracer, part, argument, DataType.FLOAT64) for part in (name, second_part(name)))
+        lower, upper = (tracer.convert(half, DataType.INT64) for half in halves)
+        return tracer.emit("add", [lower, _times_half_word(upper)], DataType.INT64)
+    value = _load_part(tracer, name, argument)
+    if tracer.compute_type is DataType.BOOL:
+        return value | _load_part(tracer, second_part(name), argument) if argument.stored_as.is_complex else value
+    return -value if argument.signs.negated else value
+
+
+def _times_half_word(value: Value) -> Value:
+    return value.tracer.emit("mul", [value, value.tracer.convert(HALF_WORD, DataType.INT64)], DataType.INT64)
+
+
+def _load_complex(tracer: Tracer, name: str, argument: Input) -> Complex:
+    if not argument.stored_as.is_complex:
+        real = tracer.convert(_load_real(tracer, name, argument), tracer.compute_type)
+        return Complex(real, tracer.convert(0, tracer.compute_type))
+    value = Complex(_load_part(tracer, name, argument), _load_part(tracer, second_part(name), argument))
+    value = -value if argument.signs.negated else value
+    return conj(value) if argument.signs.conjugated else value
+
+
+def _parts_to_store(
+    tracer: Tracer, name: str, result: Operand | Complex, output: Output | None
+) -> Iterator[tuple[str, Value]]:
+    real, imag = (result.real, result.imag) if isinstance(result, Complex) else (result, 0)
+    if output is None:
+        yield name, tracer.as_value(real)
+        return
+    negated, conjugated = output.signs.negated, output.signs.conjugated
+    parts = [(name, real, negated), (second_part(name), imag, negated != conjugated)]
+    for part, operand, flipped in parts[: 1 + output.stored_as.is_complex]:
+        value = tracer.as_value(operand)
+        yield part, tracer.spread(-value if flipped else value)

@@ -11,6 +11,8 @@ from phi.functor.program import Instruction
 Operand = Union["Value", float]
 
 _COMPARISONS = frozenset(("lt", "le", "gt", "ge", "eq", "ne"))
+_ON_INTEGERS = _COMPARISONS | {"add", "sub", "mul", "neg"}
+_ON_BOOLS = {"add": "or", "mul": "and"}
 
 
 class Tracer:
@@ -18,6 +20,7 @@ class Tracer:
 
     def __init__(self, compute_type: DataType) -> None:
         self.compute_type = compute_type
+        self.scalar_type = DataType.FLOAT64 if compute_type.is_floating else compute_type
         self.indices: dict[Instruction, int] = {}
 
     def record(self, instruction: Instruction) -> "Value":
@@ -34,15 +37,28 @@ class Tracer:
             return operand if operand.instruction.dtype is dtype else self.emit("cast", [operand], dtype)
         if not isinstance(operand, int | float):
             raise InvalidArgumentError(f"a functor works on its values and Python numbers, not on {operand!r:.100}")
+        if not dtype.is_floating:
+            if operand % 1:
+                raise InvalidArgumentError(f"a functor on {dtype} takes whole numbers, not {operand}")
+            return self.record(Instruction("constant", (), dtype, False, repr(int(operand))))
         if operand == 0 and math.copysign(1, operand) < 0:  # Triton drops the sign of a literal zero
             return self.emit("neg", [self.convert(0.0, dtype)], dtype)
         return self.record(Instruction("constant", (), dtype, False, repr(float(operand))))
 
+    def as_value(self, operand: Operand) -> "Value":
+        return operand if isinstance(operand, Value) else self.convert(operand, self.compute_type)
+
+    def spread(self, value: "Value") -> "Value":
+        """The same value for each element."""
+        if value.instruction.per_element:
+            return value
+        return self.record(Instruction("spread", (value.index,), value.instruction.dtype, True))
+
     def unify(self, operands: tuple[Operand, ...]) -> list["Value"]:
-        """Bring operands to one type: float64 among per-call scalars, until one meets the compute type."""
+        """Bring operands to one type: the scalar type among per-call scalars, until one meets the compute type."""
         steps = [operand.instruction for operand in operands if isinstance(operand, Value)]
         narrow = any(step.per_element or step.dtype is self.compute_type for step in steps)
-        return [self.convert(operand, self.compute_type if narrow else DataType.FLOAT64) for operand in operands]
+        return [self.convert(operand, self.compute_type if narrow else self.scalar_type) for operand in operands]
 
 
 def tracer_of(operation: str, *operands: Operand) -> Tracer:
@@ -55,6 +71,11 @@ def tracer_of(operation: str, *operands: Operand) -> Tracer:
 def arithmetic(operation: str, *operands: Operand) -> "Value":
     tracer = tracer_of(operation, *operands)
     values = tracer.unify(operands)
+    if not tracer.compute_type.is_floating:
+        on_bools = tracer.compute_type is DataType.BOOL
+        if operation not in (_ON_BOOLS if on_bools else _ON_INTEGERS):
+            raise InvalidArgumentError(f"a functor has no {operation} on {tracer.compute_type}")
+        operation = _ON_BOOLS[operation] if on_bools else operation
     return tracer.emit(operation, values, DataType.BOOL if operation in _COMPARISONS else values[0].instruction.dtype)
 
 

@@ -1,5 +1,5 @@
 """The built-in kernels. Importing this registers them, and compiles nothing."""
 
-from phi.kernels import cpu, gpu
+from phi.kernels import cpu, gpu, strided
 
-__all__ = ["cpu", "gpu"]
+__all__ = ["cpu", "gpu", "strided"]

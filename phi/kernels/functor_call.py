@@ -7,31 +7,64 @@ from typing import Any
 from phi.core.dtype import DataType
 from phi.core.flags import current_flags
 from phi.core.place import HOST
-from phi.functor import Functor, Input, Program
-from phi.registry.prepared import Binding, Launch, prepared
+from phi.functor import Functor, Input, Output, Program
+from phi.kernels.real_parts import RealParts
+from phi.registry.prepared import Aliases, Binding, Launch, prepared
+
+Backend = Callable[["FunctorCall"], Launch]
+View = Callable[[Binding], Binding]
+"""Restates a call so that its tensors broadcast to `lead.dims` as in NumPy. `lead.dtype` sets the compute type."""
 
 
-def named_kernel(name: str, functor: Functor, prepare: Callable[[Functor, Binding], Launch]) -> prepared:
+def named_kernel(
+    name: str,
+    functor: Functor,
+    backend: Backend,
+    view: View | None = None,
+    reads_signs: bool = False,
+    aliases: Aliases | None = None,
+) -> prepared:
     """A kernel that runs a functor. Its source line is that of the math."""
-    function = wraps(functor.body)(partial(prepare, functor))
+    function = wraps(functor.body)(partial(prepare_call, functor, backend, view))
     function.__name__ = function.__qualname__ = name
-    return prepared(function)
+    return prepared(function, reads_signs, aliases)
+
+
+def prepare_call(functor: Functor, backend: Backend, view: View | None, binding: Binding) -> Launch:
+    binding = view(binding) if view else binding
+    if not binding.lead.numel and not functor.scalars:
+        return partial(_sum_nothing, [at for at, meta in binding.outputs.values() if meta.numel])
+    call = FunctorCall(functor, binding)
+    return call.parts.adapted(backend(call))
+
+
+def _sum_nothing(outputs: list[int], tensors: Any, *_: object) -> None:
+    for position in outputs:
+        tensors[position].zero_()
 
 
 class FunctorCall:
-    """The outputs that have anything to write are either `elements` or `scalars`.
+    """The outputs that have anything to write are either `elements` or `scalars`. `binding` has only real numbers.
 
-    A scalar may be held in a tensor of any size: an input's first element counts, and an output is filled.
+    An element output is summed over the dimensions that it lacks. A scalar may be held in a tensor of any size: an
+    input's first element counts, and an output is filled.
     """
 
-    def __init__(self, functor: Functor, binding: Binding) -> None:
+    def __init__(self, functor: Functor, given: Binding) -> None:
         self.compatible = current_flags().use_accuracy_compatible_kernel
-        arguments: dict[str, Any] = {**binding.attributes, "compatible": self.compatible}
-        for name, slot in binding.inputs.items():
-            arguments[name] = slot and Input(slot.meta.dtype, per_element=name not in functor.scalars)
-        for name in binding.numbers:
-            arguments[name] = Input(DataType.BOOL if name in binding.bools else DataType.FLOAT64, per_element=False)
-        self.program = functor.trace(binding.lead.dtype.compute_type, arguments)
+        compute_type = given.lead.dtype.compute_type
+        numbers = {name: _number(name, given, compute_type) for name in given.numbers}
+        arguments: dict[str, Any] = {**given.attributes, "compatible": self.compatible, **numbers}
+        for name, slot in given.inputs.items():
+            arguments[name] = slot and Input(slot.meta.dtype, name not in functor.scalars, given.signs_of(slot))
+        written = {
+            name: Output(slot.meta.dtype, given.signs_of(slot))
+            for name, slot in given.outputs.items()
+            if name not in functor.scalars
+        }
+        self.program = functor.trace(compute_type, arguments, written)
+        self.parts = RealParts(given, numbers)
+        self.binding = binding = self.parts.binding
 
         outputs = {name: slot for name, slot in binding.outputs.items() if slot.meta.numel}
         self.scalars = outputs.keys() & functor.scalars
@@ -43,3 +76,13 @@ class FunctorCall:
 
     def part(self, outputs: Set[str]) -> Program:
         return self.program.only(outputs).in_place(self._overwritten)
+
+
+def _number(name: str, binding: Binding, compute_type: DataType) -> Input:
+    """A run-time attribute may be of any kind that the compute type holds."""
+    meta = binding.number_inputs.get(name)
+    if meta is not None and meta.dtype is DataType.BOOL:
+        return Input(DataType.BOOL, per_element=False)
+    if compute_type.is_integer:
+        return Input(DataType.INT64, per_element=False, in_halves=True)
+    return Input(DataType.COMPLEX128 if compute_type.is_complex else DataType.FLOAT64, per_element=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from phi.core.dense_tensor import DenseTensor, lazy_sign
+from phi.core.dense_tensor import NO_SIGNS, DenseTensor, Signs, lazy_sign
 from phi.core.errors import InvalidArgumentError
 from phi.core.footprint import Footprint
 from phi.core.foreign_array import ForeignArray
@@ -19,9 +19,10 @@ class Operand(NamedTuple):
 
     meta: TensorMeta
     footprint: Footprint
-    obstacle: str | None = None  # why no kernel can read the memory as it is
+    obstacle: str | None = None  # why a kernel cannot read the memory as it is
     foreign: bool = False  # only NumPy can address it
     writable: bool = True
+    signs: Signs = NO_SIGNS  # an obstacle that some kernels can get over
 
     @classmethod
     def of(cls, source: DenseTensor | ForeignArray | TensorMeta) -> "Operand":
@@ -29,7 +30,9 @@ class Operand(NamedTuple):
             return cls(source.meta, source.footprint, source.obstacle, True, source.array.flags.writeable)
         kind = type(source) if isinstance(source, TensorMeta) else TensorMeta
         meta = kind(source.dims, source.dtype, source.place, source.strides)
-        return cls(meta, Footprint.of(meta), lazy_sign(source.data) if isinstance(source, DenseTensor) else None)
+        if isinstance(source, DenseTensor):
+            return cls(meta, Footprint.of(meta), lazy_sign(source.data), signs=Signs.of(source.data))
+        return cls(meta, Footprint.of(meta))
 
 
 @dataclass(frozen=True)

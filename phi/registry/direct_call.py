@@ -7,14 +7,22 @@ import torch
 
 from phi.core.dense_tensor import DenseTensor, lazy_sign
 from phi.core.errors import InvalidArgumentError
+from phi.core.footprint import Footprint
+from phi.core.layout import Layout
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import Backend
+from phi.registry.key import promoted_dtype
 from phi.registry.op import Op, as_names
 from phi.registry.prepared import Binding, Slot, prepared
 
 
 def call_prepared(
-    prepare: prepared, op: Op, backends: Mapping[str, Backend], args: tuple[Any, ...], kwargs: dict[str, Any]
+    prepare: prepared,
+    op: Op,
+    layout: Layout,
+    backends: Mapping[str, Backend],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> None:
     """`backends` has the arguments that must be on one; the rest may be anywhere."""
     as_names(kwargs, (*op.argument_names, *op.outputs), "argument")
@@ -34,29 +42,36 @@ def call_prepared(
 
     numbers = {name: given[name] for name in op.inputs if name not in slots and given.get(name) is not None}
     numbers |= {name: given[name] for name, spec in op.attributes.items() if spec.runtime}
-    _check(op, backends, given, numbers)
+    metas = _checked_metas(op, layout, backends, given, numbers)
+    deciding = [meta for name in op.key if (meta := metas[name])]
+    dtype = promoted_dtype(deciding)
+    if op.check_number is not None:
+        for name, number in numbers.items():
+            op.check_number(name, number, dtype)
+    place = next((slot.meta.place for name, slot in slots.items() if name in backends), deciding[0].place)
     binding = Binding(
         inputs={name: slots.get(name) for name in op.inputs if name not in numbers},
         outputs={name: slots[name] for name in op.outputs if name in slots},
         numbers={name: position for position, name in enumerate(numbers)},
-        bools=frozenset(name for name, number in numbers.items() if isinstance(number, bool)),
+        number_inputs={name: meta for name, meta in metas.items() if isinstance(meta, NumberMeta)},
         attributes={name: given[name] for name in op.attributes if name not in numbers},
-        lead=slots[op.key[0]].meta,
+        lead=TensorMeta(deciding[0].dims, dtype, place),
     )
     prepare(binding)(tensors, tuple(tensor.data_ptr() for tensor in tensors), tuple(numbers.values()))
 
 
-def _check(op: Op, backends: Mapping[str, Backend], given: dict[str, Any], numbers: dict[str, Any]) -> None:
+def _checked_metas(
+    op: Op, layout: Layout, backends: Mapping[str, Backend], given: dict[str, Any], numbers: dict[str, Any]
+) -> dict[str, TensorMeta | None]:
     """The kernel works on raw addresses, so refuse what the registry would have refused or transformed."""
     metas: dict[str, TensorMeta | None] = {}
     for name in (*op.inputs, *op.outputs):
         value = given.get(name)
         if isinstance(value, DenseTensor):
-            backend = backends.get(name, value.place.backend)
-            if backend is not value.place.backend or not value.is_contiguous or lazy_sign(value.data):
-                raise InvalidArgumentError(f"{name} is {value}; expected row-major {backend} memory, or use phi.run")
             metas[name] = value.meta
-        elif name in numbers and isinstance(value, int | float):
+            if name not in op.meta_only:
+                _check_memory(name, value, layout, backends.get(name, value.place.backend), name in op.outputs)
+        elif name in numbers and isinstance(value, int | float | complex):
             metas[name] = NumberMeta((), type(value))
         elif value is None and (name not in op.inputs or op.inputs[name].optional):
             metas[name] = None
@@ -66,3 +81,13 @@ def _check(op: Op, backends: Mapping[str, Backend], given: dict[str, Any], numbe
         expected, actual = inferred if isinstance(inferred, TensorMeta | None) else metas[op.inplace[name]], metas[name]
         if actual is not None and (expected is None or (actual.dims, actual.dtype) != (expected.dims, expected.dtype)):
             raise InvalidArgumentError(f"{name} is {actual}; expected {expected}")
+    return metas
+
+
+def _check_memory(name: str, tensor: DenseTensor, layout: Layout, backend: Backend, written: bool) -> None:
+    any_view = layout is Layout.STRIDED
+    if backend is not tensor.place.backend or not (any_view or tensor.is_contiguous) or lazy_sign(tensor.data):
+        order = "plain" if any_view else "row-major"
+        raise InvalidArgumentError(f"{name} is {tensor}; expected {order} {backend} memory, or use phi.run")
+    if written and Footprint.of(tensor.meta).overlaps_itself():
+        raise InvalidArgumentError(f"{name} is {tensor}, which overlaps itself")

@@ -1,5 +1,6 @@
 """Execute one plan, as often as it is called for."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,12 @@ from phi.core.errors import CopyForbiddenError, FallbackWarning, InvalidArgument
 from phi.core.flags import EMULATE_GPU, Flags
 from phi.core.picking import picker
 from phi.core.place import Backend, Place
-from phi.core.torch_internals import current_gpu, increment_versions
+from phi.core.torch_internals import allocator, current_gpu, forward_ad_may_be_on, increment_versions
+from phi.registry.autograd import Bridge
 from phi.registry.call import Call
 from phi.registry.copying import run_copies
 from phi.registry.form import CallForm
-from phi.registry.guards import MemoryGuard, host_state, refuse_to_drop_gradients
+from phi.registry.guards import MemoryGuard, host_state, refuse_tangents
 from phi.registry.invocation import NamedInvocation, PreparedInvocation
 from phi.registry.plan import Plan
 from phi.registry.prepared import Launch, prepared
@@ -24,6 +26,8 @@ from phi.registry.recorder import recorder
 from phi.registry.source import caller
 
 _NONE = (None,)
+_address = torch.Tensor.data_ptr
+_requires_grad = operator.attrgetter("requires_grad")
 _AS_KIND: dict[type, Callable[[torch.Tensor, Place], Any]] = {
     torch.Tensor: lambda tensor, _: tensor,
     np.ndarray: lambda tensor, _: tensor.numpy(),
@@ -45,22 +49,31 @@ class Executor:
         self._form = form
         self._plan = plan
         self._memory = MemoryGuard(form, call, plan)
-        self._guards_gradients = call.op.grad is None
+        self._minds_gradients = call.op.grad is not False
+        self._bridge = Bridge(form, call, plan)
+        self._checks_numbers = bool(call.op.check_number and form.number_names)
         self._checks_finite = flags.check_nan_inf
         on_real_gpu = plan.key.backend is Backend.GPU and not EMULATE_GPU
         self._gpu = plan.place.device.index if on_real_gpu and plan.place else None
         self._host_state = host_state(form, call, plan) if on_real_gpu else None
+        self._writes_inputs = bool(route.targets)
         self._pick_versioned = picker(
             position for name, position in route.targets.items() if not call.operands[name].foreign
         )
         self._buffers = [None] * (len(route.metas) - len(form.tensor_names))
 
         self._invoke: Callable[[list[Any], tuple[Any, ...]], None]
-        self._launch: Launch | None = None  # set if there is nothing to do but launch
+        self._launch: Launch | None = None  # set if there is nothing to do but allocate the results, and launch
+        self._allocators: list[Callable[[], torch.Tensor]] = []
         if isinstance(kernel.function, prepared):
-            self._invoke = invocation = PreparedInvocation(kernel.function, form, call, route)
-            if not self._buffers and not self._checks_finite:
+            self._invoke = invocation = PreparedInvocation(kernel.function, form, call, plan)
+            plain_results = not route.results or (form.result_kind is torch.Tensor and not route.aliases)
+            if plain_results and not plan.transforms and not self._checks_finite:
                 self._launch = invocation.launch
+                self._allocators = [
+                    allocator(meta.dims, meta.strides, meta.dtype.torch_dtype, meta.place.device)
+                    for meta in route.metas[len(form.tensor_names) :]
+                ]
         else:
             self._invoke = NamedInvocation(kernel, form, call, route)
 
@@ -79,8 +92,13 @@ class Executor:
                 return self.execute(values, tensors, addresses, numbers)
         if addresses not in self._memory.cleared:  # a training loop's allocator keeps handing out the same ones
             self._memory.check(tensors, addresses)
-        if self._guards_gradients:
-            refuse_to_drop_gradients(self._form, tensors)
+        if self._minds_gradients:
+            if forward_ad_may_be_on():
+                refuse_tangents(self._form, tensors)
+            if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
+                return self._bridge.record(lambda: self.execute(values, tensors, addresses, numbers), tensors, numbers)
+        if self._checks_numbers:
+            self._form.check_numbers_for(self._plan.key.dtype, numbers)
         if self._host_state and torch.cuda.is_current_stream_capturing():
             raise InvalidArgumentError(
                 f"{self._form.name}: {self._host_state}, which a replay of the CUDA graph that is being captured "
@@ -89,8 +107,13 @@ class Executor:
         if recorder.logs:
             recorder.record(self._plan)
 
-        increment_versions(self._pick_versioned(tensors))  # first, since a kernel that raises may have written
-        if self._launch is not None:
+        if self._writes_inputs:
+            increment_versions(self._pick_versioned(tensors))  # first, since a kernel that raises may have written
+        if self._allocators and self._launch is not None:
+            new = (*map(operator.call, self._allocators),)
+            self._launch(tensors + new, (*addresses, *map(_address, new)), numbers)
+            results = self._pick_results(values + _NONE + new)
+        elif self._launch is not None:
             self._launch(tensors, addresses, numbers)
             results = self._pick_results(values + _NONE)
         else:

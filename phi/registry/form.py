@@ -10,6 +10,7 @@ from pydantic import AfterValidator, ValidationError
 from pydantic.fields import FieldInfo
 
 from phi.core.dense_tensor import DenseTensor, adopt
+from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.foreign_array import ForeignArray
 from phi.core.meta import NumberMeta, TensorMeta
@@ -63,6 +64,15 @@ class CallForm:
         if self._plain_numbers:
             self._last_accepted = given
         return checked + self._default_numbers
+
+    def check_numbers_for(self, dtype: DataType, numbers: tuple[Any, ...]) -> None:
+        """The op's own check, which also sees the key's dtype."""
+        if check := self.op.check_number:
+            try:
+                for name, number in zip(self.number_names, numbers, strict=True):
+                    check(name, number, dtype)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{self.name}: {error}") from error.__cause__
 
     def adopt(self, values: tuple[Any, ...], allow_metas: bool = False) -> list[Any]:
         """Each tensor argument as a `DenseTensor` or a `ForeignArray`."""

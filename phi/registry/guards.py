@@ -10,7 +10,6 @@ from torch.autograd import forward_ad
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.place import HOST
-from phi.core.torch_internals import forward_ad_may_be_on
 from phi.registry.call import Call
 from phi.registry.form import CallForm
 from phi.registry.plan import Plan
@@ -28,6 +27,7 @@ class MemoryGuard:
         self._names = form.tensor_names
         self._operands = [call.operands[name] for name in self._names]
         self._targets = frozenset(plan.route.targets.values())
+        self._pointwise = call.op.pointwise
         self.cleared: set[tuple[int, ...]] = set()  # addresses that have passed
         # The memory of a meta_only input is never touched.
         self._spans = [
@@ -59,21 +59,19 @@ class MemoryGuard:
             here, there = addresses[target], addresses[other]
             if target == other or here + self._spans[target] <= there or there + self._spans[other] <= here:
                 continue
-            if self._operands[target].footprint.overlaps(here, self._operands[other].footprint, there):
+            written, read = self._operands[target].footprint, self._operands[other].footprint
+            if self._pointwise and here == there and other not in self._targets and written.is_same_view(read):
+                continue
+            if written.overlaps(here, read, there):
                 raise InvalidArgumentError(
                     f"{self._op}: {self._names[target]} is written in place, but overlaps {self._names[other]} in "
                     "memory; give each its own tensor"
                 )
 
 
-def refuse_to_drop_gradients(form: CallForm, tensors: Sequence[Any]) -> None:
-    backward, forward = torch.is_grad_enabled(), forward_ad_may_be_on()
+def refuse_tangents(form: CallForm, tensors: Sequence[Any]) -> None:
     for name, tensor in zip(form.tensor_names, tensors, strict=True):
-        if backward and tensor.requires_grad:
-            raise InvalidArgumentError(
-                f"{form.name}: {name} requires grad, but the op has no gradient; detach it, or use torch.no_grad()"
-            )
-        if forward and isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
             raise InvalidArgumentError(f"{form.name}: {name} carries a forward-mode tangent, which the op would drop")
 
 

@@ -5,36 +5,41 @@ from typing import Any
 import torch
 
 from phi.core.dense_tensor import wrap
-from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
-from phi.core.meta import allocate
+from phi.core.meta import TensorMeta, allocate
 from phi.registry.attribute_values import CONTAINERS, snapshot
 from phi.registry.call import Call
 from phi.registry.form import CallForm
 from phi.registry.kernel import Kernel
 from phi.registry.output import OutputTensor
-from phi.registry.plan import Route
+from phi.registry.plan import Plan, Route
 from phi.registry.prepared import Binding, Slot, prepared
 
 
 class PreparedInvocation:
     """For a prepared kernel, which takes tensors and addresses by position."""
 
-    def __init__(self, prepare: prepared, form: CallForm, call: Call, route: Route) -> None:
+    def __init__(self, prepare: prepared, form: CallForm, call: Call, plan: Plan) -> None:
+        route = plan.route
         inputs = {name: Slot(position, route.metas[position]) for name, position in route.inputs.items()}
-        outputs = {name: Slot(position, route.metas[position]) for name, position in route.outputs.items()}
+        outputs = {name: Slot(at, route.metas[at]) for name, at in route.outputs.items() if at not in route.aliases}
+        first = next(meta for name in call.op.key if (meta := call.metas[name]))
         binding = Binding(
             inputs={name: inputs.get(name) for name in call.op.inputs if name not in form.number_metas},
             outputs=outputs,
             numbers={name: position for position, name in enumerate(form.number_names)},
-            bools=frozenset(name for name, meta in form.number_metas.items() if meta.dtype is DataType.BOOL),
+            number_inputs=form.number_metas,
             attributes=call.attributes,
-            lead=inputs[call.op.key[0]].meta,
+            lead=TensorMeta(first.dims, plan.key.dtype, plan.place or first.place),
+            signs=route.signs,
         )
         self.launch = prepare(binding)
         self._outputs = tuple(outputs.values())
+        self._aliases = route.aliases
 
     def __call__(self, tensors: list[Any], numbers: tuple[Any, ...]) -> None:
+        for position, source in self._aliases.items():
+            tensors[position] = tensors[source].detach()
         for position, meta in self._outputs:
             if tensors[position] is None:
                 tensors[position] = allocate(meta)

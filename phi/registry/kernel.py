@@ -77,10 +77,18 @@ class Kernel:
     def source(self) -> str:
         return source_of(self.function)
 
+    @property
+    def reads_signs(self) -> bool:
+        return isinstance(self.function, prepared) and self.function.reads_signs
+
+    def aliases(self, call: Call) -> Mapping[str, str]:
+        """The outputs that are known to be views of inputs before the kernel runs."""
+        return self.function.aliases(call) if isinstance(self.function, prepared) and self.function.aliases else {}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self.function, prepared):
             with naming(self.name):
-                return call_prepared(self.function, self.schema, self._required_backends(), args, kwargs)
+                return call_prepared(self.function, self.schema, self.layout, self._required_backends(), args, kwargs)
         return self.function(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -131,7 +139,7 @@ class Kernel:
             inputs, outputs = self.overrides(KernelKey(self.op, self.backend, self.layout, dtype))
             for name in (*self.schema.inputs, *self.schema.outputs):
                 backend = (inputs | outputs).get(name, Arg()).backend or self.backend
-                if backend in (Backend.CPU, Backend.GPU):
+                if backend in (Backend.CPU, Backend.GPU) and name not in self.schema.meta_only:
                     required[name] = backend
         return required
 

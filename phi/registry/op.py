@@ -5,6 +5,7 @@ import keyword
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal
 
+from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, unknown
 from phi.core.meta import TensorMeta
 from phi.registry.result import result_type
@@ -21,6 +22,7 @@ UNCHANGED: Final = Unchanged.UNCHANGED
 
 Inferred = TensorMeta | Unchanged | None
 Names = str | Iterable[str]
+NumberCheck = Callable[[str, Any, DataType], None]
 
 
 def as_names(names: Names, known: Iterable[str] | None = None, what: str = "name") -> tuple[str, ...]:
@@ -49,19 +51,25 @@ class Op:
         inplace: Mapping[str, str],
         key: Names | None,
         meta_only: Names,
-        grad: Literal[False] | None,
+        grad: str | Literal[False] | None,
+        pointwise: bool,
+        check_number: NumberCheck | None,
         yields: bool,
     ) -> None:
         if not _is_name(name) or name.endswith("_"):
             raise InvalidArgumentError("an op's name is an identifier with no underscore at either end")
-        if grad is not None and grad is not False:
-            raise InvalidArgumentError(f"grad is {grad!r}; expected None (refuse to drop a gradient) or False")
+        if grad is not None and grad is not False and not _is_name(grad):
+            raise InvalidArgumentError(f"grad is {grad!r:.100}; expected the name of an op, None or False")
+        if check_number is not None and not callable(check_number):
+            raise InvalidArgumentError(f"check_number is {check_number!r:.100}, which is not callable")
         if not isinstance(inplace, Mapping):
             raise InvalidArgumentError(f"inplace is {inplace!r:.100}; expected a dict such as {{'out': 'x'}}")
         self.name = name
         self.function = function
         self.source = source_of(function)
         self.grad = grad
+        self.pointwise = pointwise
+        self.check_number = check_number
         self.yields = yields
         self.inputs, self.attributes = read_schema(function, scope)
         self.outputs = as_names(outputs)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from phi.core.dense_tensor import Signs
 from phi.core.meta import TensorMeta
 from phi.core.place import Place
 from phi.registry.kernel import Arg, Kernel
@@ -55,6 +56,8 @@ class Route:
     after: list[Copy] = field(default_factory=list)
     inputs: dict[str, int] = field(default_factory=dict)  # what the kernel reads
     outputs: dict[str, int] = field(default_factory=dict)  # what the kernel writes
+    aliases: dict[int, int] = field(default_factory=dict)  # buffers that are views of what the kernel reads
+    signs: dict[int, Signs] = field(default_factory=dict)  # lazy ones that the kernel applies
     results: dict[str, int] = field(default_factory=dict)  # new tensors that the caller gets
     returned_inputs: dict[str, str] = field(default_factory=dict)  # outputs for which it gets an input back
     targets: dict[str, int] = field(default_factory=dict)  # the inputs that are overwritten

@@ -23,7 +23,7 @@ def make_plan(call: Call, flags: Flags) -> Plan:
     fallback = key.backend is Backend.GPU and kernel.backend is Backend.CPU
     place = gpu if key.backend is Backend.GPU and not fallback else HOST
     input_overrides, output_overrides = kernel.overrides(key._replace(backend=place.backend))
-    router = Router(call, kernel.layout, place, gpu, fallback)
+    router = Router(call, kernel, place, gpu, fallback)
     for name in call.operands:
         router.add_input(name, input_overrides.get(name, NO_OVERRIDE))
     for name in call.wanted:

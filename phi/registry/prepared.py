@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from phi.core.dense_tensor import NO_SIGNS, Signs
 from phi.core.meta import TensorMeta
+from phi.registry.call import Call
 
 Launch = Callable[[Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]], None]
 """Runs one call, given its tensors, their addresses, and its Python numbers."""
+
+Aliases = Callable[[Call], Mapping[str, str]]
 
 
 class Slot(NamedTuple):
@@ -27,17 +31,29 @@ class Binding:
     inputs: Mapping[str, Slot | None]  # all of the op's inputs but those given as numbers
     outputs: Mapping[str, Slot]  # the wanted ones; in place, an output has its input's position
     numbers: Mapping[str, int]  # run-time attributes, and inputs given as numbers
-    bools: frozenset[str]  # those of `numbers` that are bools
+    number_inputs: Mapping[str, TensorMeta]  # the metas of those inputs
     attributes: Mapping[str, Any]
-    lead: TensorMeta  # the op's first key input, as the kernel receives it
+    lead: TensorMeta  # the dims of the op's first key input, with the key's dtype and the kernel's place
+    signs: Mapping[int, Signs] = field(default_factory=dict)  # by position, for a kernel that `reads_signs`
+
+    def signs_of(self, slot: Slot) -> Signs:
+        return self.signs.get(slot.position, NO_SIGNS)
 
 
 class prepared:
-    """Decorates `prepare(binding) -> Launch`, to register it as a kernel."""
+    """Decorates `prepare(binding) -> Launch`, to register it as a kernel.
 
-    def __init__(self, prepare: Callable[[Binding], Launch]) -> None:
+    One that `reads_signs` is given lazily conjugated and negated views as they are. `aliases` maps each output that is
+    to be a view of an input, and so needs no work, to that input.
+    """
+
+    def __init__(
+        self, prepare: Callable[[Binding], Launch], reads_signs: bool = False, aliases: Aliases | None = None
+    ) -> None:
         functools.update_wrapper(self, prepare)
         self._prepare = prepare
+        self.reads_signs = reads_signs
+        self.aliases = aliases
 
     def __call__(self, binding: Binding) -> Launch:
         return self._prepare(binding)

@@ -6,8 +6,8 @@ from phi.core.layout import Layout
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.core.strides import Dims, channels_last, packed_like, row_major, same_walk
-from phi.registry.call import Call
-from phi.registry.kernel import Arg
+from phi.registry.call import Call, Operand
+from phi.registry.kernel import Arg, Kernel
 from phi.registry.op import UNCHANGED, Inferred
 from phi.registry.plan import Copy, Route, Transform, TransformKind
 
@@ -17,9 +17,11 @@ NO_OVERRIDE = Arg()
 class Router:
     """Builds a `Route`: every input first, and then every output."""
 
-    def __init__(self, call: Call, layout: Layout, place: Place, gpu: Place, fallback: bool) -> None:
+    def __init__(self, call: Call, kernel: Kernel, place: Place, gpu: Place, fallback: bool) -> None:
         self._call = call
-        self._layout = layout
+        self._layout = kernel.layout
+        self._reads_signs = kernel.reads_signs
+        self._aliases = kernel.aliases(call)
         self._place = place
         self._gpu = gpu
         self._fallback = fallback
@@ -33,12 +35,14 @@ class Router:
             return
         operand, position = self._call.operands[name], self._given[name]
         if name not in self._call.op.meta_only:
-            meta, obstacle = operand.meta, operand.obstacle
+            meta = operand.meta
             if operand.foreign:
-                position = self._copy_in(name, TransformKind.LAYOUT, f"the array {obstacle}", position, meta)
-                self._viewable[name], obstacle = position, None
+                position = self._copy_in(name, TransformKind.LAYOUT, f"the array {operand.obstacle}", position, meta)
+                self._viewable[name] = position
+            elif self._reads_signs:
+                self.route.signs[position] = operand.signs
             dtype, place = override.dtype_for(meta.dtype), self._place_for(override, meta.place)
-            if changes := self._changes(meta, dtype, place, obstacle):
+            if changes := self._changes(operand, dtype, place):
                 wanted = self._buffer_meta(meta, dtype, place)
                 position = self._copy_in(name, next(iter(changes)), "; ".join(changes.values()), position, wanted)
         self.route.inputs[name] = position
@@ -66,7 +70,7 @@ class Router:
         self, name: str, partner: TensorMeta | None, inferred: TensorMeta, dtype: DataType, override: Arg
     ) -> None:
         meta = self._buffer_meta(inferred, dtype, self._place_for(override, inferred.place))
-        position = self.route.outputs[name] = self._new_buffer(meta)
+        position = self.route.outputs[name] = self._alias(name, meta) or self._new_buffer(meta)
         home, reason = meta.place, ""
         if self._call.numpy_results:
             if not dtype.has_numpy_dtype:
@@ -80,13 +84,25 @@ class Router:
             position = moved
         self.route.results[name] = position
 
+    def _alias(self, name: str, meta: TensorMeta) -> int | None:
+        """The position of the output as a view of an input, if the kernel offers that and the input fits."""
+        route = self.route
+        source = route.inputs.get(self._aliases.get(name, ""))
+        if source is None or (route.metas[source].dims, route.metas[source].dtype) != (meta.dims, meta.dtype):
+            return None
+        if self._call.numpy_results and any(route.signs.get(source, ())):  # NumPy has no lazy signs
+            return None
+        position = self._new_buffer(route.metas[source])
+        route.aliases[position] = source
+        return position
+
     def _add_in_place(self, name: str, partner: str, dims: Dims, dtype: DataType, override: Arg) -> None:
         self._check_target(name, partner, dims, dtype)
         route, operand = self.route, self._call.operands[partner]
         given, viewable = self._given[partner], self._viewable[partner]
         place = self._place_for(override, operand.meta.place)
         position = viewable
-        if changes := self._changes(operand.meta, dtype, place, None if operand.foreign else operand.obstacle):
+        if changes := self._changes(operand, dtype, place):
             wanted = self._buffer_meta(operand.meta, dtype, place)
             staged = route.inputs[partner]
             position = staged if staged != viewable and route.metas[staged] == wanted else self._new_buffer(wanted)
@@ -127,17 +143,15 @@ class Router:
     def _buffer_meta(self, like: TensorMeta, dtype: DataType, place: Place) -> TensorMeta:
         return TensorMeta(like.dims, dtype, place, self._strides_for(like))
 
-    def _changes(
-        self, meta: TensorMeta, dtype: DataType, place: Place, obstacle: str | None
-    ) -> dict[TransformKind, str]:
-        """What stands between a tensor and the kernel, the costliest first."""
-        changes = {}
+    def _changes(self, operand: Operand, dtype: DataType, place: Place) -> dict[TransformKind, str]:
+        """What stands between a tensor that torch can address and the kernel, the costliest first."""
+        meta, changes = operand.meta, {}
         if meta.place != place:
             changes[TransformKind.BACKEND] = f"it is on {meta.place}, and the kernel needs {place}"
         if meta.dtype is not dtype:
             changes[TransformKind.DTYPE] = f"it is {meta.dtype}, and the kernel needs {dtype}"
-        if obstacle:
-            changes[TransformKind.LAYOUT] = f"it {obstacle}"
+        if any(operand.signs) and not self._reads_signs:
+            changes[TransformKind.LAYOUT] = f"it {operand.obstacle}"
         elif self._layout is not Layout.STRIDED and not same_walk(meta.dims, meta.strides, self._strides_for(meta)):
             changes[TransformKind.LAYOUT] = (
                 f"it has strides {meta.strides}, and the {self._layout} kernel needs {self._strides_for(meta)}"

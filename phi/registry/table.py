@@ -14,7 +14,7 @@ from phi.core.place import Backend
 from phi.registry.cache import cache
 from phi.registry.call import naming
 from phi.registry.kernel import Condition, DataTypes, Kernel, Overrides, as_dtypes
-from phi.registry.op import Names, Op
+from phi.registry.op import Names, NumberCheck, Op
 from phi.registry.source import caller, name_of, redefined_elsewhere, same_definition
 
 _lock = fork_safe_lock()
@@ -29,15 +29,19 @@ def register_op(
     inplace: Mapping[str, str] | None = None,
     key: Names | None = None,
     meta_only: Names = (),
-    grad: Literal[False] | None = None,
+    grad: str | Literal[False] | None = None,
+    pointwise: bool = False,
+    check_number: NumberCheck | None = None,
     yields: bool = False,
     replace: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Declare an op. The function's signature is its schema, and the body is its shape inference.
 
     `inplace` maps each output to the input that "name_" writes it into. `key` names the inputs that choose the kernel,
-    and `meta_only` those that are never transformed. With `grad=False` a call may ignore `requires_grad`.
-    An op that `yields` is removed, kernels and all, when another takes its name.
+    and `meta_only` those that are never transformed. `grad` names the gradient op; with False, a call may ignore
+    `requires_grad`. The target of a `pointwise` op may also be given as another input. `check_number(name, number,
+    dtype)` may refuse a call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all,
+    when another takes its name.
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_op takes the name first: write @phi.register_op("name")')
@@ -54,6 +58,8 @@ def register_op(
                 key=key,
                 meta_only=meta_only,
                 grad=grad,
+                pointwise=pointwise,
+                check_number=check_number,
                 yields=yields,
             )
         with _lock:

@@ -8,8 +8,8 @@ import sys
 from unittest import mock
 
 import phi
-from phi.kernels.gpu.flat_launch import FlatLaunch
-from phi.kernels.gpu.loops.compiler import compile_flat, target_named
+from phi.kernels.gpu.loop_launch import LoopLaunch
+from phi.kernels.gpu.loops.compiler import compile_loop, target_named
 from phi.kernels.gpu.loops.cuda_driver import has_plain_parameters
 from phi.registry.executor import Executor
 from phi.registry.form import CallForm
@@ -29,8 +29,6 @@ def specs_of(
     filled=False,
     **attributes,
 ):
-    """The spec of every launch in one call's plan."""
-
     def meta(dtype, dims=(numel,), place="gpu"):
         return phi.TensorMeta(dims, dtype, place)
 
@@ -45,25 +43,29 @@ def specs_of(
         **{name: optional[name] for name in extras},
         **attributes,
     }
+    return launches_of(op, arguments, compatible, aligned)
+
+
+def launches_of(op, arguments, compatible=False, aligned=True):
+    """The spec of every launch in one call's plan."""
     values = tuple(arguments.values())
     form = CallForm(op, tuple(arguments), values)
     call = form.describe(values, form.adopt(values, allow_metas=True))
     with (
         phi.flags(use_accuracy_compatible_kernel=compatible),
-        mock.patch.object(FlatLaunch, "__init__", autospec=True, side_effect=FlatLaunch.__init__) as built,
+        mock.patch.object(LoopLaunch, "__init__", autospec=True, side_effect=LoopLaunch.__init__) as built,
     ):
         flags = phi.core.flags.current_flags()
         Executor(form, call, make_plan(call, flags), flags)
-    return [flat.spec for each in built.call_args_list for flat in each.args[0].variant(aligned)]
+    return [work.spec for each in built.call_args_list for work in each.args[0].variant(aligned)]
 
 
 def describe(spec, target):
-    compiled = compile_flat(spec, target)
-    pointers = sum(map(len, spec.pointer_groups.values()))
+    compiled = compile_loop(spec, target)
     return {
         "assembly": compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"],
         "binary_bytes": len(compiled.kernel),
-        "plain_parameters": has_plain_parameters(compiled, pointers, spec.numbers),
+        "plain_parameters": has_plain_parameters(compiled, spec),
     }
 
 

@@ -20,13 +20,13 @@ print(hashlib.sha256(arguments["param"].cpu().numpy()).hexdigest())
 # What a GPU step does with the cache, short of loading the binary. The folder is damaged between the compiles.
 COMPILES = """
 import os, pathlib, sys, triton
-from tests.kernels.compile_ahead import compile_flat, specs_of, target_named
+from tests.kernels.compile_ahead import compile_loop, specs_of, target_named
 from tests.kernels.test_compile_cache import cut_short
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 spec, folder = specs_of("adamw_", "float32", "float32")[0], pathlib.Path(os.environ["TRITON_CACHE_DIR"])
 def binary():
     with tolerant_cache():
-        return compile_flat(spec, target_named("sm_90")).kernel
+        return compile_loop(spec, target_named("sm_90")).kernel
 first = binary()
 (cubin,) = folder.rglob("*.cubin")
 written = cubin.stat().st_mtime_ns

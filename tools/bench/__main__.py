@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 import phi
-from tools.bench import adamw_cpu, adamw_gpu, radam, report, startup
+from tools.bench import adamw_cpu, adamw_gpu, radam, report, startup, strided
 from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 
@@ -17,6 +17,7 @@ Suite = Callable[[Settings], Iterator[Race | Fact]]
 SUITES: dict[str, dict[str, Suite]] = {
     "adamw": {"cpu": adamw_cpu.suite, "cuda": adamw_gpu.suite},
     "radam": {"cpu": radam.cpu_suite, "cuda": radam.gpu_suite},
+    "strided": {"cpu": strided.cpu_suite, "cuda": strided.gpu_suite},
     "startup": {"cpu": startup.cpu_suite, "cuda": startup.suite},
 }
 

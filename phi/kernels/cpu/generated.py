@@ -1,20 +1,22 @@
 """Make a CPU kernel of a functor, with machine code that is generated for it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from phi.core.dtype import FLOAT_TYPES, DataType
+from phi.core.dtype import FLOAT8_TYPES
 from phi.core.errors import InvalidArgumentError
 from phi.core.picking import picker
-from phi.functor import Functor, Program
-from phi.kernels.cpu.flat_spec import FlatSpec, Memory, fixed_header
 from phi.kernels.cpu.isa import InstructionSet, can_run, confuses_addresses, llvm_lock
+from phi.kernels.cpu.loop_spec import LoopSpec, Memory, fixed_slots
 from phi.kernels.cpu.threads import openmp, thread_count
+from phi.kernels.cpu.tile_geometry import choose_tiling, geometry_of, reach_of
 from phi.kernels.functor_call import FunctorCall
-from phi.ops.optimizer_schema import check_dtype
-from phi.registry.prepared import Binding, Launch, do_nothing
+from phi.kernels.passes import Pass, Passes, Stream
+from phi.kernels.tiling import map_leaves, summed_axes
+from phi.registry.prepared import Binding, Launch, do_nothing, in_sequence
 
 # Below this many elements, waking the threads costs more than they save.
 THREADED_FROM = 1 << 14
@@ -29,26 +31,30 @@ class FlushRule(NamedTuple):
     at_least: float
 
 
-def prepare_generated(
-    functor: Functor, binding: Binding, isa: InstructionSet, flush: FlushRule | None = None
-) -> Launch:
-    """One native call does it all: the scalars, the threads and the loop."""
+def prepare_generated(call: FunctorCall, isa: InstructionSet, flush: FlushRule | None = None) -> Launch:
+    """One native call does it all: the scalars, the threads and the loop. Partial sums take another."""
     if isinstance(objection := can_run(isa), str):  # a direct call has not been through `when`
         raise InvalidArgumentError(objection)
-    with llvm_lock:
-        from phi.kernels.cpu.jit.flat import compile_flat  # imports llvmlite
-
-    call = FunctorCall(functor, binding)
     program = call.part(call.elements | call.scalars)
     if not program.outputs:
         return do_nothing
-    spec, positions = flat_spec(program, call, binding)
-    numel = binding.lead.numel
-    runtime = openmp() if numel >= THREADED_FROM else None
-    function, pack, fixed = compile_flat(spec, isa), spec.block.pack, fixed_header(numel, runtime)
-    from_the_end = [binding.numbers[name] - len(binding.numbers) for name in spec.numbers]
-    pick = picker((0, 1, 2, *(3 + position for position in positions), *from_the_end))
-    flushes = flush is not None and not call.compatible
+    work = Passes([program], call.binding, choose_tiling)
+    launches = [_prepare_pass(each, call.binding, isa, None if call.compatible else flush) for each in work.passes]
+    return work.with_scratch(in_sequence(launches))
+
+
+def _prepare_pass(work: Pass, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
+    with llvm_lock:
+        from phi.kernels.cpu.jit.kernel import compile_kernel  # imports llvmlite
+
+    spec, positions, geometry = _loop_spec(work, binding)
+    units = math.prod(work.tiling.tasks) if work.tiling else work.iteration.numel
+    runtime = openmp() if work.iteration.numel >= THREADED_FROM and units > 1 else None
+    function, pack, fixed = compile_kernel(spec, isa), spec.block.pack, fixed_slots(geometry, units, runtime)
+    count = len(binding.numbers)
+    pointers = [3 + position if position >= 0 else position - count for position in positions]
+    pick = picker((0, 1, 2, *pointers, *(binding.numbers[name] - count for name in spec.numbers)))
+    flushes = flush is not None
     guard, at_least = (binding.numbers[flush.attribute], flush.at_least) if flush else (0, 0.0)
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
@@ -59,27 +65,34 @@ def prepare_generated(
     return launch
 
 
-def flat_spec(program: Program, call: FunctorCall, binding: Binding) -> tuple[FlatSpec, list[int]]:
-    """The spec, and the position of each of its pointers among the call's tensors."""
-    steps = program.inputs
-    inputs = {name: slot for name in steps if (slot := binding.inputs.get(name))}
-    outputs = {name: binding.outputs[name] for name in program.output_names}
-    for name, (_, meta) in (inputs | outputs).items():
-        check_dtype(name, meta, *FLOAT_TYPES, DataType.BOOL)
-    positions = list(dict.fromkeys(slot.position for slot in (*inputs.values(), *outputs.values())))
-    streamed = {name for name, step in steps.items() if step.per_element} | call.elements | call.filled
-    memory = {
-        name: Memory(positions.index(position), meta.dtype, name in streamed)
-        for name, (position, meta) in (inputs | outputs).items()
-    }
-    large = binding.lead.numel >= LARGE_FROM
-    spec = FlatSpec(
-        program,
-        tuple((name, memory[name]) for name in inputs),
-        tuple(memory[name] for name in outputs),
-        len(positions),
-        tuple(name for name in steps if name not in inputs),
-        prefetch=large,
-        interleave=large and confuses_addresses(),
+def _loop_spec(work: Pass, binding: Binding) -> tuple[LoopSpec, list[int], Any]:
+    """The spec, the position of each of its pointers among the call's addresses, and the tile loop's geometry."""
+    program, tiling = work.program, work.tiling
+    positions: list[int] = []
+    streams: dict[Memory, Stream] = {}
+
+    def memory(name: str, walked: dict[str, Stream], slots: Any) -> Memory:
+        stream = walked.get(name)
+        position, dtype = stream[:2] if stream else (slots[name].position, slots[name].meta.dtype)
+        if dtype in FLOAT8_TYPES:
+            raise InvalidArgumentError(f"{name} is {dtype}, which has no arithmetic")
+        if position not in positions:
+            positions.append(position)
+        found = Memory(positions.index(position), dtype, stream is not None)
+        if stream and tiling:
+            summed = summed_axes(tiling.axes, stream.strides) if walked is work.outputs else found.summed
+            found = found._replace(reach=reach_of(tiling.axes, stream), summed=summed)
+            streams[found] = stream
+        return found
+
+    numbers = tuple(name for name in program.inputs if name in binding.numbers)
+    inputs = tuple((name, memory(name, work.inputs, binding.inputs)) for name in program.inputs if name not in numbers)
+    outputs = tuple(memory(name, work.outputs, binding.outputs) for name in program.output_names)
+    large = work.iteration.numel >= LARGE_FROM
+    spec = LoopSpec(
+        program, inputs, outputs, len(positions), numbers, large, large and not tiling and confuses_addresses()
     )
-    return spec, positions
+    if tiling is None:
+        return spec, positions, ()
+    geometry = geometry_of(work.iteration, tiling, [streams[each] for each in spec.streams])
+    return spec._replace(geometry=map_leaves(geometry, lambda _: None), along=tiling.along), positions, geometry

@@ -1,47 +1,88 @@
-"""The reference loop: any functor over row-major tensors, a chunk at a time, with NumPy."""
+"""The reference loop: any functor over any views, a box of them at a time, with NumPy."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from phi.functor import Functor, Program
+from phi.core.strides import Dims
+from phi.functor import Program
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars
-from phi.kernels.cpu.storage import flat_view, store, widened
+from phi.kernels.cpu.storage import Array, store, view_at, widened
 from phi.kernels.functor_call import FunctorCall
+from phi.kernels.passes import Stream, planned, streams_of
 from phi.registry.prepared import Binding, Launch, do_nothing
 
 # Temporaries of this many elements stay in cache, and bound the extra memory.
 CHUNK = 1 << 14
 
+Box = tuple[slice, ...]
 
-def prepare_reference(functor: Functor, binding: Binding) -> Launch:
-    call = FunctorCall(functor, binding)
-    elements = _prepare_elements(call.part(call.elements), binding) if call.elements else do_nothing
-    return with_host_scalars(call.part(call.scalars), binding, elements)
+
+def prepare_reference(call: FunctorCall) -> Launch:
+    elements = _prepare_elements(call.part(call.elements), call.binding) if call.elements else do_nothing
+    return with_host_scalars(call.part(call.scalars), call.binding, elements)
 
 
 def _prepare_elements(program: Program, binding: Binding) -> Launch:
-    numel, compute_type = binding.lead.numel, binding.lead.dtype.compute_type
+    iteration, inputs, outputs = planned(*streams_of(program, binding))
+    dims, steps = (1, *reversed(iteration.sizes)), program.inputs  # NumPy's order, and never 0-d
     function = numpy_function(program)
-    inputs = program.inputs
-    elements = {name: slot for name, step in inputs.items() if step.per_element and (slot := binding.inputs[name])}
-    scalar_names = [name for name in inputs if name not in elements]
+    scalar_names = [name for name in steps if name not in inputs]
     read_scalars = scalar_reader(scalar_names, binding)
-    outputs = [binding.outputs[name] for name in program.output_names]
+    summed = {name: _summed_axes(stream) for name, stream in outputs.items()}
+    sum_types = {name: program.instructions[at].dtype for name, at in program.outputs if summed[name]}
+
+    def view(stream: Stream, address: int) -> Array:
+        """With a size of 1 where it is broadcast or summed."""
+        strides = (0, *reversed(stream.strides))
+        own = tuple(size if stride else 1 for size, stride in zip(dims, strides, strict=True))
+        return view_at(address, own, strides, stream.dtype)
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         values = dict(zip(scalar_names, read_scalars(tensors, numbers), strict=True))
-        views = {at: flat_view(addresses[at], numel, meta.dtype) for at, meta in (*elements.values(), *outputs)}
-        for start in range(0, numel, CHUNK):
-            chunk = slice(start, start + CHUNK)
-            for name, (at, meta) in elements.items():
-                values[name] = widened(views[at][chunk], meta.dtype, compute_type)
-            skip, results = function([values[name] for name in inputs])
+        views = {name: view(stream, addresses[stream.position]) for name, stream in (inputs | outputs).items()}
+        sums = {name: np.zeros(views[name].shape, "f8" if x.is_floating else x.value) for name, x in sum_types.items()}
+        for box, shape in _boxes(dims):
+            for name, stream in inputs.items():
+                values[name] = widened(_part(views[name], box), stream.dtype, steps[name].dtype)
+            skip, results = function([values[name] for name in steps])
             if skip:
                 return
-            for (at, meta), result in zip(outputs, results, strict=True):
-                store(views[at][chunk], result, meta.dtype)
+            for (name, stream), result in zip(outputs.items(), results, strict=True):
+                if name in sums:
+                    _add_to(_part(sums[name], box), np.broadcast_to(result, shape), summed[name])
+                else:
+                    store(views[name][box], result, stream.dtype)
+        for name, total in sums.items():
+            store(views[name], total, outputs[name].dtype)
 
     return launch
+
+
+def _summed_axes(output: Stream) -> Dims:
+    return tuple(-1 - dim for dim, stride in enumerate(output.strides) if not stride)
+
+
+def _boxes(dims: Dims) -> Iterator[tuple[Box, Dims]]:
+    extents, room = [], CHUNK
+    for size in reversed(dims):
+        extents.append(min(size, room))
+        room //= extents[-1]
+    cuts = (
+        [slice(start, min(start + extent, size)) for start in range(0, size, extent)]
+        for size, extent in zip(dims, reversed(extents), strict=True)
+    )
+    return ((box, tuple(cut.stop - cut.start for cut in box)) for box in itertools.product(*cuts))
+
+
+def _part(array: Array, box: Box) -> Array:
+    return array[tuple(cut if size > 1 else slice(None) for cut, size in zip(box, array.shape, strict=True))]
+
+
+def _add_to(totals: Array, terms: Array, axes: Dims) -> None:
+    with np.errstate(all="ignore"):
+        totals += terms.sum(axes, dtype=totals.dtype, keepdims=True)

@@ -10,7 +10,7 @@ from phi.core.dtype import DataType
 from phi.core.picking import picker
 from phi.functor import Program
 from phi.kernels.cpu.numpy_function import numpy_function
-from phi.kernels.cpu.storage import flat_view, store
+from phi.kernels.cpu.storage import store, view_at
 from phi.registry.prepared import Binding, Launch, Slot
 
 _C_TYPES: dict[DataType, Any] = {DataType.FLOAT32: ctypes.c_float, DataType.FLOAT64: ctypes.c_double}
@@ -56,6 +56,6 @@ def with_host_scalars(program: Program, binding: Binding, rest: Launch) -> Launc
                 cell_at(addresses[position]).value = result
         else:
             for (position, meta), result in zip(slots, results, strict=True):
-                store(flat_view(addresses[position], meta.numel, meta.dtype), result, meta.dtype)
+                store(view_at(addresses[position], meta.dims, meta.strides, meta.dtype), result, meta.dtype)
 
     return launch

@@ -1,4 +1,4 @@
-"""Move floating data between its dtype in memory and the compute type, with NumPy."""
+"""Move data between its dtype in memory and the compute type, with NumPy."""
 
 from typing import Any
 
@@ -7,27 +7,30 @@ import numpy.typing as npt
 
 from phi.core.dtype import DataType
 from phi.core.footprint import array_at
+from phi.core.strides import Dims
 
 Array = npt.NDArray[Any]
 _BFLOAT16_NAN = 0x7FC0
 
 
-def flat_view(address: int, numel: int, dtype: DataType) -> Array:
-    """Row-major memory as a vector, bfloat16 as its bits. `Tensor.numpy` would pin the storage's size for good."""
-    return array_at(address, (numel,), "uint16" if dtype is DataType.BFLOAT16 else dtype.value)
+def view_at(address: int, dims: Dims, strides: Dims, dtype: DataType) -> Array:
+    """bfloat16 comes as its bits. `Tensor.numpy` would pin the storage's size for good."""
+    steps = tuple(stride * dtype.itemsize for stride in strides)
+    return array_at(address, dims, "uint16" if dtype is DataType.BFLOAT16 else dtype.value, steps)
 
 
 def widened(stored: Array, dtype: DataType, compute_type: DataType) -> Array:
     """Always a copy, so that storing one output cannot change the value of another."""
     if dtype is DataType.BFLOAT16:
-        return (stored.astype(np.uint32) << 16).view(np.float32).astype(compute_type.value, copy=False)
-    return stored.astype(dtype.value if dtype is DataType.BOOL else compute_type.value)
+        stored = (stored.astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(all="ignore"):
+        return stored.astype(compute_type.value)
 
 
 def store(target: Array, values: Array | float, dtype: DataType) -> None:
     """Round once, to nearest even."""
     with np.errstate(all="ignore"):
-        target[...] = _bfloat16_bits(np.atleast_1d(values)) if dtype is DataType.BFLOAT16 else values
+        target[...] = _bfloat16_bits(np.asarray(values)) if dtype is DataType.BFLOAT16 else np.asarray(values)
 
 
 def _bfloat16_bits(values: Array) -> Array:

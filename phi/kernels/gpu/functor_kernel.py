@@ -11,9 +11,12 @@ from phi.core.dtype import DataType
 from phi.functor import Functor, Program
 from phi.kernels.cpu.scalars import with_host_scalars
 from phi.kernels.functor_call import FunctorCall
-from phi.kernels.gpu.flat_launch import ONE_BLOCK
+from phi.kernels.gpu.loop_launch import ONE_BLOCK
 from phi.kernels.gpu.scratch import Scratch
 from phi.kernels.gpu.torch_pow import prepare_with_torch_pow
+from phi.kernels.passes import is_flat
+from phi.kernels.variant import Variant
+from phi.registry.kernel import Overrides
 from phi.registry.prepared import Binding, Launch, do_nothing
 
 
@@ -22,13 +25,20 @@ def triton_is_installed() -> bool | str:
     return importlib.util.find_spec("triton") is not None or "Triton is not installed"
 
 
-def prepare_functor(functor: Functor, binding: Binding) -> Launch:
-    """One pass over the elements, and at most one small launch beside it."""
-    call = FunctorCall(functor, binding)
+def register_triton(
+    op: str, functor: Functor, dtypes: Sequence[DataType], variant: Variant, **overrides: Overrides
+) -> None:
+    options = {"backend": "GPU", "dtypes": dtypes, "priority": -10, **overrides}
+    variant.register(op, functor, "triton", prepare_functor, triton_is_installed, **options)
+
+
+def prepare_functor(call: FunctorCall) -> Launch:
+    """One pass over the elements, with small launches beside it for scalars and partial sums."""
+    binding = call.binding
     on_gpu = call.scalars - call.on_host
     filled = on_gpu & call.filled
     streamed, cells = call.part(call.elements | filled), call.part(on_gpu - filled)
-    if binding.lead.numel <= ONE_BLOCK and not filled:
+    if binding.lead.numel <= ONE_BLOCK and not filled and is_flat(streamed, binding):
         launch = _on_gpu([call.part(call.elements | on_gpu)], binding)
     elif filled or _has_costly_scalars(streamed):
         launch = _with_scalars_first(call.program.only(call.elements | on_gpu), on_gpu - filled, binding)

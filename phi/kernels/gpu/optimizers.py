@@ -2,16 +2,15 @@
 
 from phi.core.dtype import FLOAT_TYPES, HALF_TYPES
 from phi.functor import Functor
-from phi.kernels.functor_call import named_kernel
-from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
-from phi.ops.adam import adam_step
-from phi.ops.radam import radam_step
+from phi.kernels.gpu.functor_kernel import register_triton
+from phi.kernels.variant import DENSE, Variant
+from phi.ops import OPTIMIZERS
 from phi.registry.kernel import Arg
 from phi.registry.key import KernelKey
-from phi.registry.table import find_op, register_kernel
+from phi.registry.table import find_op
 
 
-def _register(op: str, functor: Functor) -> None:
+def _register(op: str, functor: Functor, variant: Variant) -> None:
     """Scalars are used and written where they are, and a half param's state is float32 unless it is given otherwise."""
     schema = find_op(op)
     scalars = [name for name in schema.outputs if name in functor.scalars]
@@ -27,11 +26,12 @@ def _register(op: str, functor: Functor) -> None:
             "master_param_out": Arg("float32"),
         }
 
-    register_kernel(
-        op, backend="GPU", dtypes=FLOAT_TYPES, inputs=inputs, outputs=outputs, when=triton_is_installed, priority=-10
-    )(named_kernel(f"{op}_triton", functor, prepare_functor))
+    register_triton(op, functor, FLOAT_TYPES, variant, inputs=inputs, outputs=outputs)
 
 
-_register("adam", adam_step)
-_register("adamw", adam_step)
-_register("radam", radam_step)
+def register_optimizers(variant: Variant) -> None:
+    for op, functor in OPTIMIZERS.items():
+        _register(op, functor, variant)
+
+
+register_optimizers(DENSE)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from phi.core.dtype import DataType
-from phi.core.flags import EMULATE_GPU
 from phi.core.meta import TensorMeta, allocate
 from phi.registry.prepared import Binding, Slot
 
@@ -36,5 +35,5 @@ class Scratch:
     ) -> tuple[torch.Tensor, Arguments]:
         """New memory for each call, so that streams and captured graphs share none; and the launches' arguments."""
         memory = allocate(self._meta)
-        cells = memory.unbind() if EMULATE_GPU else (memory,) * len(self._offsets)  # only the interpreter reads them
+        cells = (memory,) * len(self._offsets)
         return memory, ((*cells, *tensors), (*map(memory.data_ptr().__add__, self._offsets), *addresses), numbers)

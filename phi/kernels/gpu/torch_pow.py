@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from phi.functor import Program
-from phi.kernels.gpu.flat_launch import FlatLaunch
+from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.scratch import Scratch
 from phi.registry.prepared import Binding, Launch, in_sequence
 
@@ -18,7 +18,7 @@ def prepare_with_torch_pow(programs: Sequence[Program], binding: Binding) -> Lau
     if any(step.operation == "power" for each in later for step in each.instructions):
         return in_sequence([prepare_with_torch_pow([each], binding) for each in programs])
     if not powers:
-        return FlatLaunch(programs, binding).launch
+        return LoopLaunch(programs, binding).launch
 
     dtype = max((step.dtype for step in powers.values()), key=lambda each: each.itemsize)
     names = [f"{row} {index}" for row in ("base", "exponent", "power") for index in powers]
@@ -27,7 +27,7 @@ def prepare_with_torch_pow(programs: Sequence[Program], binding: Binding) -> Lau
     before = Program(program.instructions, tuple(zip(names, operands, strict=False))).pruned()
     with_results = program.with_inputs({index: f"power {index}" for index in powers})
     write_operands = prepare_with_torch_pow([before], scratch.binding)
-    finish = FlatLaunch([with_results, *later], scratch.binding).launch
+    finish = LoopLaunch([with_results, *later], scratch.binding).launch
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         memory, arguments = scratch.allocate(tensors, addresses, numbers)

@@ -9,7 +9,7 @@ import torch
 import phi
 from phi import functor as fn
 from phi.kernels.cpu.isa import AVX2, AVX512, BASELINE
-from phi.kernels.cpu.jit import flat, llvm
+from phi.kernels.cpu.jit import kernel, llvm
 from phi.registry.cache import cache
 from tests.adam_support import adam_arguments
 from tests.radam_support import SCALARS, radam_arguments
@@ -35,11 +35,11 @@ BEYOND_THE_TARGET = {"avx2": r"%zmm|%k[0-7]", "sse2": r"\n\s+(v[a-z]|\w*blend|ro
 def assembly_of(target, op, **arguments):
     """All of it, and the loop over whole vectors."""
     cache.invalidate()
-    with mock.patch.object(flat, "compile_flat") as compile_flat:
+    with mock.patch.object(kernel, "compile_kernel") as compile_kernel:
         phi.run(op, **arguments)
     cache.invalidate()
-    spec = compile_flat.call_args.args[0]._replace(prefetch=True, interleave=target == "avx512")
-    text = llvm.assembly(flat.flat_module(spec, TARGETS[target]), TARGETS[target])
+    spec = compile_kernel.call_args.args[0]._replace(prefetch=True, interleave=target == "avx512")
+    text = llvm.assembly(kernel.kernel_module(spec, TARGETS[target]), TARGETS[target])
     (loop,) = (block for block in re.split(r"\n(?=\.LBB)", text) if re.search("prefetch|prfm", block))
     assert not re.search(SCALAR_WORK, loop)
     assert not re.search(BEYOND_THE_TARGET.get(target, "$^"), text)

@@ -6,32 +6,45 @@ from phi.core.dtype import DataType
 from phi.kernels.cpu.jit.expression import F16, F32, F64, I1, I8, I16, I32, Expr, select
 from phi.kernels.cpu.jit.llvm import Target
 
-COMPUTED_AS = {DataType.BOOL: I1, DataType.FLOAT32: F32, DataType.FLOAT64: F64}
+_INTEGERS = {dtype: ir.IntType(8 * dtype.itemsize) for dtype in DataType if dtype.is_integer}
+COMPUTED_AS = {DataType.BOOL: I1, DataType.FLOAT32: F32, DataType.FLOAT64: F64, **_INTEGERS}
 STORED_AS = {**COMPUTED_AS, DataType.BOOL: I8, DataType.FLOAT16: I16, DataType.BFLOAT16: I16}
 
 _EXPONENT_SHIFT = (127 - 15) << 23  # between float32's bias and float16's
 _FLOAT16_NORMAL, _FLOAT16_OVERFLOW, _INFINITY = 113 << 23, 143 << 23, 255 << 23  # 2^-14, 2^16 and inf, in float32
 
 
-def cast(value: Expr, element: ir.Type) -> Expr:
+def cast(value: Expr, element: ir.Type, unsigned: bool = False) -> Expr:
+    """`unsigned` is said of `value` if that is an integer, and else of the result."""
     if value.element == element:
         return value
     if element == I1:
         return value != 0
-    return value.to("uitofp" if value.element == I1 else "fpext" if element == F64 else "fptrunc", element)
+    unsigned, to_float = unsigned or value.element == I1, element in (F32, F64)
+    if value.is_float and to_float:
+        return value.to("fpext" if element == F64 else "fptrunc", element)
+    if value.is_float:
+        return value.to("fptoui" if unsigned else "fptosi", element)
+    if to_float:
+        return value.to("uitofp" if unsigned else "sitofp", element)
+    return value.to("trunc" if element.width < value.element.width else "zext" if unsigned else "sext", element)
 
 
-def from_memory(stored: Expr, dtype: DataType, target: Target) -> Expr:
+def from_memory(stored: Expr, dtype: DataType, wanted: DataType, target: Target) -> Expr:
     if dtype is DataType.BFLOAT16:
-        return (stored.to("zext", I32) << 16).to("bitcast", F32)
-    if dtype is DataType.FLOAT16:
-        return stored.to("bitcast", F16).to("fpext", F32) if target.has_half_conversions else _from_float16(stored)
-    return cast(stored, COMPUTED_AS[dtype])
+        value = (stored.to("zext", I32) << 16).to("bitcast", F32)
+    elif dtype is DataType.FLOAT16:
+        value = stored.to("bitcast", F16).to("fpext", F32) if target.has_half_conversions else _from_float16(stored)
+    else:
+        value = cast(stored, COMPUTED_AS[dtype])
+    return cast(value, COMPUTED_AS[wanted], (wanted if value.is_float else dtype).startswith("uint"))
 
 
 def to_memory(value: Expr, dtype: DataType, target: Target) -> Expr:
     if dtype is DataType.BOOL:
         return cast(value, I1).to("zext", I8)
+    if dtype.is_integer and value.is_float:
+        value = cast(value, COMPUTED_AS[dtype.compute_type], dtype is DataType.UINT64)
     if dtype in COMPUTED_AS:
         return cast(value, COMPUTED_AS[dtype])
     single = _rounded_to_odd(value) if value.element == F64 else cast(value, F32)

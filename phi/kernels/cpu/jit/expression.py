@@ -49,7 +49,7 @@ class Expr:
     __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> "Expr":
-        return self.emit("fneg")
+        return self.emit("fneg") if self.is_float else self.like(0) - self
 
     def __invert__(self) -> "Expr":
         return self ^ -1
@@ -170,3 +170,19 @@ def counting(start: Expr, stop: Term, step: Term = 1) -> Iterator[Expr]:
     index.value.add_incoming(following.value, builder.block)
     builder.cbranch((following < stop).value, body, after)
     builder.position_at_end(after)
+
+
+def folding(
+    start: Expr, stop: Expr, step: int, initial: Sequence[Expr], body: Callable[[Expr, list[Expr]], Sequence[Expr]]
+) -> list[Expr]:
+    """A `counting` loop whose body takes some values and gives their next ones. Returns the last."""
+    builder, before = start.builder, start.builder.block
+    with counting(start, stop, step) as index:
+        current = [Expr(builder, builder.phi(value.type)) for value in initial]
+        following, last_block = body(index, current), builder.block
+    final = [Expr(builder, builder.phi(value.type)) for value in initial]
+    for first, last, *merged in zip(initial, following, current, final, strict=True):
+        for each in merged:
+            each.value.add_incoming(first.value, before)
+            each.value.add_incoming(last.value, last_block)
+    return final

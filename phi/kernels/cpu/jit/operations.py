@@ -13,6 +13,7 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne")
     },
+    "spread": lambda x: x,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,

@@ -1,19 +1,39 @@
-"""Share a range of elements among OpenMP's threads."""
+"""Share a range of elements or tasks among OpenMP's threads."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from phi.kernels.cpu.jit.expression import I32, I64, VOID, Expr, call, constant, counting, define, select, stack_memory
+from phi.kernels.cpu.jit.expression import (
+    I32,
+    I64,
+    VOID,
+    Expr,
+    Term,
+    call,
+    constant,
+    counting,
+    define,
+    select,
+    stack_memory,
+)
 
-# Shares start at multiples of this many elements, so that no two threads write one cache line of an aligned tensor.
-_SHARE_MULTIPLE = 64
-_SMALLEST_SHARE = 1 << 10
 CHUNK = 1 << 16
 # A thread that is done takes chunks of others' shares, unless each is so small that it stays in its own core's cache.
 HELP_FROM = 1 << 18
 _CURSOR_BYTES = 128  # a pair of cache lines
 _OWN_VALUES = 5  # that `chunks` carries
+
+
+class Grain(NamedTuple):
+    share_multiple: int
+    smallest_share: int
+    chunk: Term
+    help_from: int
+
+
+# Shares start at multiples of 64 elements, so that no two threads write one cache line of an aligned tensor.
+ELEMENTS = Grain(64, 1 << 10, CHUNK, HELP_FROM)
 
 
 class Chunk(NamedTuple):
@@ -46,29 +66,29 @@ class Team:
         return self._inside.at(offset).load(scalar.type)
 
     @contextmanager
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, grain: Grain) -> Iterator[Chunk]:
         """Generate a loop over the chunks that fall to a thread."""
         builder, header = self.builder, self._header
-        helping = header["numel"] >= header["threads"] * HELP_FROM
+        helping = header["units"] >= header["threads"] * grain.help_from
         shared_cursors = self.carry(_zeroed_cursors(select(helping, header["threads"], 0)))
-        helping, numel = self.carry(helping), self.carry(header["numel"])
-        own_cursor = _zeroed_cursors(numel.like(1))
+        helping, units = self.carry(helping), self.carry(header["units"])
+        own_cursor = _zeroed_cursors(units.like(1))
         me, size = self._ask_openmp("omp_get_thread_num", 0), self._ask_openmp("omp_get_num_threads", 1)
-        share = ((numel + size - 1) // size + (_SHARE_MULTIPLE - 1)) & -_SHARE_MULTIPLE
-        share = share.intrinsic("smax", _SMALLEST_SHARE)
+        share = ((units + size - 1) // size + (grain.share_multiple - 1)) & -grain.share_multiple
+        share, chunk = share.intrinsic("smax", grain.smallest_share), units.like(grain.chunk)
 
-        with counting(numel.like(0), select(helping, size, 1)) as turn:
+        with counting(units.like(0), select(helping, size, 1)) as turn:
             owner = (me + turn) % size
             cursor = select(helping, shared_cursors.at(owner * _CURSOR_BYTES), own_cursor)
             first = owner * share
-            end = (first + share).intrinsic("smin", numel)
+            end = (first + share).intrinsic("smin", units)
             claim, run, done = (builder.append_basic_block() for _ in range(3))
             builder.branch(claim)
             builder.position_at_end(claim)
-            start = first + Expr(builder, builder.atomic_rmw("add", cursor.value, I64(CHUNK), "monotonic"))
+            start = first + Expr(builder, builder.atomic_rmw("add", cursor.value, chunk.value, "monotonic"))
             builder.cbranch((start < end).value, run, done)
             builder.position_at_end(run)
-            yield Chunk(start, (start + CHUNK).intrinsic("smin", end), end)
+            yield Chunk(start, (start + chunk).intrinsic("smin", end), end)
             builder.branch(claim)
             builder.position_at_end(done)
 
@@ -94,7 +114,7 @@ class Team:
 
 
 def _zeroed_cursors(count: Expr) -> Expr:
-    """A cursor counts the elements of one share that have been claimed."""
+    """A cursor counts the units of one share that have been claimed."""
     cursors = stack_memory(count.builder, count * _CURSOR_BYTES)
     with counting(count.like(0), count) as index:
         cursors.at(index * _CURSOR_BYTES).store(count.like(0))

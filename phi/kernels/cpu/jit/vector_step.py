@@ -5,7 +5,6 @@ import math
 from llvmlite import ir
 
 from phi.core.dtype import DataType
-from phi.kernels.cpu.flat_spec import FlatSpec
 from phi.kernels.cpu.jit.conversions import (
     COMPUTED_AS,
     STORED_AS,
@@ -19,31 +18,27 @@ from phi.kernels.cpu.jit.expression import F32, I32, VOID, Expr, call, constant,
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.operations import apply
 from phi.kernels.cpu.jit.team import Team
+from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
 
 _REGISTERS_PER_VALUE = 2  # so that a half type fills one
 _CACHE_LINE = 64
-# A CPU's own prefetcher stops at each page. On a Zen 3 and a Xeon, 512 to 2,048 bytes did about equally well.
-_PREFETCH_BYTES = 1024
 _TO_READ_DATA_FROM_L1 = 0, 3, 1
 
 
 class VectorStep:
     """Built where the threads' function starts, and there spreads the caller's scalars over the lanes."""
 
-    def __init__(
-        self, spec: FlatSpec, pointers: list[Expr], scalars: dict[int, Expr], team: Team, target: Target
-    ) -> None:
+    def __init__(self, spec: LoopSpec, scalars: dict[int, Expr], team: Team, target: Target) -> None:
         self._steps = steps = spec.program.instructions
         self._target = target
         self._inputs = {name: memory for name, memory in spec.inputs if memory.streamed}
         computed = zip(spec.outputs, spec.program.outputs, strict=True)
         self._outputs = {memory: index for memory, (_, index) in computed if memory.streamed}
-        streams = dict.fromkeys((*self._inputs.values(), *self._outputs))
-        self._bases = {memory: team.carry(pointers[memory.pointer]) for memory in streams}
 
-        wide = any(step.per_element and step.dtype is DataType.FLOAT64 for step in steps)
+        wide = any(step.per_element and step.dtype.itemsize == 8 for step in steps)
         self.lanes = _REGISTERS_PER_VALUE * target.isa.vector_bytes // (8 if wide else 4)
-        self._in_pairs = not wide and all(memory.dtype is DataType.BFLOAT16 for memory in streams)
+        all_bfloat16 = all(memory.dtype is DataType.BFLOAT16 and not any(memory.summed) for memory in spec.streams)
+        self._in_pairs = all_bfloat16 and not wide
 
         used = spec.program.element_operands
         self._scalars = {index: self._spread(scalar, index, team) for index, scalar in scalars.items() if index in used}
@@ -53,48 +48,54 @@ class VectorStep:
             if index in scalars
         }
 
-    def prefetch(self, index: Expr, last: Expr) -> None:
-        """Never past the vector at `last`: what lies there is another thread's."""
-        ahead = index + _PREFETCH_BYTES // max(memory.dtype.itemsize for memory in self._bases)
-        ahead = ahead.intrinsic("smin", last)
+    def prefetch(self, starts: dict[Memory, Expr], index: Expr) -> None:
         hints = [constant(index.builder, I32, hint) for hint in _TO_READ_DATA_FROM_L1]
-        for memory, base in self._bases.items():
-            address = base.at(ahead * memory.dtype.itemsize)
+        for memory, start in starts.items():
+            address = start.at(index * memory.dtype.itemsize)
             for line in range(0, self.lanes * memory.dtype.itemsize, _CACHE_LINE):
                 call(index.builder, "llvm.prefetch.p0", VOID, address.at(line), *hints)
 
-    def emit(self, index: Expr, count: Expr | None = None) -> None:
-        """With a `count`, only so many elements are touched in memory."""
-        mask = None
-        if count is not None:
-            lane = Expr(index.builder, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
-            mask = lane < count.to("trunc", I32).splat(self.lanes)
-        addresses = {memory: base.at(index * memory.dtype.itemsize) for memory, base in self._bases.items()}
-        loaded = {
-            name: _load(addresses[memory], ir.VectorType(STORED_AS[memory.dtype], self.lanes), mask)
-            for name, memory in self._inputs.items()
-        }
+    def first_lanes(self, count: Expr) -> Expr:
+        lane = Expr(count.builder, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
+        return lane < count.to("trunc", I32).splat(self.lanes)
+
+    def emit(self, starts: dict[Memory, Expr], index: Expr, mask: Expr | None = None) -> dict[Memory, Expr]:
+        """Only the lanes of a `mask` are touched in memory. Returns the terms of the outputs that are summed."""
+        loaded = {name: self._load(memory, starts[memory], index, mask) for name, memory in self._inputs.items()}
         values = dict(self._scalars)
         for at, step in enumerate(self._steps):
             if step.per_element and step.operation == "input":
-                values[at] = cast(self._widened(loaded[step.text], step.text), COMPUTED_AS[step.dtype])
+                values[at] = self._widened(loaded[step.text], step.text, step.dtype)
             elif step.per_element:
                 values[at] = apply(step, [values[operand] for operand in step.operands])
         for memory, at in self._outputs.items():
-            stored = self._fills[memory] if memory in self._fills else self._stored(at, memory.dtype, loaded, values)
-            _store(addresses[memory], stored, mask)
+            if not any(memory.summed):
+                stored = (
+                    self._fills[memory] if memory in self._fills else self._stored(at, memory.dtype, loaded, values)
+                )
+                store_vector(starts[memory].at(index * memory.dtype.itemsize), stored, mask)
+        return {memory: values[at] for memory, at in self._outputs.items() if any(memory.summed)}
+
+    def _load(self, memory: Memory, start: Expr, index: Expr, mask: Expr | None) -> Expr:
+        if memory.reach is Reach.ONE_ELEMENT:
+            return start.load(STORED_AS[memory.dtype]).splat(self.lanes)
+        address, vector = start.at(index * memory.dtype.itemsize), ir.VectorType(STORED_AS[memory.dtype], self.lanes)
+        if mask is None or memory.reach.is_staged:  # a buffer's rows are padded
+            return address.load(vector)
+        arguments = address, constant(address.builder, I32, 1), mask, constant(address.builder, vector, 0)
+        return call(address.builder, f"llvm.masked.load.{type_suffix(vector)}.p0", vector, *arguments)
 
     def _spread(self, scalar: Expr, index: int, team: Team) -> Expr:
         if self._steps[index].operation == "constant":
-            return constant(team.builder, ir.VectorType(scalar.type, self.lanes), float(self._steps[index].text))
+            return constant(team.builder, ir.VectorType(scalar.type, self.lanes), self._steps[index].number)
         if self._in_pairs and scalar.is_float:
             scalar = select(scalar != scalar, math.nan, scalar)  # rounding could carry any other NaN into a number
         return team.carry(scalar).splat(self.lanes)
 
-    def _widened(self, stored: Expr, name: str) -> Expr:
+    def _widened(self, stored: Expr, name: str, dtype: DataType) -> Expr:
         if self._in_pairs:
-            return from_bfloat16_pairs(stored)
-        return from_memory(stored, self._inputs[name].dtype, self._target)
+            return cast(from_bfloat16_pairs(stored), COMPUTED_AS[dtype])
+        return from_memory(stored, self._inputs[name].dtype, dtype, self._target)
 
     def _stored(self, at: int, dtype: DataType, loaded: dict[str, Expr], values: dict[int, Expr]) -> Expr:
         """An input that passes through, as in a skipped step, keeps its bits even while denormals are flushed."""
@@ -110,14 +111,7 @@ class VectorStep:
         return to_memory(values[at], dtype, self._target)
 
 
-def _load(address: Expr, vector: ir.VectorType, mask: Expr | None) -> Expr:
-    if mask is None:
-        return address.load(vector)
-    arguments = address, constant(address.builder, I32, 1), mask, constant(address.builder, vector, 0)
-    return call(address.builder, f"llvm.masked.load.{type_suffix(vector)}.p0", vector, *arguments)
-
-
-def _store(address: Expr, value: Expr, mask: Expr | None) -> None:
+def store_vector(address: Expr, value: Expr, mask: Expr | None) -> None:
     if mask is None:
         # LLVM would make a masked store of `where(c, old, new)`, which on a Zen 3 slows the loop to under half.
         address.store(value.intrinsic("arithmetic.fence") if value.is_float else value)

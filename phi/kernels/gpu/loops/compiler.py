@@ -1,4 +1,4 @@
-"""Compile the flat loop with every specialisation spelled out, for this GPU or for any other."""
+"""Compile a loop with every specialisation spelled out, for this GPU or for any other."""
 
 from typing import Any
 
@@ -7,16 +7,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from phi.core.dtype import DataType
-from phi.kernels.gpu.flat_spec import VECTOR_BYTES, FlatSpec
+from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
+from phi.kernels.gpu.loops.tiles import tile_loop
 
 _POINTEE = {
-    DataType.BOOL: "u8",
+    DataType.BOOL: "i1",
     DataType.FLOAT16: "fp16",
     DataType.BFLOAT16: "bf16",
     DataType.FLOAT32: "fp32",
     DataType.FLOAT64: "fp64",
+    **{dtype: f"{dtype[0]}{8 * dtype.itemsize}" for dtype in DataType if dtype.is_integer},
 }
 
 
@@ -25,23 +27,24 @@ def target_named(name: str) -> GPUTarget:
     return GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
 
 
-def compile_flat(spec: FlatSpec, target: GPUTarget | None = None) -> Any:
+def loop_of(spec: LoopSpec) -> Any:
+    """Both take the pointer groups, the numbers, their integers, the functor and their shape."""
+    return tile_loop if isinstance(spec.shape, Nest) else flat_loop
+
+
+def compile_loop(spec: LoopSpec, target: GPUTarget | None = None) -> Any:
     target = target or triton.runtime.driver.active.get_current_target()
-    signature = {
-        **{name: tuple(f"*{_POINTEE[dtype]}" for dtype in dtypes) for name, dtypes in spec.pointer_groups.items()},
-        "numbers": ("fp64",) * spec.numbers,
-        "numel": "i64",
-        "functor": "constexpr",
-        "block": "constexpr",
-    }
+    loop = loop_of(spec)
+    pointers = (tuple(f"*{_POINTEE[dtype]}" for dtype in dtypes) for dtypes in spec.pointer_groups.values())
+    types = (*pointers, ("fp64",) * spec.numbers, spec.geometry, "constexpr", "constexpr")
+    signature = dict(zip(loop.arg_names, types, strict=True))
     aligned = {
-        (flat_loop.arg_names.index(group), index): [["tt.divisibility", VECTOR_BYTES]]
-        for group in (("elements", "outputs") if spec.aligned else ())
-        for index in range(len(signature[group]))
+        (loop.arg_names.index(group), index): [["tt.divisibility", VECTOR_BYTES]]
+        for group, index in (spec.vectorized if spec.aligned else ())
     }
-    constants = {"functor": device_function(spec.program, spec.inputs), "block": spec.block}
+    constants = {"functor": device_function(spec.program, spec.inputs), loop.arg_names[-1]: spec.shape}
     # Nothing is fused or flushed unless the functor says so. Every variant of a kernel then gives the same bits.
     options = {"num_warps": spec.warps, "enable_fp_fusion": False}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
-    return triton.compile(ASTSource(flat_loop, signature, constants, aligned), target=target, options=options)
+    return triton.compile(ASTSource(loop, signature, constants, aligned), target=target, options=options)

@@ -15,11 +15,23 @@ def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_scalars(cells: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+    """A cell is a tensor of one element."""
+    scalars: tl.tuple = ()
+    for i in tl.static_range(len(cells)):
+        scalars += (load(cells[i], None),)
+    for i in tl.static_range(len(numbers)):
+        scalars += (tl.full((), numbers[i], tl.float64),)
+    return scalars
+
+
+@triton.jit
 def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Round once, to nearest even."""
+    if pointers.dtype.element_ty == tl.int1:
+        values = values != 0
     if pointers.dtype.element_ty == tl.bfloat16:
-        if values.dtype == tl.float64:
-            values = _float32_rounded_to_odd(values)
+        values = _float32_rounded_to_odd(values) if values.dtype == tl.float64 else values.to(tl.float32)
         if INTERPRETED:  # it would truncate
             bits = values.to(tl.uint32, bitcast=True)
             rounded = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)

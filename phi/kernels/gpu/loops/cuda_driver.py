@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from phi.core.torch_internals import current_stream
-from phi.kernels.gpu.flat_spec import FlatPass
+from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
+from phi.kernels.tiling import leaves
 from phi.registry.prepared import Launch
 
 # Triton ends each kernel's parameters with pointers to scratch memory, which are null where it needs none.
@@ -19,7 +20,7 @@ _SLOT_BYTES = 8
 
 
 class LoadedPass(NamedTuple):
-    flat: FlatPass
+    work: LoopPass
     binary: Any
     through_triton: Launch
 
@@ -46,15 +47,16 @@ def _launch_kernel_ex() -> Any:
 
 
 @functools.cache
-def has_plain_parameters(binary: Any, pointers: int, numbers: int) -> bool:
-    """Whether the binary takes just: the pointers, the float64 numbers, a 64-bit count, and unused scratch pointers."""
+def has_plain_parameters(binary: Any, spec: LoopSpec) -> bool:
+    """Whether the binary takes just: the pointers, the float64 numbers, the integers, and unused scratch pointers."""
     metadata = binary.metadata
     extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
     if metadata.target.backend != "cuda" or metadata.num_ctas != 1 or any(getattr(metadata, x, 0) for x in extras):
         return False
     entry = re.search(r"\.entry \w+\((.*?)\)", binary.asm["ptx"], re.DOTALL)
     found = re.findall(r"\.param \.(\w+)", entry.group(1)) if entry else []
-    expected = ["u64"] * pointers + ["f64"] * numbers + ["u64"]
+    pointers = sum(map(len, spec.pointer_groups.values()))
+    expected = ["u64"] * pointers + ["f64"] * spec.numbers + [f"u{name[1:]}" for name in leaves(spec.geometry)]
     return any(found == expected + ["u64"] * scratch for scratch in range(_MAX_SCRATCH_POINTERS + 1))
 
 
@@ -62,8 +64,7 @@ def direct_launch(passes: Sequence[LoadedPass], gpu: int, address_count: int, nu
     """None if a binary needs Triton's own launch."""
     launch_kernel = _launch_kernel_ex()
     if launch_kernel is None or not all(
-        binary.function and has_plain_parameters(binary, len(flat.pointers), len(flat.numbers))
-        for flat, binary, _ in passes
+        binary.function and has_plain_parameters(binary, work.spec) for work, binary, _ in passes
     ):
         return None
     pack = struct.Struct(f"={address_count}Q{number_count}d").pack_into
@@ -87,16 +88,21 @@ def direct_launch(passes: Sequence[LoadedPass], gpu: int, address_count: int, nu
 
 
 def _new_frame(passes: Sequence[LoadedPass], address_count: int, number_count: int) -> tuple[Any, list[Any]]:
-    """Slots for a call's addresses and numbers, each pass's size, and a null; and launches that point into them."""
-    first_size = address_count + number_count
-    null = first_size + len(passes)
-    slots = (ctypes.c_uint64 * (null + 1))()
+    """Slots for a call's addresses and numbers, the passes' integers, and a null; and launches that point into them.
+
+    A 32-bit integer is read from the low half of its slot.
+    """
+    integers = [leaves(work.geometry) for work, _, _ in passes]
+    start = address_count + number_count
+    values = [*[0] * start, *(integer for own in integers for integer in own), 0]
+    slots, null = (ctypes.c_int64 * len(values))(*values), len(values) - 1
     launches = []
-    for size, (flat, binary, through_triton) in enumerate(passes, start=first_size):
-        slots[size] = flat.numel
-        used = [*flat.pointers, *(address_count + at for at in flat.numbers), size, *[null] * _MAX_SCRATCH_POINTERS]
+    for own, (work, binary, through_triton) in zip(integers, passes, strict=True):
+        used = [*(at % address_count for at in work.pointers), *(address_count + at for at in work.numbers)]
+        used += [*range(start, start + len(own)), *[null] * _MAX_SCRATCH_POINTERS]
+        start += len(own)
         parameters = (ctypes.c_void_p * len(used))(*(ctypes.addressof(slots) + _SLOT_BYTES * at for at in used))
-        config = _LaunchConfig((flat.blocks, 1, 1), (32 * binary.metadata.num_warps, 1, 1), binary.metadata.shared)
+        config = _LaunchConfig((work.blocks, 1, 1), (32 * binary.metadata.num_warps, 1, 1), binary.metadata.shared)
         arguments = ctypes.byref(config), ctypes.c_void_p.from_param(binary.function), ctypes.byref(parameters), None
         launches.append((config, arguments, through_triton))
     return slots, launches

@@ -14,8 +14,11 @@ _TEMPLATES = {
     "input": "{0}.to(tl.{dtype})",
     "input.bool": "{0} != 0",
     "constant": "tl.full((), {0}, tl.{dtype})",
+    "constant.bool": "tl.full((), {0}, tl.int1)",
     "cast": "{0}.to(tl.{dtype})",
-    "neg": "{0} * -1.0",  # Triton's -x is 0 - x, which loses the sign of zero
+    "cast.bool": "{0} != 0",
+    "neg": "-{0}",
+    **dict.fromkeys(("neg.float32", "neg.float64"), "{0} * -1.0"),  # Triton's -x is 0 - x, which loses the sign of zero
     "abs": "tl.abs({0})",
     "not": "{0} == 0",
     "div": "{0} / {1}",

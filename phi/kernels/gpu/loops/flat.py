@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from phi.kernels.gpu.loops.conversions import load, store
+from phi.kernels.gpu.loops.conversions import load, load_scalars, store
 
 
 @triton.jit
@@ -17,7 +17,7 @@ def flat_loop(
     functor: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """A cell is a tensor of one element. With `cell_outputs`, which may overwrite `cells`, launch one block only."""
+    """With `cell_outputs`, which may overwrite `cells`, launch one block only."""
     start = tl.program_id(0).to(tl.int64) * block
     lanes = tl.arange(0, block)
     # A mask of unknown length would split every 16-byte access, so only the last block has one.
@@ -43,11 +43,7 @@ def _run_block(
     inputs: tl.tuple = ()
     for i in tl.static_range(len(elements)):
         inputs += (load(elements[i] + start + lanes, mask),)
-    for i in tl.static_range(len(cells)):
-        inputs += (load(cells[i], None),)
-    for i in tl.static_range(len(numbers)):
-        inputs += (tl.full((), numbers[i], tl.float64),)
-    skip, results = functor(inputs)
+    skip, results = functor(inputs + load_scalars(cells, numbers))
     if not skip:
         for i in tl.static_range(len(outputs)):
             store(outputs[i] + start + lanes, results[i], mask)

@@ -1,5 +1,6 @@
-"""Start the flat loop: through the driver, through Triton, or in Triton's interpreter."""
+"""Start a loop: through the driver, through Triton, or in Triton's interpreter."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -7,55 +8,62 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.core.dtype import DataType
 from phi.core.locks import fork_safe_lock
-from phi.kernels.gpu.flat_spec import FlatPass, FlatSpec
-from phi.kernels.gpu.loops.compiler import compile_flat
+from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
+from phi.kernels.gpu.loops.compiler import compile_loop, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
-from phi.kernels.gpu.loops.flat import flat_loop
 from phi.registry.prepared import Launch, in_sequence
 
 # The interpreter patches Triton's modules while it runs, and a binary should be built only once.
 _lock = fork_safe_lock()
 
 
-def load_passes(passes: Sequence[FlatPass], device: torch.device, address_count: int, number_count: int) -> Launch:
+def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> Launch:
     if INTERPRETED:
-        return in_sequence([functools.partial(_interpret, flat) for flat in passes])
+        return in_sequence([functools.partial(_interpret, work) for work in passes])
     with _lock:
-        binaries = [_binary(flat.spec, device.index) for flat in passes]
+        binaries = [_binary(work.spec, device.index) for work in passes]
     loaded = [
-        LoadedPass(flat, binary, functools.partial(_launch_through_triton, flat, binary))
-        for flat, binary in zip(passes, binaries, strict=True)
+        LoadedPass(work, binary, functools.partial(_launch_through_triton, work, binary))
+        for work, binary in zip(passes, binaries, strict=True)
     ]
     direct = direct_launch(loaded, device.index, address_count, number_count)
     return direct or in_sequence([each.through_triton for each in loaded])
 
 
 @functools.cache  # never evicted: a captured CUDA graph may still use the binary
-def _binary(spec: FlatSpec, gpu: int) -> Any:
+def _binary(spec: LoopSpec, gpu: int) -> Any:
     with torch.cuda.device(gpu), tolerant_cache():
-        binary = compile_flat(spec)
+        binary = compile_loop(spec)
         binary[1, 1, 1]  # loads it onto the GPU, without a launch
     return binary
 
 
 def _launch_through_triton(
-    flat: FlatPass, binary: Any, _: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    work: LoopPass, binary: Any, _: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
 ) -> None:
-    binary[flat.blocks, 1, 1](*_arguments(flat, addresses, numbers))
+    groups = (tuple(addresses[position] for position in group) for group in work.groups.values())
+    binary[work.blocks, 1, 1](*groups, *_other_arguments(work, numbers))
 
 
-def _interpret(flat: FlatPass, tensors: Sequence[torch.Tensor], _: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+def _interpret(work: LoopPass, _: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    groups = (
+        tuple(_pointer(addresses[at], dtype) for at, dtype in zip(work.groups[name], dtypes, strict=True))
+        for name, dtypes in work.spec.pointer_groups.items()
+    )
     with _lock, np.errstate(all="ignore"):
-        flat_loop[(flat.blocks,)](*_arguments(flat, tensors, numbers))
+        loop_of(work.spec)[(work.blocks,)](*groups, *_other_arguments(work, numbers))
 
 
-def _arguments(flat: FlatPass, tensors: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...]:
-    spec = flat.spec
-    groups = (tuple(tensors[position] for position in group) for group in flat.groups)
-    by_value = tuple(float(numbers[position]) for position in flat.numbers)
-    functor = device_function(spec.program, spec.inputs)
-    return *groups, by_value, flat.numel, functor, spec.block
+def _pointer(address: int, dtype: DataType) -> torch.Tensor:
+    """The interpreter takes only a tensor's address and dtype, but wants one size of storage for each address."""
+    return torch.frombuffer((ctypes.c_char * 8).from_address(address), dtype=dtype.torch_dtype)
+
+
+def _other_arguments(work: LoopPass, numbers: Sequence[Any]) -> tuple[Any, ...]:
+    by_value = tuple(float(numbers[position]) for position in work.numbers)
+    return by_value, work.geometry, device_function(work.spec.program, work.spec.inputs), work.spec.shape

@@ -1,0 +1,86 @@
+"""Generate the function that one launch calls."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from phi.kernels.cpu.isa import InstructionSet, llvm_lock
+from phi.kernels.cpu.jit import llvm
+from phi.kernels.cpu.jit.conversions import COMPUTED_AS, STORED_AS, cast, from_memory, to_memory
+from phi.kernels.cpu.jit.expression import F64, I1, I64, POINTER, Expr, constant, define
+from phi.kernels.cpu.jit.flat import flat_loop
+from phi.kernels.cpu.jit.float_mode import float_mode
+from phi.kernels.cpu.jit.llvm import Target
+from phi.kernels.cpu.jit.operations import apply
+from phi.kernels.cpu.jit.team import Team
+from phi.kernels.cpu.jit.tiles import TileLoop
+from phi.kernels.cpu.jit.vector_step import VectorStep
+from phi.kernels.cpu.loop_spec import HEADER, LoopSpec
+from phi.kernels.tiling import leaves, map_leaves
+
+_ENTRY = "kernel"
+
+
+@functools.lru_cache(maxsize=512)
+def compile_kernel(spec: LoopSpec, isa: InstructionSet) -> Callable[[bytes], None]:
+    with llvm_lock:
+        target = llvm.host_target(isa)
+        return llvm.load(kernel_module(spec, target), _ENTRY, target)
+
+
+def kernel_module(spec: LoopSpec, target: Target) -> ir.Module:
+    """The calling thread works out the scalars and writes the one-element outputs. Then all threads run the loop."""
+    module = ir.Module()
+    block = define(module, _ENTRY)
+    builder, arguments = block.builder, block.at(8 * len(leaves(spec.geometry)))
+    header = {name: arguments.at(8 * slot).load(I64) for slot, name in enumerate(HEADER)}
+    pointers = [arguments.at(8 * (len(HEADER) + slot)).load(POINTER) for slot in range(spec.pointers)]
+    numbers = arguments.at(8 * (len(HEADER) + spec.pointers))
+
+    with float_mode(constant(builder, I1, False), target):
+        scalars = _scalars(spec, pointers, numbers, target)
+        proceed = constant(builder, I1, True) if spec.program.skip is None else ~scalars[spec.program.skip]
+        with builder.if_then(proceed.value):
+            for memory, (_, index) in zip(spec.outputs, spec.program.outputs, strict=True):
+                if not memory.streamed:
+                    pointers[memory.pointer].store(to_memory(scalars[index], memory.dtype, target))
+            if any(memory.streamed for memory in spec.outputs):
+                _run_loop(spec, block, header, pointers, scalars, target)
+    builder.ret_void()
+    return module
+
+
+def _scalars(spec: LoopSpec, pointers: list[Expr], numbers: Expr, target: Target) -> dict[int, Expr]:
+    values: dict[int, Expr] = {}
+    inputs = dict(spec.inputs)
+    for index, step in enumerate(spec.program.instructions):
+        if step.per_element:
+            continue
+        if step.operation == "constant":
+            values[index] = constant(numbers.builder, COMPUTED_AS[step.dtype], step.number)
+        elif step.operation != "input":
+            values[index] = apply(step, [values[operand] for operand in step.operands])
+        elif memory := inputs.get(step.text):
+            stored = pointers[memory.pointer].load(STORED_AS[memory.dtype])
+            values[index] = from_memory(stored, memory.dtype, step.dtype, target)
+        else:
+            values[index] = cast(numbers.at(8 * spec.numbers.index(step.text)).load(F64), COMPUTED_AS[step.dtype])
+    return values
+
+
+def _run_loop(
+    spec: LoopSpec, block: Expr, header: dict[str, Expr], pointers: list[Expr], scalars: dict[int, Expr], target: Target
+) -> None:
+    team = Team(header, capacity=2 + len(spec.streams) + len(scalars) + len(spec.outputs))
+    with float_mode(team.carry(header["flush"]) != 0, target):
+        bases = {memory: team.carry(pointers[memory.pointer]) for memory in spec.streams}
+        step = VectorStep(spec, scalars, team, target)
+        if spec.geometry:
+            slots, offsets = team.carry(block), itertools.count(0, 8)
+            geometry = map_leaves(spec.geometry, lambda _: slots.at(next(offsets)).load(I64))
+            TileLoop(spec, geometry, bases, step, target).run(team)
+        else:
+            flat_loop(spec, bases, step, team)
+    team.run()

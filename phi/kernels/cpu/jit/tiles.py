@@ -1,0 +1,187 @@
+"""The tile loop: any functor over any views, with each output summed over the axes that it lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from phi.kernels.cpu.jit.conversions import to_memory
+from phi.kernels.cpu.jit.expression import Expr, counting, folding, select, stack_memory
+from phi.kernels.cpu.jit.llvm import Target
+from phi.kernels.cpu.jit.staging import Window, copy_elements, copy_transposing
+from phi.kernels.cpu.jit.sums import Sums
+from phi.kernels.cpu.jit.team import Grain, Team
+from phi.kernels.cpu.jit.vector_step import VectorStep, store_vector
+from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
+from phi.kernels.cpu.tile_geometry import Geometry
+from phi.kernels.tiling import COLUMNS, ROWS
+
+_PREFETCH_BYTES = 1024
+
+
+class Tile(NamedTuple):
+    views: dict[Memory, Window]
+    width: Expr
+    height: Expr
+
+
+class TileLoop:
+    """A view whose rows are not dense goes through a buffer on the stack, one tile at a time."""
+
+    def __init__(
+        self, spec: LoopSpec, geometry: Geometry, bases: dict[Memory, Expr], step: VectorStep, target: Target
+    ) -> None:
+        self._spec, self._geometry, self._bases, self._step, self._target = spec, geometry, bases, step, target
+        self._builder = builder = geometry.width.builder
+        self._zero: Expr = geometry.width.like(0)
+        pitch = (
+            (geometry.width + step.lanes) // step.lanes * step.lanes
+        )  # never a large power of two, as cache sets are
+        self._buffers = {
+            memory: Window(stack_memory(builder, pitch * geometry.height * size), pitch * size, size)
+            for memory in bases
+            if memory.reach.is_staged and (size := memory.dtype.itemsize)
+        }
+        self._sums = {
+            memory: Sums(memory, spec.program.instructions[index].dtype, pitch, geometry.height, step.lanes)
+            for memory, (_, index) in zip(spec.outputs, spec.program.outputs, strict=True)
+            if any(memory.summed)
+        }
+
+    def run(self, team: Team) -> None:
+        geometry, along = self._geometry, self._spec.along
+        with team.chunks(Grain(1, 1, geometry.chunk, 2)) as (start, stop, _), counting(start, stop) as number:
+            task = _digits(number, [axis.tasks for axis in geometry.axes])
+            first = task[along] * geometry.steps
+            end = (first + geometry.steps).intrinsic("smin", geometry.axes[along].tiles)
+            with counting(first, end) as index:
+                tile = self._locate(task, [index if axis == along else at for axis, at in enumerate(task)])
+                for memory, sums in self._sums.items():
+                    with self._only_if(index == first, memory):
+                        sums.clear()
+                self._run_tile(tile)
+                for memory in self._sums:
+                    with self._only_if(index + 1 == end, memory):
+                        self._write_sums(memory, tile)
+
+    @contextmanager
+    def _only_if(self, condition: Expr, memory: Memory) -> Iterator[None]:
+        """For a sum along the task's axis. Any other begins and ends in each tile."""
+        if memory.summed[self._spec.along]:
+            with self._builder.if_then(condition.value):
+                yield
+        else:
+            yield
+
+    def _locate(self, task: list[Expr], tile: list[Expr]) -> Tile:
+        geometry, origins = self._geometry, list(self._bases.values())
+        extents = []
+        for axis, task_index, tile_index, extent in zip(
+            geometry.axes, task, tile, (geometry.width, geometry.height, self._zero.like(1)), strict=True
+        ):
+            origins = [
+                origin.at(task_index * stride) for origin, stride in zip(origins, axis.task_strides, strict=True)
+            ]
+            indices = _digits(tile_index, [dim.count for dim in axis.dims])
+            if indices:
+                indices[0] *= extent
+                extent = (axis.dims[0].size - indices[0]).intrinsic("smin", extent)
+            extents.append(extent)
+            for index, dim in zip(indices, axis.dims, strict=True):
+                origins = [origin.at(index * stride) for origin, stride in zip(origins, dim.strides, strict=True)]
+        columns, rows = geometry.axes[COLUMNS].dims, geometry.axes[ROWS].dims
+        views = {
+            memory: Window(origins[stream], rows[0].strides[stream] if rows else 0, columns[0].strides[stream])
+            for stream, memory in enumerate(self._bases)
+        }
+        return Tile(views, extents[COLUMNS], extents[ROWS])
+
+    def _run_tile(self, tile: Tile) -> None:
+        for memory in dict.fromkeys(memory for _, memory in self._spec.inputs if memory in self._buffers):
+            buffer, view, size = self._buffers[memory], tile.views[memory], memory.dtype.itemsize
+            if memory.reach is Reach.TRANSPOSED:
+                copy_transposing(buffer.transposed, view.transposed, tile.width, tile.height, size)
+            else:
+                copy_elements(buffer, view, tile.height, tile.width, size)
+        with counting(self._zero, tile.height) as row:
+            self._run_row(tile, row)
+        for memory in self._spec.outputs:
+            if memory not in self._sums:
+                self._unstage(memory, tile)
+
+    def _run_row(self, tile: Tile, row: Expr) -> None:
+        step, zero = self._step, self._zero
+        starts = {memory: self._buffers.get(memory, view).at(row, zero) for memory, view in tile.views.items()}
+        across = [memory for memory, sums in self._sums.items() if sums.over_columns]
+
+        def run_vector(column: Expr, totals: list[Expr], mask: Expr | None) -> list[Expr]:
+            terms = step.emit(starts, column, mask)
+            for memory, sums in self._sums.items():
+                if not sums.over_columns:
+                    sums.add(row, column, terms[memory])
+            return [
+                self._sums[memory].plus(total, terms[memory], mask)
+                for memory, total in zip(across, totals, strict=True)
+            ]
+
+        def run_whole_vector(column: Expr, totals: list[Expr]) -> list[Expr]:
+            if self._spec.prefetch:
+                self._prefetch(tile, starts, column)
+            return run_vector(column, totals, None)
+
+        tail = tile.width & -step.lanes
+        totals = folding(zero, tail, step.lanes, [self._sums[memory].zeros for memory in across], run_whole_vector)
+        totals = folding(
+            tail,
+            tile.width,
+            step.lanes,
+            totals,
+            lambda at, sofar: run_vector(at, sofar, step.first_lanes(tile.width - at)),
+        )
+        for memory, total in zip(across, totals, strict=True):
+            self._sums[memory].add(row, zero, total)
+
+    def _prefetch(self, tile: Tile, starts: dict[Memory, Expr], column: Expr) -> None:
+        """Further along the row, and near its end in the next one."""
+        dense = [memory for memory in starts if memory.reach is Reach.DENSE and memory not in self._sums]
+        if dense:
+            ahead = column + tile.width.intrinsic("smin", _PREFETCH_BYTES // max(each.dtype.itemsize for each in dense))
+            wraps = (ahead >= tile.width) & (tile.height > 1)
+            rows = {
+                memory: starts[memory].at(select(wraps, column.like(tile.views[memory].row_step), 0))
+                for memory in dense
+            }
+            self._step.prefetch(rows, ahead - select(wraps, tile.width, 0))
+
+    def _write_sums(self, memory: Memory, tile: Tile) -> None:
+        sums, step, zero = self._sums[memory], self._step, self._zero
+        window = self._buffers.get(memory, tile.views[memory])
+        tile = tile._replace(height=zero.like(1)) if sums.over_rows else tile
+        with counting(zero, tile.height) as row:
+
+            def write(column: Expr, mask: Expr | None = None) -> None:
+                stored = to_memory(sums.read(row, column), memory.dtype, self._target)
+                store_vector(window.at(row, column), stored, mask)
+
+            if sums.over_columns:
+                write(zero)
+            else:
+                tail = tile.width & -step.lanes
+                with counting(zero, tail, step.lanes) as column:
+                    write(column)
+                with self._builder.if_then((tail < tile.width).value):
+                    write(tail, step.first_lanes(tile.width - tail))
+        self._unstage(memory, tile)
+
+    def _unstage(self, memory: Memory, tile: Tile) -> None:
+        if memory in self._buffers:
+            copy = copy_transposing if memory.reach is Reach.TRANSPOSED else copy_elements
+            copy(tile.views[memory], self._buffers[memory], tile.height, tile.width, memory.dtype.itemsize)
+
+
+def _digits(number: Expr, counts: list[Expr]) -> list[Expr]:
+    """In a mixed radix, the fastest first."""
+    digits = []
+    for count in counts[:-1]:
+        digits.append(number % count)
+        number = number // count
+    return [*digits, number] if counts else []

@@ -1,0 +1,68 @@
+"""What one binary of a CPU loop is generated for, and how a call's arguments reach it."""
+
+import struct
+from enum import Enum
+from typing import Any, NamedTuple
+
+from phi.core.dtype import DataType
+from phi.functor import Program
+from phi.kernels.cpu.threads import OpenMP
+from phi.kernels.tiling import leaves
+
+# The binary takes one block of 8-byte slots: its geometry, these, the tensors' addresses, and the numbers as float64.
+# `units` are elements for the flat loop, and tasks for the tile loop.
+HEADER = ("units", *OpenMP._fields, "threads", "flush")
+
+
+class Reach(Enum):
+    """How a row of a tile lies in memory."""
+
+    DENSE = "dense"
+    ONE_ELEMENT = "one element"  # an input is broadcast along it, or an output is summed
+    TRANSPOSED = "transposed"  # the columns are dense instead
+    SCATTERED = "scattered"
+
+    @property
+    def is_staged(self) -> bool:
+        return self in (Reach.TRANSPOSED, Reach.SCATTERED)
+
+
+class Memory(NamedTuple):
+    """An argument in memory. In place, an output has the pointer of its input."""
+
+    pointer: int
+    dtype: DataType
+    streamed: bool  # the loop walks through it; otherwise only its first element is used
+    reach: Reach = Reach.DENSE
+    summed: tuple[bool, ...] = (False, False, False)  # over the columns, the rows and the layers
+
+
+class LoopSpec(NamedTuple):
+    """Sizes, strides, alignments and hyper-parameters are run-time arguments, so they are not here."""
+
+    program: Program
+    inputs: tuple[tuple[str, Memory], ...]
+    outputs: tuple[Memory, ...]  # in the program's order
+    pointers: int
+    numbers: tuple[str, ...]
+    prefetch: bool
+    interleave: bool
+    geometry: Any = ()  # the tile loop's, with None for each integer; empty for the flat loop
+    along: int = 0  # the axis on which a task takes several tiles
+
+    @property
+    def streams(self) -> list[Memory]:
+        everything = (*(memory for _, memory in self.inputs), *self.outputs)
+        return [memory for memory in dict.fromkeys(everything) if memory.streamed]
+
+    @property
+    def block(self) -> struct.Struct:
+        """Packs `fixed_slots`, the rest of the header, the addresses and the numbers."""
+        fixed = len(leaves(self.geometry)) + 1 + len(OpenMP._fields)
+        return struct.Struct(f"{8 * fixed}sq?7x{self.pointers}P{len(self.numbers)}d")
+
+
+def fixed_slots(geometry: Any, units: int, runtime: OpenMP | None) -> bytes:
+    """Those that are the same for all calls of a plan."""
+    values = (*leaves(geometry), units, *(runtime or OpenMP()))
+    return struct.pack(f"{len(values)}Q", *values)

@@ -1,0 +1,95 @@
+"""Launch the loops of one plan."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from phi.core.picking import picker
+from phi.core.place import HOST
+from phi.functor import Program
+from phi.kernels.cpu.scalars import item_reader
+from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest
+from phi.kernels.gpu.tile_geometry import choose_tiling, geometry_of, nest_of, warps_of
+from phi.kernels.passes import Pass, Passes
+from phi.kernels.tiling import ceil_div, map_leaves
+from phi.registry.prepared import Binding, Launch
+
+# Elements and warps. The best of a sweep on an H200 for float32, bfloat16 and their mix; 2,048 elements lose up to 4%.
+_STREAMING = 1024, 4
+# One block can also write the scalar outputs, which saves a small tensor the second launch.
+ONE_BLOCK = 4096
+_ONE_BLOCK = ONE_BLOCK, 16
+_ONLY_SCALARS = 1, 1
+
+
+class LoopLaunch:
+    """Runs programs one after another on the current stream. Scalars on the host are passed by value."""
+
+    def __init__(self, programs: Sequence[Program], binding: Binding) -> None:
+        slots = {name: slot for program in programs for name in program.inputs if (slot := binding.inputs.get(name))}
+        on_host = {name: slot for name, slot in slots.items() if slot.meta.place == HOST}
+        by_value = {**binding.numbers, **{name: len(binding.numbers) + index for index, name in enumerate(on_host)}}
+        work = Passes(programs, binding, choose_tiling)
+        self.passes = [_loop_pass(each, binding, by_value) for each in work.passes]
+        self._pick_vectorized = picker({position for each in self.passes for position in each.vectorized})
+        self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None
+        self._item = item_reader(on_host.values())
+        self._device = binding.lead.place.device
+        self._launches: list[Launch | None] = [None, None]  # unaligned, aligned
+        self.launch = work.with_scratch(self._launch)
+
+    def variant(self, aligned: bool) -> list[LoopPass]:
+        return [
+            each._replace(spec=each.spec._replace(aligned=aligned and bool(each.vectorized))) for each in self.passes
+        ]
+
+    def _launch(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        if self._pick_on_host is not None:
+            numbers = (*numbers, *map(self._item, self._pick_on_host(tensors)))
+        aligned = not reduce(or_, self._pick_vectorized(addresses), 0) % VECTOR_BYTES
+        (self._launches[aligned] or self._load(aligned, len(addresses), len(numbers)))(tensors, addresses, numbers)
+
+    def _load(self, aligned: bool, addresses: int, numbers: int) -> Launch:
+        """Every binary is built before the first is launched, so a failure to compile leaves no half-done step."""
+        from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
+
+        launch = self._launches[aligned] = load_passes(self.variant(aligned), self._device, addresses, numbers)
+        return launch
+
+
+def _loop_pass(work: Pass, binding: Binding, by_value: Mapping[str, int]) -> LoopPass:
+    program = work.program
+    numbers = [name for name in program.inputs if name in by_value]
+    in_memory = [name for name in program.inputs if name not in by_value and name not in work.inputs]
+    cells = {name: slot for name in in_memory if (slot := binding.inputs[name])}
+    cell_outputs = {name: binding.outputs[name] for name in program.output_names if name not in work.outputs}
+    computed_by = dict(program.outputs)
+    ordered = replace(program, outputs=tuple((name, computed_by[name]) for name in (*work.outputs, *cell_outputs)))
+
+    shape: int | Nest
+    if work.tiling is None:
+        shape, warps = _ONLY_SCALARS if not work.outputs else _ONE_BLOCK if cell_outputs else _STREAMING
+        geometry, integer = work.iteration.numel, "i64"
+        blocks = ceil_div(geometry, shape)
+    else:
+        shape = nest_of(work, work.tiling)
+        geometry, integer = geometry_of(work, work.tiling), "i64" if shape.wide else "i32"
+        blocks, warps = math.prod(work.tiling.tasks), warps_of(shape)
+    assert not cell_outputs or (blocks == 1 and not work.tiling), "a block could read a scalar that another has written"
+
+    pointers = (
+        [(stream.position, stream.dtype) for stream in work.inputs.values()],
+        [(position, meta.dtype) for position, meta in cells.values()],
+        [(stream.position, stream.dtype) for stream in work.outputs.values()],
+        [(position, meta.dtype) for position, meta in cell_outputs.values()],
+    )
+    elements, scalars, outputs, scalar_outputs = (tuple(dtype for _, dtype in group) for group in pointers)
+    names, types = (*work.inputs, *cells, *numbers), map_leaves(geometry, lambda _: integer)
+    spec = LoopSpec(ordered, names, elements, scalars, outputs, scalar_outputs, len(numbers), types, shape, warps)
+    groups = {name: tuple(at for at, _ in group) for name, group in zip(spec.pointer_groups, pointers, strict=True)}
+    return LoopPass(spec, blocks, groups, tuple(by_value[name] for name in numbers), geometry)

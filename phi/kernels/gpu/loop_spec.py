@@ -1,0 +1,86 @@
+"""What one binary of a loop is compiled for, and what one launch of it takes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from phi.core.dtype import DataType
+from phi.functor import Program
+
+VECTOR_BYTES = 16
+
+# How a tensor's offset follows the index on an axis: not at all, one for one, or through sizes and strides.
+STILL, LINEAR, GENERAL = range(3)
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the tile loop reaches one tensor. An output is summed over the axes on which it is STILL."""
+
+    columns: int
+    rows: int
+    layers: int
+    transposed: bool  # it is fastest along the rows
+    vector: int  # elements that follow each other in memory, from a multiple of this many
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The tile loop's constants."""
+
+    width: int
+    height: int
+    column_multiple: int  # of which the number of columns is one
+    row_multiple: int
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    sum_types: tuple[str, ...]  # in which each output is summed; empty if it is not
+    along: int  # the axis on which a task takes several tiles; -1 for none
+    wide: bool  # indices have 64 bits
+    knob: int = 1
+
+
+class LoopSpec(NamedTuple):
+    """Sizes, strides and hyper-parameters are run-time arguments, so they are not here."""
+
+    program: Program
+    inputs: tuple[str, ...]  # the program's inputs in the loop's order: elements, then cells, then numbers
+    elements: tuple[DataType, ...]
+    cells: tuple[DataType, ...]  # one-element tensors on the GPU
+    outputs: tuple[DataType, ...]
+    cell_outputs: tuple[DataType, ...]
+    numbers: int
+    geometry: Any  # the types of the loop's integers, nested as they are
+    shape: int | Nest  # the elements of a block for the flat loop
+    warps: int
+    aligned: bool = False  # the addresses of the `vectorized` tensors are all multiples of VECTOR_BYTES
+
+    @property
+    def pointer_groups(self) -> dict[str, tuple[DataType, ...]]:
+        """The loop's tuples of pointers, in its order."""
+        return {name: getattr(self, name) for name in ("elements", "cells", "outputs", "cell_outputs")}
+
+    @property
+    def vectorized(self) -> list[tuple[str, int]]:
+        """The group and index of each pointer whose alignment picks the binary."""
+        if isinstance(self.shape, Nest):
+            accesses = {"elements": self.shape.reads, "outputs": self.shape.writes}
+            return [(name, at) for name, group in accesses.items() for at, each in enumerate(group) if each.vector > 1]
+        return [(name, at) for name in ("elements", "outputs") for at in range(len(self.pointer_groups[name]))]
+
+
+class LoopPass(NamedTuple):
+    """One launch, with the positions of its arguments among those of the call."""
+
+    spec: LoopSpec
+    blocks: int
+    groups: dict[str, tuple[int, ...]]  # like the spec's pointer groups
+    numbers: tuple[int, ...]
+    geometry: Any
+
+    @property
+    def pointers(self) -> tuple[int, ...]:
+        return sum(self.groups.values(), ())
+
+    @property
+    def vectorized(self) -> list[int]:
+        return [self.groups[name][index] for name, index in self.spec.vectorized]

@@ -1,0 +1,165 @@
+"""Fit the tile loop to an iteration: the tile's shape, how each tensor is reached, and the integers that it takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from phi.core.dtype import DataType
+from phi.core.iteration import Iteration
+from phi.core.strides import Dims
+from phi.kernels.gpu.loop_spec import GENERAL, LINEAR, STILL, VECTOR_BYTES, Access, Nest
+from phi.kernels.passes import Pass, Stream
+from phi.kernels.tiling import (
+    COLUMNS,
+    LAYERS,
+    ROWS,
+    Axes,
+    Tiling,
+    ceil_div,
+    choose_axes,
+    length,
+    summed_axes,
+    with_steps,
+)
+
+# Below this many elements the launch takes longer than the work, so few variants are worth compiling.
+SMALL = 1 << 16
+_SMALL_TILE = 32, 32
+_ONE_ROW = 1024
+# Widths and heights.
+_ROW_TILE = 256, 8
+_SQUARE_TILE = 64, 64
+_SUM_TILE = 256, 8
+_SQUARE_SUM_TILE = 64, 64
+_NARROW_SUM_TILE = 32, 64
+_FEW_TASKS_BELOW = 1 << 22
+_LONG_AXIS = 1024
+_SQUARE_AXIS = 256
+# Each partial sum stands for at least this many terms, which keeps their memory under 5% of a half-precision input's.
+_TERMS = 128
+_LOOP_TERMS = 128
+_MOST_TASKS = 1 << 13
+_ELEMENTS_PER_WARP = 512
+_KNOB = 1
+_MIXED = True
+
+
+def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
+    crossing, strides = iteration.crossing, [output.strides for output in outputs]
+    axes = choose_axes(
+        iteration, strides, 0, crossing[0] if crossing else None, _SQUARE_AXIS if crossing else _LONG_AXIS
+    )
+    summed = [summed_axes(axes, output) for output in strides]
+    lengths = [length(iteration, dims) for dims in axes]
+    tile = _tile(iteration, lengths, summed)
+    tiles = tuple(map(ceil_div, lengths, (*tile, 1)))
+    return with_steps(Tiling(axes, tile, tiles), summed, _LOOP_TERMS, _MOST_TASKS)
+
+
+def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> tuple[int, int]:
+    if lengths[ROWS] == 1:
+        return _ONE_ROW, 1
+    if iteration.numel < SMALL:
+        return _SMALL_TILE
+    columns, rows, layers = map(any, zip(*summed, strict=True))
+    if rows and not columns and iteration.numel < _FEW_TASKS_BELOW:
+        width, height = _NARROW_SUM_TILE
+    elif columns or rows or layers:
+        width, height = _SQUARE_SUM_TILE if iteration.crossing else _SUM_TILE
+    else:
+        width, height = _SQUARE_TILE if iteration.crossing else _ROW_TILE
+    area = width * height
+    # A task sums along one axis. On another, each tile leaves partial sums of its own.
+    if len({output for output in summed if any(output)}) > 1:
+        if rows and layers:
+            width, height = area // _TERMS, _TERMS
+        elif width < _TERMS:
+            width, height = _TERMS, area // _TERMS
+    most_columns, most_rows = (1 << (count - 1).bit_length() for count in lengths[:LAYERS])
+    if most_columns < width:
+        return most_columns, area // most_columns
+    return (area // most_rows, most_rows) if most_rows < height else (width, height)
+
+
+def nest_of(work: Pass, tiling: Tiling) -> Nest:
+    reads, writes = (
+        tuple(_access(work.iteration, tiling, stream) for stream in group.values())
+        for group in (work.inputs, work.outputs)
+    )
+    if not _MIXED and any(e.vector == 1 and STILL not in (e.columns, e.rows) for e in reads + writes):
+        import dataclasses
+        reads, writes = (tuple(dataclasses.replace(e, vector=1) for e in g) for g in (reads, writes))
+    computed = dict(work.program.outputs)
+    sum_types = tuple(
+        _sum_type(work.program.instructions[computed[name]].dtype)
+        if STILL in (each.columns, each.rows, each.layers)
+        else ""
+        for name, each in zip(work.outputs, writes, strict=True)
+    )
+    columns, rows = (
+        max((each.vector for each in reads + writes if each.transposed == transposed), default=1)
+        for transposed in (False, True)
+    )
+    along = tiling.along if any(sum_types) else -1
+    return Nest(*tiling.tile, columns, rows, reads, writes, sum_types, along, work.iteration.needs_64_bits, _KNOB)
+
+
+def warps_of(nest: Nest) -> int:
+    return max(nest.width * nest.height // _ELEMENTS_PER_WARP, 4)
+
+
+def geometry_of(work: Pass, tiling: Tiling) -> Any:
+    """For each axis its length, tiles, tasks and dimensions; the outputs' task strides; and the steps of a task."""
+    streams = (*work.inputs.values(), *work.outputs.values())
+    sizes = work.iteration.sizes
+
+    def dimension(dim: int) -> Any:
+        return sizes[dim], *_reciprocal(sizes[dim]), tuple(stream.strides[dim] for stream in streams)
+
+    axes = tuple(
+        (length(work.iteration, dims), tiles, tasks, tuple(map(dimension, dims)))
+        for dims, tiles, tasks in zip(tiling.axes, tiling.tiles, tiling.tasks, strict=True)
+    )
+    return axes, tuple(output.task_strides for output in work.outputs.values()), tiling.steps
+
+
+def _sum_type(dtype: DataType) -> str:
+    return "int32" if dtype is DataType.BOOL else dtype.value
+
+
+def _reciprocal(size: int) -> tuple[int, int]:
+    """m, as an int32, and s such that `n // size == (high_word(n * m) + n) >> s` for every n below 2^31."""
+    shift = (size - 1).bit_length()
+    multiplier = (((1 << shift) - size) << 32) // size + 1
+    return (multiplier ^ 1 << 31) - (1 << 31), shift
+
+
+def _access(iteration: Iteration, tiling: Tiling, stream: Stream) -> Access:
+    axes, strides, small = tiling.axes, stream.strides, iteration.numel < SMALL
+    runs = [_run(iteration.sizes, dims, strides) for dims in axes]
+    columns, rows, layers = (
+        STILL if dims and not any(strides[dim] for dim in dims) else LINEAR if run == dims and not small else GENERAL
+        for dims, run in zip(axes, runs, strict=True)
+    )
+    if small:
+        return Access(columns, rows, layers, False, 1)
+    transposed = _is_transposed(axes, strides)
+    fastest = ROWS if transposed else COLUMNS
+    vector = min(VECTOR_BYTES // stream.dtype.itemsize, tiling.tile[fastest])
+    jumps = (*(stride for dim, stride in enumerate(strides) if dim not in runs[fastest]), *stream.task_strides)
+    whole = math.gcd(length(iteration, runs[fastest]), *jumps) % vector == 0
+    return Access(columns, rows, layers, transposed, vector if whole else 1)
+
+
+def _is_transposed(axes: Axes, strides: Dims) -> bool:
+    return bool(axes[ROWS]) and 0 < strides[axes[ROWS][0]] < strides[axes[COLUMNS][0]]
+
+
+def _run(sizes: Dims, dims: Dims, strides: Dims) -> Dims:
+    """The first of an axis's dimensions, as far as they have no gaps."""
+    expected = 1
+    for count, dim in enumerate(dims):
+        if strides[dim] != expected:
+            return dims[:count]
+        expected *= sizes[dim]
+    return dims

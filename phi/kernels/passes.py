@@ -1,0 +1,129 @@
+"""The passes over memory that run a program: its own, and those that add up the partial sums which it leaves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from phi.core.dtype import DataType
+from phi.core.iteration import Iteration, Loop, plan_iteration
+from phi.core.strides import Dims, broadcast_strides
+from phi.core.torch_internals import allocator
+from phi.functor import Instruction, Program
+from phi.kernels.tiling import Tiling, summed_axes
+from phi.registry.prepared import Binding, Launch, Slot
+
+_SCRATCH_ALIGNMENT = 128
+
+
+class Stream(NamedTuple):
+    """A tensor that a loop walks through."""
+
+    position: int  # of its address; below 0 for partial sums, whose addresses go after the call's
+    dtype: DataType
+    strides: Dims
+    task_strides: Dims = (0, 0, 0)  # for partial sums: from those of one task to the next, on each axis
+
+
+class Pass(NamedTuple):
+    program: Program
+    inputs: dict[str, Stream]
+    outputs: dict[str, Stream]
+    iteration: Iteration  # its strides are those of the outputs, and then of the inputs
+    tiling: Tiling | None  # None for the flat loop
+
+
+Tiler = Callable[[Iteration, Sequence[Stream], Sequence[Stream]], Tiling]
+"""A backend's choice, given the inputs and the outputs."""
+
+
+def streams_of(program: Program, binding: Binding) -> tuple[Dims, dict[str, Stream], dict[str, Stream]]:
+    """The dims that a program walks, and over them its inputs and outputs that are not single scalars."""
+    steps, dims = program.instructions, binding.lead.dims
+
+    def stream(slot: Slot) -> Stream:
+        return Stream(slot.position, slot.meta.dtype, broadcast_strides(slot.meta.dims, slot.meta.strides, dims))
+
+    read = {name: slot for name, step in program.inputs.items() if step.per_element and (slot := binding.inputs[name])}
+    outputs = binding.outputs
+    written = {
+        name: outputs[name] for name, at in program.outputs if steps[at].per_element or outputs[name].meta.numel > 1
+    }
+    inputs, results = ({name: stream(slot) for name, slot in group.items()} for group in (read, written))
+    return dims if written else (), inputs, results
+
+
+def planned(dims: Dims, inputs: Mapping[str, Stream], outputs: Mapping[str, Stream]) -> tuple[Iteration, Any, Any]:
+    """The iteration, and both groups of streams with their strides over it."""
+    iteration = plan_iteration(dims, tuple(stream.strides for stream in (*outputs.values(), *inputs.values())))
+    strides = iter(iteration.strides)
+    written, read = (
+        {name: stream._replace(strides=next(strides)) for name, stream in group.items()} for group in (outputs, inputs)
+    )
+    return iteration, read, written
+
+
+def is_flat(program: Program, binding: Binding) -> bool:
+    return planned(*streams_of(program, binding))[0].loop is Loop.FLAT
+
+
+class Passes:
+    """Where several tasks have terms of one sum, each leaves its own, and a later pass adds them in a fixed order."""
+
+    def __init__(self, programs: Sequence[Program], binding: Binding, tiler: Tiler) -> None:
+        self.passes: list[Pass] = []
+        self._tiler = tiler
+        self._device = binding.lead.place.device
+        self._offsets: list[int] = []  # of each buffer of partial sums, the latest first
+        self._scratch_bytes = 0
+        for program in programs:
+            self._add(program, *streams_of(program, binding))
+
+    def with_scratch(self, launch: Launch) -> Launch:
+        """New memory for each call, so that threads, streams and captured graphs share none."""
+        offsets = self._offsets
+        if not offsets:
+            return launch
+        allocate = allocator((self._scratch_bytes,), (1,), torch.uint8, self._device)
+
+        def with_scratch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+            memory = allocate()
+            launch(tensors, (*addresses, *map(memory.data_ptr().__add__, offsets)), numbers)
+
+        return with_scratch
+
+    def _add(self, program: Program, dims: Dims, inputs: dict[str, Stream], outputs: dict[str, Stream]) -> None:
+        iteration, inputs, outputs = planned(dims, inputs, outputs)
+        if iteration.loop is Loop.FLAT:
+            self.passes.append(Pass(program, inputs, outputs, iteration, None))
+            return
+        tiling = self._tiler(iteration, list(inputs.values()), list(outputs.values()))
+        written, later = dict(outputs), []
+        for name, output in outputs.items():
+            summed = summed_axes(tiling.axes, output.strides)
+            tasks = [count if is_summed else 1 for count, is_summed in zip(tiling.tasks, summed, strict=True)]
+            if max(tasks) > 1:
+                dtype = program.instructions[dict(program.outputs)[name]].dtype
+                written[name], finish = self._partial_sums(iteration, output, tasks, dtype)
+                later.append(finish)
+        strides = tuple(stream.strides for stream in (*written.values(), *inputs.values()))
+        self.passes.append(Pass(program, inputs, written, iteration._replace(strides=strides), tiling))
+        for finish in later:
+            self._add(*finish)
+
+    def _partial_sums(
+        self, iteration: Iteration, output: Stream, tasks: list[int], dtype: DataType
+    ) -> tuple[Stream, Any]:
+        """A buffer with a gapless copy of the output for each task, and the arguments of the pass that sums it."""
+        kept = [size if stride else 1 for size, stride in zip(iteration.sizes, output.strides, strict=True)]
+        dims, strides, elements = (*kept, *tasks), [], 1
+        for size in dims:
+            strides.append(elements if size > 1 else 0)
+            elements *= size
+        self._offsets.insert(0, self._scratch_bytes)
+        self._scratch_bytes += -(-elements * dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        partial = Stream(-len(self._offsets), dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
+
+        program = Program((Instruction("input", (), dtype, True, "partial"),), (("total", 0),))
+        inputs = {"partial": Stream(partial.position, dtype, tuple(strides))}
+        return partial, (program, dims, inputs, {"total": output._replace(strides=(*output.strides, 0, 0, 0))})

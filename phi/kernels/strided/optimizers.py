@@ -1,0 +1,20 @@
+"""The optimizers on views: a channels-last or sliced param is stepped where it lies."""
+
+from typing import Any
+
+from phi.core.layout import Layout
+from phi.core.meta import TensorMeta
+from phi.kernels import cpu, gpu
+from phi.kernels.strided.family import strided_compute_is_on
+from phi.kernels.variant import Variant
+
+
+def _has_a_view(**arguments: Any) -> bool | str:
+    has_one = any(isinstance(meta, TensorMeta) and not meta.is_contiguous for meta in arguments.values())
+    return has_one or "every tensor is row-major, as the ALL_LAYOUT kernels take them"
+
+
+_STRIDED = Variant(Layout.STRIDED, conditions=(strided_compute_is_on, _has_a_view))
+
+cpu.optimizers.register_optimizers(_STRIDED)
+gpu.optimizers.register_optimizers(_STRIDED)

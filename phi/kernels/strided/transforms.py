@@ -1,0 +1,59 @@
+"""The copy behind the registry's transforms."""
+
+import functools
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+from phi.core.dense_tensor import Signs
+from phi.core.dtype import dtype_of
+from phi.core.flags import on_change
+from phi.core.meta import TensorMeta
+from phi.core.place import HOST, Place, place_of
+from phi.core.strides import Dims
+from phi.kernels.cpu.generated import prepare_generated
+from phi.kernels.cpu.isa import INSTRUCTION_SETS, can_use
+from phi.kernels.functor_call import Backend, prepare_call
+from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
+from phi.kernels.strided.copies import as_copy, loops_can_convert
+from phi.ops.copies import copy
+from phi.registry.copying import set_copy_hook
+from phi.registry.prepared import Binding, Launch, Slot
+
+_View = tuple[Dims, torch.dtype, Signs]
+
+
+def copy_through_loops(target: torch.Tensor, source: torch.Tensor) -> None:
+    """torch keeps the copies between devices, those of one element, and those that no fast loop can make here."""
+    launch = None
+    if target.device == source.device and target.numel() > 1:
+        views = ((tensor.stride(), tensor.dtype, Signs.of(tensor)) for tensor in (target, source))
+        launch = _prepared(target.shape, place_of(target), *views)
+    if launch is None:
+        target.copy_(source)
+        return
+    with torch.cuda.device(target.device) if target.is_cuda else nullcontext():
+        launch((target, source), (target.data_ptr(), source.data_ptr()), ())
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(dims: Dims, place: Place, *views: _View) -> Launch | None:
+    target, source = (TensorMeta(dims, dtype_of(dtype), place, strides) for strides, dtype, _ in views)
+    backend = _fastest_backend(place)
+    if backend is None or not loops_can_convert(source.dtype, target.dtype):
+        return None
+    signs = {position: view[2] for position, view in enumerate(views)}
+    binding = Binding({"x": Slot(1, source)}, {"out": Slot(0, target)}, {}, {}, {}, target, signs)
+    return prepare_call(copy, backend, as_copy, binding)
+
+
+def _fastest_backend(place: Place) -> Backend | None:
+    if place != HOST:
+        return prepare_functor if triton_is_installed() is True else None
+    usable = [isa for isa in INSTRUCTION_SETS if can_use(isa) is True]
+    return partial(prepare_generated, isa=usable[-1]) if usable else None
+
+
+on_change(_prepared.cache_clear)
+set_copy_hook(copy_through_loops)

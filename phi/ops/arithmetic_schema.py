@@ -1,0 +1,43 @@
+"""The dtypes, checks and memory order that the arithmetic ops share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from phi.core.dtype import FLOAT8_TYPES, FLOAT_TYPES, DataType
+from phi.core.errors import InvalidArgumentError
+from phi.core.meta import NumberMeta, TensorMeta
+from phi.core.strides import Dims, broadcast_strides, memory_order, packed
+
+NUMERIC_TYPES = (*FLOAT_TYPES, DataType.INT32, DataType.INT64, DataType.COMPLEX64, DataType.COMPLEX128)
+
+
+def check_tensor(**inputs: TensorMeta) -> None:
+    for name, meta in inputs.items():
+        if isinstance(meta, NumberMeta):
+            raise InvalidArgumentError(f"{name} must be a tensor, not a Python number")
+
+
+def check_computable(**dtypes: DataType) -> None:
+    for name, dtype in dtypes.items():
+        if dtype in FLOAT8_TYPES:
+            raise InvalidArgumentError(f"{name} is {dtype}, which has no arithmetic; cast it first")
+
+
+def check_int64(name: str, number: Any, _: DataType) -> None:
+    if type(number) is int and not -(2**63) <= number < 2**63:
+        raise InvalidArgumentError(f"{name} is an integer of {number.bit_length()} bits, which int64 cannot hold")
+
+
+def in_order_of(inputs: Iterable[TensorMeta], dims: Dims, dtype: DataType) -> TensorMeta:
+    """A new tensor in the memory order of these, which broadcast to `dims`."""
+    metas = list(inputs)
+    order = memory_order(dims, [broadcast_strides(meta.dims, meta.strides, dims) for meta in metas])
+    return TensorMeta(dims, dtype, metas[0].place, packed(dims, order))
+
+
+def with_dims(meta: TensorMeta, dims: Dims) -> TensorMeta:
+    """The same view, with dimensions of size 1 added or dropped."""
+    if dims == meta.dims:
+        return meta
+    strides = iter([stride for size, stride in zip(meta.dims, meta.strides, strict=True) if size != 1])
+    return TensorMeta(dims, meta.dtype, meta.place, [0 if size == 1 else next(strides) for size in dims])

@@ -1,0 +1,165 @@
+"""Join a call to torch's autograd graph, with the op's gradient op as its backward."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from phi.core.dense_tensor import DenseTensor, Signs, wrap
+from phi.core.errors import InvalidArgumentError, NotFoundError
+from phi.core.foreign_array import ForeignArray
+from phi.core.meta import TensorMeta
+from phi.core.place import Backend
+from phi.registry.call import Call, naming
+from phi.registry.form import CallForm
+from phi.registry.gradient_names import Wiring, wire
+from phi.registry.plan import Plan
+from phi.registry.table import find_op
+
+
+class Bridge:
+    """For the calls of one plan that have an input which requires grad."""
+
+    def __init__(self, form: CallForm, call: Call, plan: Plan) -> None:
+        self._form = form
+        self._call = call
+        self._plan = plan
+
+    def record(self, execute: Callable[[], Any], tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:
+        """`execute` makes the call, and runs with grad mode off. Returns its result, with a history."""
+        form, op = self._form, self._call.op
+        for name, tensor in zip(form.tensor_names, tensors, strict=True):
+            if tensor.requires_grad and (obstacle := self._obstacle(name)):
+                raise InvalidArgumentError(
+                    f"{form.name}: {name} requires grad, but {obstacle}; detach it, or use torch.no_grad()"
+                )
+        recorded = dict(zip(self._outputs, _function(op.name).apply(self, execute, numbers, *tensors), strict=True))
+        if form.result_kind is DenseTensor:
+            recorded = {name: wrap(tensor, self._outputs[name].place) for name, tensor in recorded.items()}
+        results = [recorded.get(name) for name in op.outputs]
+        return op.result_type(*results) if len(results) > 1 else results[0]
+
+    def forward(
+        self, context: Any, execute: Callable[[], Any], numbers: tuple[Any, ...], tensors: Sequence[Any]
+    ) -> tuple[torch.Tensor, ...]:
+        form, wiring, result = self._form, self._wiring, execute()
+        results = result._asdict() if len(form.op.outputs) > 1 else {form.op.outputs[0]: result}
+        outputs = {name: DenseTensor(results[name]).data for name in self._outputs}
+        given = dict(zip(form.tensor_names, tensors, strict=True)) | outputs
+        read = {name: given[name] for name in wiring.kept if name in given and name not in wiring.grad_op.meta_only}
+        context.saved_names = [name for name, tensor in read.items() if not isinstance(tensor, ForeignArray)]
+        context.save_for_backward(*(read[name] for name in context.saved_names))
+        context.values = dict(zip(form.number_names, numbers, strict=True))
+        context.values |= {name: tensor.array for name, tensor in read.items() if isinstance(tensor, ForeignArray)}
+        context.set_materialize_grads(False)
+        return tuple(outputs.values())
+
+    def backward(self, context: Any, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        from phi.registry.run import run  # which imports this module
+
+        names, wiring = self._form.tensor_names, self._wiring
+        arriving = {name: each for name, each in zip(self._outputs, gradients, strict=True) if each is not None}
+        if not arriving:
+            return [None] * len(names)
+        needs = context.needs_input_grad[-len(names) :]
+        wanted = {name: wiring.outgoing[name] for name, needed in zip(names, needs, strict=True) if needed}
+        with naming(self._form.name):
+            result = run(wiring.grad_op.name, **self._arguments(context, arriving), outputs=tuple(wanted.values()))
+            results = result._asdict() if len(wiring.grad_op.outputs) > 1 else {wiring.grad_op.outputs[0]: result}
+            if missing := [output for output in wanted.values() if results[output] is None]:
+                raise InvalidArgumentError(f"its gradient op {wiring.grad_op.name} gave no {missing[0]}")
+        found = {name: _unless_alias(DenseTensor(results[output]).data, arriving) for name, output in wanted.items()}
+        return [found.get(name) for name in names]
+
+    @functools.cached_property
+    def _outputs(self) -> dict[str, TensorMeta]:
+        return {name: meta for name, meta in self._plan.outputs.items() if meta is not None}
+
+    @functools.cached_property
+    def _wiring(self) -> Wiring:
+        op = self._call.op
+        try:
+            grad_op = find_op(op.grad)
+        except NotFoundError as error:
+            raise NotFoundError(f"{self._form.name}: its gradient op is not registered: {error}") from None
+        with naming(self._form.name):
+            wiring = wire(op, grad_op)
+            for name, taken_as in (*zip(wiring.kept, wiring.kept, strict=True), *wiring.incoming.items()):
+                if name in op.outputs and name not in self._outputs and not grad_op.inputs[taken_as].optional:
+                    raise InvalidArgumentError(
+                        f"its gradient op {grad_op.name} needs the output {name}; ask for it too"
+                    )
+        return wiring
+
+    def _obstacle(self, name: str) -> str | None:
+        meta = self._call.operands[name].meta
+        if not self._call.op.grad:
+            return "the op has no gradient"
+        if self._call.inplace:
+            return "an in-place call cannot join autograd"
+        if self._form.result_kind is np.ndarray:
+            return "the first input is a NumPy array, and so the result would be"
+        if name not in self._wiring.outgoing:
+            return f"the gradient op {self._wiring.grad_op.name} has no output d{name}"
+        # autograd itself moves the gradient of a 0-d tensor.
+        if meta.dims and meta.place.backend is Backend.CPU and self._plan.key.backend is Backend.GPU:
+            return "it is on the host, and its gradient would be on the GPU"
+        return None
+
+    def _arguments(self, context: Any, arriving: dict[str, torch.Tensor]) -> dict[str, Any]:
+        wiring = self._wiring
+        grad_op, metas = wiring.grad_op, {**self._call.metas, **self._outputs}
+        known = {**self._call.attributes, **context.values}
+        known |= zip(context.saved_names, context.saved_tensors, strict=True)
+        arguments = {name: known[name] for name in wiring.attributes}
+        for name in wiring.kept:
+            if name in known:
+                arguments[name] = known[name]
+            elif meta := metas.get(name):
+                arguments[name] = _one_element_as(meta, torch.empty)
+        if stray := arriving.keys() - wiring.incoming:
+            raise InvalidArgumentError(f"{min(stray)} has a gradient, which {grad_op.name} does not take")
+        for output, name in wiring.incoming.items():
+            if output in arriving:
+                arguments[name] = arriving[output]
+            elif not grad_op.inputs[name].optional:
+                arguments[name] = _one_element_as(self._outputs[output], torch.zeros)
+        recording = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
+        if recording and not grad_op.grad:
+            raise InvalidArgumentError(
+                f"it has no second derivative, since {grad_op.name} has no gradient op; leave create_graph off"
+            )
+        return arguments
+
+
+def _one_element_as(meta: TensorMeta, new: Callable[..., torch.Tensor]) -> torch.Tensor:
+    return new((), dtype=meta.dtype.torch_dtype, device=meta.place.device).expand(meta.dims)
+
+
+def _unless_alias(gradient: torch.Tensor, arriving: dict[str, torch.Tensor]) -> torch.Tensor:
+    """autograd makes `.grad` of a tensor object that nobody else holds, even if others share its memory."""
+
+    def view(tensor: torch.Tensor) -> object:
+        return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), Signs.of(tensor)
+
+    same = (each for each in arriving.values() if not gradient.requires_grad and view(each) == view(gradient))
+    return next(same, gradient)
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, bridge: Bridge, execute: Callable[[], Any], numbers: Any, *tensors: Any) -> Any:
+        context.bridge = bridge
+        return bridge.forward(context, execute, numbers, tensors)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        return None, None, None, *context.bridge.backward(context, gradients)
+
+
+@functools.cache
+def _function(op: str) -> Any:
+    """A class for each op, so that `grad_fn` and profiles name it."""
+    return type(f"phi_{op}", (_Recorded,), {})
