@@ -32,8 +32,8 @@ def test_demo_learns_and_follows_torch():
     assert float(re.search(r"Largest difference.*: (\S+)", output).group(1)) < 1e-5
 
 
-def benchmark(device, path):
-    python("-m", "tools.bench", "--device", device, "--elements", 4096, "--rounds", 2, "--json", path)
+def benchmark(device, path, *options):
+    python("-m", "tools.bench", "--device", device, "--elements", 4096, "--rounds", 2, "--json", path, *options)
     results = Results.model_validate_json(path.read_bytes())
     assert all(0 < each.low <= each.median <= each.high for race in results.races for each in race.timings)
     return results
@@ -41,13 +41,14 @@ def benchmark(device, path):
 
 def test_cpu_benchmark_writes_json(tmp_path):
     results = benchmark("cpu", tmp_path / "run.json")
-    assert {race.table for race in results.races} == {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`"}
+    tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32"}
+    assert {race.table for race in results.races} == tables
     assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in report.to_markdown(results)
 
 
 @pytest.mark.cuda
 def test_gpu_benchmark_writes_json(tmp_path):
-    results = benchmark("gpu", tmp_path / "run.json")
+    results = benchmark("gpu", tmp_path / "run.json", "--suite=adamw", "--suite=radam", "--suite=startup")
     assert [race.bytes_moved for race in results.races] == [4096 * 28, 4096 * 28, 4096 * 14, None, None, 4096 * 28]
     assert "share of copy" in report.to_markdown(results)
 

@@ -6,11 +6,21 @@ from unittest import mock
 
 import torch
 
+from phi.kernels import tiling
 from phi.kernels.cpu import tile_geometry as cpu_geometry
 from phi.kernels.gpu import tile_geometry as gpu_geometry
 from phi.registry.cache import cache
 
-NUMERIC = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.cfloat, torch.cdouble]
+NUMERIC = [
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.int32,
+    torch.int64,
+    torch.cfloat,
+    torch.cdouble,
+]
 BINARY = {"add": torch.add, "subtract": torch.sub, "multiply": torch.mul}
 GUARD = 77
 
@@ -61,7 +71,9 @@ def guards_are_intact(view, storage):
 def widened(tensor):
     """On the host, in a type that makes a reference exact or nearly so."""
     tensor = tensor.detach().cpu()
-    return tensor.to(torch.cdouble if tensor.is_complex() else torch.double if tensor.is_floating_point() else torch.long)
+    return tensor.to(
+        torch.cdouble if tensor.is_complex() else torch.double if tensor.is_floating_point() else torch.long
+    )
 
 
 def assert_rounds(got, exact, dtype, magnitude=None):
@@ -97,8 +109,9 @@ def same_order(first, second):
 def as_if_large():
     """Small tensors take the paths of large ones: vectors, many tiles and tasks, and partial sums."""
     small = {
-        gpu_geometry: {"SMALL": 0, "_LONG_AXIS": 32, "_SQUARE_AXIS": 8, "_LOOP_TERMS": 16},
-        cpu_geometry: {"_TILE_ELEMENTS": 256, "_WIDEST_STAGED": 16, "_WIDEST_SUMMED": 16, "_TERMS": 8},
+        gpu_geometry: {"SMALL": 0, "_LONG_AXIS": 32, "_SQUARE_AXIS": 8},
+        cpu_geometry: {"_TILE_ELEMENTS": 256, "_WIDEST_STAGED": 16, "_WIDEST_SUMMED": 16},
+        tiling: {"TERMS": 8},
     }
     with ExitStack() as stack:
         stack.callback(cache.invalidate)

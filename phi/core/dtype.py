@@ -60,8 +60,13 @@ class DataType(StrEnum):
 
     @property
     def compute_type(self) -> "DataType":
-        """The type that arithmetic on data of this type is done in."""
-        return _COMPUTE_TYPES.get(self, DataType.INT32 if self.is_integer else DataType.FLOAT32)
+        """The type that arithmetic on real floating data of this type is done in."""
+        return DataType.FLOAT64 if self is DataType.FLOAT64 else DataType.FLOAT32
+
+    @property
+    def arithmetic_type(self) -> "DataType":
+        """The same for every type: integers stay integers, and complex numbers complex."""
+        return _ARITHMETIC_TYPES.get(self, DataType.INT32 if self.is_integer else DataType.FLOAT32)
 
     @property
     def real_type(self) -> "DataType":
@@ -94,7 +99,7 @@ HALF_TYPES = (DataType.FLOAT16, DataType.BFLOAT16)
 FLOAT_TYPES = (DataType.FLOAT32, DataType.FLOAT64, *HALF_TYPES)
 FLOAT8_TYPES = (DataType.FLOAT8_E4M3FN, DataType.FLOAT8_E5M2)
 
-_COMPUTE_TYPES = {
+_ARITHMETIC_TYPES = {
     **{DataType(name): DataType(name) for name in ("bool", "int64", "uint64", "float64", "complex64", "complex128")},
     DataType.UINT32: DataType.INT64,
     DataType.COMPLEX32: DataType.COMPLEX64,

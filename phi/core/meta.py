@@ -79,10 +79,6 @@ def check_rank(rank: int) -> None:
         raise InvalidArgumentError(f"a tensor has at most {MAX_RANK} dimensions, not {rank}")
 
 
-def allocate(meta: TensorMeta) -> torch.Tensor:
-    return torch.empty_strided(meta.dims, meta.strides, dtype=meta.dtype.torch_dtype, device=meta.place.device)
-
-
 def _counts(what: str, values: Iterable[int]) -> Dims:
     try:
         counts = tuple(map(operator.index, values))

@@ -1,7 +1,6 @@
 """Every use of a private torch interface, each with a public fallback where torch has one."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -43,15 +42,12 @@ def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | Non
     return cast(Callable[..., bool], guards.check)
 
 
-def allocator(
-    dims: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> Callable[[], torch.Tensor]:
-    """`torch.empty_strided` without the dispatcher, as Inductor calls it. A GPU must be current when it is called."""
+def direct_allocator(device: torch.device) -> Callable[..., torch.Tensor] | None:
+    """`torch.empty_strided(dims, strides, dtype)` without the dispatcher, as Inductor calls it; on the current GPU."""
+    if device.type == "cuda" and not torch.cuda.is_initialized():
+        return None
     guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-    direct = getattr(guards, f"_empty_strided_{device.type}", None)
-    if direct is None or (device.type == "cuda" and not torch.cuda.is_initialized()):
-        return partial(torch.empty_strided, dims, strides, dtype=dtype, device=device)
-    return partial(direct, dims, strides, dtype)
+    return getattr(guards, f"_empty_strided_{device.type}", None)
 
 
 def extension_library() -> str:

@@ -52,7 +52,7 @@ class FunctorCall:
 
     def __init__(self, functor: Functor, given: Binding) -> None:
         self.compatible = current_flags().use_accuracy_compatible_kernel
-        compute_type = given.lead.dtype.compute_type
+        compute_type = given.lead.dtype.arithmetic_type
         numbers = {name: _number(name, given, compute_type) for name in given.numbers}
         arguments: dict[str, Any] = {**given.attributes, "compatible": self.compatible, **numbers}
         for name, slot in given.inputs.items():

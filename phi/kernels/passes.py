@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.core.allocation import allocator
 from phi.core.dtype import DataType
 from phi.core.iteration import Iteration, Loop, plan_iteration
+from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, broadcast_strides
-from phi.core.torch_internals import allocator
 from phi.functor import Instruction, Program
 from phi.kernels.tiling import Tiling, summed_axes
 from phi.registry.prepared import Binding, Launch, Slot
@@ -73,9 +74,9 @@ class Passes:
     def __init__(self, programs: Sequence[Program], binding: Binding, tiler: Tiler) -> None:
         self.passes: list[Pass] = []
         self._tiler = tiler
-        self._device = binding.lead.place.device
+        self._place = binding.lead.place
         self._offsets: list[int] = []  # of each buffer of partial sums, the latest first
-        self._scratch_bytes = 0
+        self.scratch_bytes = 0
         for program in programs:
             self._add(program, *streams_of(program, binding))
 
@@ -84,7 +85,7 @@ class Passes:
         offsets = self._offsets
         if not offsets:
             return launch
-        allocate = allocator((self._scratch_bytes,), (1,), torch.uint8, self._device)
+        allocate = allocator(TensorMeta((self.scratch_bytes,), DataType.UINT8, self._place))
 
         def with_scratch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
             memory = allocate()
@@ -120,8 +121,8 @@ class Passes:
         for size in dims:
             strides.append(elements if size > 1 else 0)
             elements *= size
-        self._offsets.insert(0, self._scratch_bytes)
-        self._scratch_bytes += -(-elements * dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self._offsets.insert(0, self.scratch_bytes)
+        self.scratch_bytes += -(-elements * dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         partial = Stream(-len(self._offsets), dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
 
         program = Program((Instruction("input", (), dtype, True, "partial"),), (("total", 0),))

@@ -8,6 +8,8 @@ from phi.core.iteration import Iteration
 from phi.core.strides import Dims
 
 COLUMNS, ROWS, LAYERS = range(3)
+# Each partial sum stands for about this many terms or more, which keeps them under 5% of a half type's memory.
+TERMS = 128
 
 Axes = tuple[Dims, Dims, Dims]
 """The iteration's dimensions that make up the columns, the rows and the layers, each fastest first."""
@@ -72,14 +74,14 @@ def choose_axes(iteration: Iteration, outputs: Sequence[Dims], first: int, secon
     return columns, rows, tuple(free)
 
 
-def with_steps(tiling: Tiling, summed: Sequence[tuple[bool, ...]], terms: int, most_tasks: int) -> Tiling:
-    """A task adds at least `terms` values into each of its partial sums, and more to keep near `most_tasks`."""
+def with_steps(tiling: Tiling, summed: Sequence[tuple[bool, ...]], most_tasks: int) -> Tiling:
+    """A task adds at least TERMS values into each of its partial sums, and more to keep near `most_tasks`."""
     axes = [axis for axis in (LAYERS, ROWS, COLUMNS) if any(output[axis] for output in summed)]
     if not axes:
         return tiling
     along = LAYERS if LAYERS in axes else max(axes, key=lambda axis: tiling.tiles[axis] > 1)
     tiles, extent = tiling.tiles[along], (*tiling.tile, 1)[along]
-    steps = max(ceil_div(terms, extent), math.prod(tiling.tiles) // most_tasks)
+    steps = max(ceil_div(TERMS, extent), math.prod(tiling.tiles) // most_tasks)
     return tiling._replace(along=along, steps=ceil_div(tiles, max(tiles // steps, 1)))
 
 

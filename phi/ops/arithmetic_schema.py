@@ -1,7 +1,9 @@
 """The dtypes, checks and memory order that the arithmetic ops share."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from phi.core.dtype import FLOAT8_TYPES, FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
@@ -9,6 +11,9 @@ from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.strides import Dims, broadcast_strides, memory_order, packed
 
 NUMERIC_TYPES = (*FLOAT_TYPES, DataType.INT32, DataType.INT64, DataType.COMPLEX64, DataType.COMPLEX128)
+
+# So that a typo gets DataType's own hint.
+DataTypeName = Annotated[DataType, BeforeValidator(lambda name: DataType(name))]
 
 
 def check_tensor(**inputs: TensorMeta) -> None:

@@ -1,16 +1,15 @@
 """`cast`, `contiguous` and their gradient."""
 
 from phi import functor as fn
-from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Value
-from phi.ops.arithmetic_schema import check_tensor, in_order_of
+from phi.ops.arithmetic_schema import DataTypeName, check_tensor, in_order_of
 from phi.registry.table import register_op
 
 
 @register_op("cast", grad="cast_grad", yields=True)
-def cast(x: TensorMeta, *, dtype: DataType) -> TensorMeta:
+def cast(x: TensorMeta, *, dtype: DataTypeName) -> TensorMeta:
     check_tensor(x=x)
     return in_order_of([x], x.dims, dtype)
 

@@ -6,7 +6,7 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims
 from phi.functor import Value
-from phi.ops.arithmetic_schema import check_computable, check_tensor, in_order_of
+from phi.ops.arithmetic_schema import DataTypeName, check_computable, check_tensor, in_order_of
 from phi.registry.table import register_op
 
 Axes = int | tuple[int, ...] | None
@@ -24,7 +24,7 @@ def summed_dims(dims: Dims, axis: Axes, keepdim: bool) -> Dims:
 
 
 @register_op("sum", grad="sum_grad", yields=True)
-def sum_op(x: TensorMeta, *, axis: Axes = None, dtype: DataType | None = None, keepdim: bool = False) -> TensorMeta:
+def sum_op(x: TensorMeta, *, axis: Axes = None, dtype: DataTypeName | None = None, keepdim: bool = False) -> TensorMeta:
     check_tensor(x=x)
     dtype = dtype or (x.dtype if x.dtype.is_floating or x.dtype.is_complex else DataType.INT64)
     check_computable(dtype=dtype)

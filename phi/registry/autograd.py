@@ -11,7 +11,7 @@ from phi.core.dense_tensor import DenseTensor, Signs, wrap
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.foreign_array import ForeignArray
 from phi.core.meta import TensorMeta
-from phi.core.place import Backend
+from phi.core.place import Backend, place_of
 from phi.registry.call import Call, naming
 from phi.registry.form import CallForm
 from phi.registry.gradient_names import Wiring, wire
@@ -110,9 +110,11 @@ class Bridge:
 
     def _arguments(self, context: Any, arriving: dict[str, torch.Tensor]) -> dict[str, Any]:
         wiring = self._wiring
-        grad_op, metas = wiring.grad_op, {**self._call.metas, **self._outputs}
+        grad_op = wiring.grad_op
+        metas = {name: operand.meta for name, operand in self._call.operands.items()} | self._outputs
         known = {**self._call.attributes, **context.values}
-        known |= zip(context.saved_names, context.saved_tensors, strict=True)
+        for name, tensor in zip(context.saved_names, context.saved_tensors, strict=True):
+            known[name] = tensor if place_of(tensor) == metas[name].place else wrap(tensor, metas[name].place)
         arguments = {name: known[name] for name in wiring.attributes}
         for name in wiring.kept:
             if name in known:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.core.allocation import allocate
 from phi.core.foreign_array import ForeignArray
-from phi.core.meta import allocate
 from phi.registry.plan import Copy
 
 CopyHook = Callable[[torch.Tensor, torch.Tensor], object]

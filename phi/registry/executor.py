@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.core.allocation import allocator
 from phi.core.dense_tensor import DenseTensor, wrap
 from phi.core.errors import CopyForbiddenError, FallbackWarning, InvalidArgumentError, NonFiniteError, NotFoundError
 from phi.core.flags import EMULATE_GPU, Flags
 from phi.core.picking import picker
 from phi.core.place import Backend, Place
-from phi.core.torch_internals import allocator, current_gpu, forward_ad_may_be_on, increment_versions
+from phi.core.torch_internals import current_gpu, forward_ad_may_be_on, increment_versions
 from phi.registry.autograd import Bridge
 from phi.registry.call import Call
 from phi.registry.copying import run_copies
@@ -70,10 +71,7 @@ class Executor:
             plain_results = not route.results or (form.result_kind is torch.Tensor and not route.aliases)
             if plain_results and not plan.transforms and not self._checks_finite:
                 self._launch = invocation.launch
-                self._allocators = [
-                    allocator(meta.dims, meta.strides, meta.dtype.torch_dtype, meta.place.device)
-                    for meta in route.metas[len(form.tensor_names) :]
-                ]
+                self._allocators = [allocator(meta) for meta in route.metas[len(form.tensor_names) :]]
         else:
             self._invoke = NamedInvocation(kernel, form, call, route)
 

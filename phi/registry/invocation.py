@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from phi.core.allocation import allocate
 from phi.core.dense_tensor import wrap
 from phi.core.errors import InvalidArgumentError
-from phi.core.meta import TensorMeta, allocate
+from phi.core.meta import TensorMeta
 from phi.registry.attribute_values import CONTAINERS, snapshot
 from phi.registry.call import Call
 from phi.registry.form import CallForm

@@ -2,10 +2,11 @@
 
 import torch
 
+from phi.core.allocation import allocate
 from phi.core.dense_tensor import DenseTensor
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
-from phi.core.meta import TensorMeta, allocate
+from phi.core.meta import TensorMeta
 from phi.core.strides import Dims
 
 

@@ -57,7 +57,21 @@ def launches_of(op, arguments, compatible=False, aligned=True):
     ):
         flags = phi.core.flags.current_flags()
         Executor(form, call, make_plan(call, flags), flags)
-    return [work.spec for each in built.call_args_list for work in each.args[0].variant(aligned)]
+    return [work.spec for each in built.call_args_list for work in each.args[0].variant(16 if aligned else 1)]
+
+
+def strided_calls():
+    def meta(dims=(4096, 4096), dtype="bfloat16", strides=None):
+        return phi.TensorMeta(dims, dtype, "gpu", strides)
+
+    dense, transposed, row = meta(), meta(strides=(1, 4096)), meta((4096,))
+    return {
+        "transposed": launches_of("add", {"x": dense, "y": transposed}),
+        "short_rows": launches_of("add", {"x": meta((2**18, 24)), "y": meta((24,))}),
+        "summed": launches_of("multiply_grad", {"x": dense, "y": row, "dout": transposed}),
+        "complex": launches_of("multiply", {"x": meta(dtype="complex64"), "y": meta((4096, 1), "bool")}),
+        "64_bit": launches_of("sum", {"x": meta((3, 8), "int32", (2**30, 1)), "axis": 0}),
+    }
 
 
 def describe(spec, target):
@@ -84,6 +98,7 @@ def main(target_name):
         "radam_one_block": specs_of("radam", "float64", "float64", extras=("rho",), numel=100),
         "radam_param_shaped": specs_of("radam_", "bfloat16", "float32", extras=("rho",), filled=True),
     }
+    calls |= strided_calls()
     target = target_named(target_name)
     json.dump({name: [describe(spec, target) for spec in specs] for name, specs in calls.items()}, sys.stdout)
 

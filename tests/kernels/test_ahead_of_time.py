@@ -14,8 +14,9 @@ pytest.importorskip("triton")
 def test_compiles(target):
     calls = json.loads(python(ROOT / "tests" / "kernels" / "compile_ahead.py", target).stdout)
     launches = [launch for call in calls.values() for launch in call]
-    assert len(launches) == 19
+    assert len(launches) == 25
     assert all(launch["binary_bytes"] > 1000 and target in launch["assembly"] for launch in launches)
+    assert not any(re.search(r"\b(atom|red)\.|_atomic_", launch["assembly"]) for launch in calls["summed"])
     if target == "gfx942":
         assert re.search(r"_load_dwordx4", calls["float32"][0]["assembly"])
         return
@@ -34,6 +35,11 @@ def test_compiles(target):
         assert re.search(r"st\.global\.v[48]", elements), name
         assert "div.rn.f64" in scalars
         assert not re.search(r"(add|mul|fma|div)\S*\.f64", elements), "each thread would repeat the scalars' work"
+
+    for name, vectors in {"transposed": 2, "short_rows": 1, "summed": 4}.items():  # of a tensor, in each thread
+        ptx = calls[name][0]["assembly"]
+        assert len(re.findall(r"ld\.global\.v4", ptx)) >= 2 * vectors, name
+        assert len(re.findall(r"st\.global\.v4", ptx)) == vectors, name
 
     exact = calls["compatible"][1]["assembly"]
     assert all(instruction in exact for instruction in ("div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"))

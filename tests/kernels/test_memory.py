@@ -18,9 +18,13 @@ def test_mixed_memory_formats(device, channels_last):
     arguments |= {name: arguments[name].contiguous(memory_format=torch.channels_last) for name in channels_last}
     expected = expected_step(arguments)
     assert_state(phi.run("adamw", **arguments), expected)
-    _, made = traced("adamw_", **arguments)
+    copied = cloned(arguments)
+    assert traced("adamw_", **arguments)[1] == []
     assert_state(arguments, expected)
     assert arguments["param"].stride() == (75, 1, 15, 3)
+    with phi.flags(use_stride_compute_kernel=False):
+        _, made = traced("adamw_", **copied)
+    assert all(same_bits(copied[name], arguments[name]) for name in ELEMENTWISE)
     written = [name for name in channels_last if name != "grad"]
     assert made == [(name, "layout") for name in channels_last] + [(name, "write_back") for name in written]
 
@@ -31,7 +35,7 @@ def test_columns_of_one_buffer(device):
     untouched = buffer[:, 2::3].clone()
     arguments = adam_arguments((6, 4), device) | {"param": buffer[:, 0::3], "moment1": buffer[:, 1::3]}
     expected = expected_step(arguments)
-    phi.run("adamw_", **arguments)
+    assert traced("adamw_", **arguments)[1] == []
     assert_state(arguments, expected)
     assert torch.equal(buffer[:, 2::3], untouched)
 

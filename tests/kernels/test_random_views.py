@@ -22,7 +22,7 @@ from tests.view_support import (
     widened,
 )
 
-CASES = int(__import__("os").environ.get("CASES", 10))
+CASES = 10
 
 
 @pytest.fixture(params=["small", "large"])

@@ -5,10 +5,12 @@ import pytest
 import torch
 
 import phi
-from tests.support import ROOT
+from tests.support import ROOT, traced
 
 ORACLE = ROOT / "tests" / "oracle"
-CASES = [case for case in json.loads((ORACLE / "cases.json").read_text()) if case["op"] in ("adam", "adamw", "radam")]
+RECORDED = json.loads((ORACLE / "cases.json").read_text())
+CASES = [case for case in RECORDED if case["op"] in ("adam", "adamw", "radam")]
+BINARY_CASES = [case for case in RECORDED if case["op"].removesuffix("_grad") in ("add", "subtract", "multiply")]
 
 
 @pytest.fixture(scope="module")
@@ -17,17 +19,21 @@ def arrays():
         yield loaded
 
 
-def test_every_recorded_optimizer_case_is_run():
-    assert len(CASES) == 96
+def inputs_of(case, arrays, device):
+    inputs = {name: key and torch.from_numpy(arrays[key]).to(device) for name, key in case["inputs"].items()}
+    for name, view in case.get("views", {}).items():
+        inputs[name] = inputs[name].as_strided(view["shape"], view["strides"], view["offset"])
+    return inputs
+
+
+def test_every_recorded_case_of_these_ops_is_run():
+    assert (len(CASES), len(BINARY_CASES)) == (96, 148)
 
 
 @pytest.mark.parametrize("suffix", ["", "_"], ids=["out_of_place", "in_place"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_matches_paddle(case, suffix, device, arrays):
-    inputs = {name: key and torch.from_numpy(arrays[key]).to(device) for name, key in case["inputs"].items()}
-    for name, view in case.get("views", {}).items():
-        inputs[name] = inputs[name].as_strided(view["shape"], view["strides"], view["offset"])
-
+    inputs = inputs_of(case, arrays, device)
     for grad in inputs["grad"] if case.get("steps") else [inputs["grad"]]:
         result = phi.run(case["op"] + suffix, **inputs | {"grad": grad}, **case["attrs"])
         if not suffix:
@@ -37,3 +43,17 @@ def test_matches_paddle(case, suffix, device, arrays):
         got, want = inputs[name.removesuffix("_out")], arrays[key]
         assert got is getattr(result, name)
         np.testing.assert_allclose(got.cpu().numpy(), want, rtol=case["rtol"], atol=case["atol"], strict=True)
+
+
+@pytest.mark.parametrize("case", BINARY_CASES, ids=lambda case: case["id"])
+def test_binary_ops_match_paddle_with_the_stride_flags_on_and_off(case, device, arrays):
+    inputs = inputs_of(case, arrays, device)
+    read = ["dout"] if case["op"] in ("add_grad", "subtract_grad") else inputs
+    views = [(name, "layout") for name in ("x", "y", "dout") if name in read and not inputs[name].is_contiguous()]
+    for flags in ({}, {"use_stride_kernel": False}, {"use_stride_compute_kernel": False}):
+        with phi.flags(flags):
+            result, copies = traced(case["op"], **inputs, **case["attrs"])
+        assert copies == (views if flags else [])
+        for name, key in case["outputs"].items():
+            got = result if name == "out" else getattr(result, name)
+            np.testing.assert_allclose(got.cpu().numpy(), arrays[key], case["rtol"], case["atol"], strict=True)

@@ -34,6 +34,8 @@ def cpu_suite(settings: Settings) -> Iterator[Race]:
         "`x + d.T`": (partial(torch.add, x, d.T), partial(phi.run, "add", x, d.T)),
         "`multiply_grad`, `y` a row": (partial(gradients, x, row, d), partial(phi.run, "multiply_grad", x, row, d)),
         "`x + d`": (partial(torch.add, x, d), partial(phi.run, "add", x, d)),
+        "`x += d.T`": (partial(x.add_, d.T), partial(phi.run, "add_", x, d.T)),
+        "`x += d`": (partial(x.add_, d), partial(phi.run, "add_", x, d)),
     }
     for name, (theirs, ours) in rows.items():
         for threads in thread_counts():

@@ -18,6 +18,8 @@ _TEMPLATES = {
     "cast": "np.{dtype}({0})",
     "neg": "-{0}",
     "abs": "abs({0})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
     "not": "np.logical_not({0})",
     "div": "np.divide({0}, {1})",
     "div_rounded": "np.divide({0}, {1})",

@@ -11,6 +11,7 @@ from phi.kernels.tiling import (
     COLUMNS,
     LAYERS,
     ROWS,
+    TERMS,
     Axes,
     Tiling,
     ceil_div,
@@ -24,12 +25,10 @@ _SHORT_ROW = 8  # vectors along it would be mostly empty
 _TILE_ELEMENTS = 1 << 14
 _WIDEST_STAGED = 1024
 _WIDEST_SUMMED = 2048
-_TRANSPOSED_HEIGHT = 128
+_TRANSPOSED_HEIGHT = 64
 _STACK_BYTES = 1 << 17  # for a thread's staged tiles and running sums
 _NARROWEST_BUFFER = 64  # its rows are padded
 SUM_BYTES = 8
-# Each partial sum stands for at least this many terms, which keeps their memory under 5% of a half-precision input's.
-_TERMS = 128
 _MOST_TASKS = 256
 
 
@@ -69,7 +68,7 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
         ceil_div(length(iteration, dims[:1]), extent) * length(iteration, dims[1:])
         for dims, extent in zip(axes, (*tile, 1), strict=True)
     )
-    return with_steps(Tiling(axes, tile, tiles), summed, _TERMS, _MOST_TASKS)
+    return with_steps(Tiling(axes, tile, tiles), summed, _MOST_TASKS)
 
 
 def reach_of(axes: Axes, stream: Stream) -> Reach:
@@ -109,7 +108,7 @@ def _tile(
     widest = _WIDEST_STAGED if staged else _WIDEST_SUMMED if any(map(any, summed)) and rows > 1 else area
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if any(each[ROWS] for each in summed) and any(each[LAYERS] for each in summed):
-        widest = max(area // min(rows, _TERMS), _SHORT_ROW)
+        widest = max(area // min(rows, TERMS), _SHORT_ROW)
     elif any(0 < stream.strides[axes[ROWS][0]] < stream.strides[axes[COLUMNS][0]] for stream in staged if axes[ROWS]):
         widest = min(widest, area // min(rows, _TRANSPOSED_HEIGHT, math.isqrt(area)))
     width = min(columns, _power_of_two_within(min(widest, area)))

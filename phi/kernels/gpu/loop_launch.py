@@ -40,25 +40,24 @@ class LoopLaunch:
         self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None
         self._item = item_reader(on_host.values())
         self._device = binding.lead.place.device
-        self._launches: list[Launch | None] = [None, None]  # unaligned, aligned
+        self._launches: list[Launch | None] = [None] * VECTOR_BYTES  # by the low bits of the addresses
         self.launch = work.with_scratch(self._launch)
 
-    def variant(self, aligned: bool) -> list[LoopPass]:
-        return [
-            each._replace(spec=each.spec._replace(aligned=aligned and bool(each.vectorized))) for each in self.passes
-        ]
+    def variant(self, alignment: int) -> list[LoopPass]:
+        return [each._replace(spec=each.spec.aligned_to(alignment)) for each in self.passes]
 
     def _launch(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         if self._pick_on_host is not None:
             numbers = (*numbers, *map(self._item, self._pick_on_host(tensors)))
-        aligned = not reduce(or_, self._pick_vectorized(addresses), 0) % VECTOR_BYTES
-        (self._launches[aligned] or self._load(aligned, len(addresses), len(numbers)))(tensors, addresses, numbers)
+        low_bits = reduce(or_, self._pick_vectorized(addresses), 0) % VECTOR_BYTES
+        (self._launches[low_bits] or self._load(low_bits, len(addresses), len(numbers)))(tensors, addresses, numbers)
 
-    def _load(self, aligned: bool, addresses: int, numbers: int) -> Launch:
+    def _load(self, low_bits: int, addresses: int, numbers: int) -> Launch:
         """Every binary is built before the first is launched, so a failure to compile leaves no half-done step."""
         from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
-        launch = self._launches[aligned] = load_passes(self.variant(aligned), self._device, addresses, numbers)
+        passes = self.variant(math.gcd(low_bits, VECTOR_BYTES))
+        launch = self._launches[low_bits] = load_passes(passes, self._device, addresses, numbers)
         return launch
 
 

@@ -36,7 +36,6 @@ class Nest:
     sum_types: tuple[str, ...]  # in which each output is summed; empty if it is not
     along: int  # the axis on which a task takes several tiles; -1 for none
     wide: bool  # indices have 64 bits
-    knob: int = 1
 
 
 class LoopSpec(NamedTuple):
@@ -52,7 +51,7 @@ class LoopSpec(NamedTuple):
     geometry: Any  # the types of the loop's integers, nested as they are
     shape: int | Nest  # the elements of a block for the flat loop
     warps: int
-    aligned: bool = False  # the addresses of the `vectorized` tensors are all multiples of VECTOR_BYTES
+    alignment: int = 1  # in bytes, of every `vectorized` tensor
 
     @property
     def pointer_groups(self) -> dict[str, tuple[DataType, ...]]:
@@ -66,6 +65,11 @@ class LoopSpec(NamedTuple):
             accesses = {"elements": self.shape.reads, "outputs": self.shape.writes}
             return [(name, at) for name, group in accesses.items() for at, each in enumerate(group) if each.vector > 1]
         return [(name, at) for name in ("elements", "outputs") for at in range(len(self.pointer_groups[name]))]
+
+    def aligned_to(self, alignment: int) -> "LoopSpec":
+        """One binary serves all alignments that allow no wider access."""
+        helps = any(self.pointer_groups[name][index].itemsize < alignment for name, index in self.vectorized)
+        return self._replace(alignment=alignment if helps else 1)
 
 
 class LoopPass(NamedTuple):

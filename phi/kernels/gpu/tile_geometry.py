@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from phi.core.dtype import DataType
@@ -13,6 +14,7 @@ from phi.kernels.tiling import (
     COLUMNS,
     LAYERS,
     ROWS,
+    TERMS,
     Axes,
     Tiling,
     ceil_div,
@@ -25,56 +27,47 @@ from phi.kernels.tiling import (
 # Below this many elements the launch takes longer than the work, so few variants are worth compiling.
 SMALL = 1 << 16
 _SMALL_TILE = 32, 32
-_ONE_ROW = 1024
-# Widths and heights.
+# Widths and heights. These and the warps are the best of a sweep on an H200, in bfloat16 and float32.
+_ONE_ROW = 1024, 1
 _ROW_TILE = 256, 8
 _SQUARE_TILE = 64, 64
-_SUM_TILE = 256, 8
-_SQUARE_SUM_TILE = 64, 64
-_NARROW_SUM_TILE = 32, 64
-_FEW_TASKS_BELOW = 1 << 22
-_LONG_AXIS = 1024
-_SQUARE_AXIS = 256
-# Each partial sum stands for at least this many terms, which keeps their memory under 5% of a half-precision input's.
-_TERMS = 128
-_LOOP_TERMS = 128
-_MOST_TASKS = 1 << 13
+_SUM_TILE = 128, 16
+_NARROW_SUM_TILE = 32, 64  # gives more tasks, for fewer than _FEW_ELEMENTS
+_FEW_ELEMENTS = 1 << 22
 _ELEMENTS_PER_WARP = 512
-_KNOB = 1
-_MIXED = True
+# An axis takes more dimensions until it is this long. Each costs a division, and saves masked lanes.
+_LONG_AXIS = 1024
+_SQUARE_AXIS = 128
+_MOST_TASKS = 1 << 13
 
 
 def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
     crossing, strides = iteration.crossing, [output.strides for output in outputs]
-    axes = choose_axes(
-        iteration, strides, 0, crossing[0] if crossing else None, _SQUARE_AXIS if crossing else _LONG_AXIS
-    )
+    second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _LONG_AXIS)
+    axes = choose_axes(iteration, strides, 0, second, run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
     tile = _tile(iteration, lengths, summed)
-    tiles = tuple(map(ceil_div, lengths, (*tile, 1)))
-    return with_steps(Tiling(axes, tile, tiles), summed, _LOOP_TERMS, _MOST_TASKS)
+    return with_steps(Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1)))), summed, _MOST_TASKS)
 
 
 def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> tuple[int, int]:
     if lengths[ROWS] == 1:
-        return _ONE_ROW, 1
+        return _ONE_ROW
     if iteration.numel < SMALL:
         return _SMALL_TILE
     columns, rows, layers = map(any, zip(*summed, strict=True))
-    if rows and not columns and iteration.numel < _FEW_TASKS_BELOW:
+    if rows and not columns and iteration.numel < _FEW_ELEMENTS:
         width, height = _NARROW_SUM_TILE
-    elif columns or rows or layers:
-        width, height = _SQUARE_SUM_TILE if iteration.crossing else _SUM_TILE
     else:
-        width, height = _SQUARE_TILE if iteration.crossing else _ROW_TILE
+        width, height = _SQUARE_TILE if iteration.crossing else _SUM_TILE if columns or rows or layers else _ROW_TILE
     area = width * height
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if len({output for output in summed if any(output)}) > 1:
         if rows and layers:
-            width, height = area // _TERMS, _TERMS
-        elif width < _TERMS:
-            width, height = _TERMS, area // _TERMS
+            width, height = area // TERMS, TERMS
+        elif width < TERMS:
+            width, height = TERMS, area // TERMS
     most_columns, most_rows = (1 << (count - 1).bit_length() for count in lengths[:LAYERS])
     if most_columns < width:
         return most_columns, area // most_columns
@@ -82,30 +75,27 @@ def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[b
 
 
 def nest_of(work: Pass, tiling: Tiling) -> Nest:
+    iteration, steps = work.iteration, dict(work.program.outputs)
     reads, writes = (
-        tuple(_access(work.iteration, tiling, stream) for stream in group.values())
-        for group in (work.inputs, work.outputs)
+        tuple(_access(iteration, tiling, stream) for stream in group.values()) for group in (work.inputs, work.outputs)
     )
-    if not _MIXED and any(e.vector == 1 and STILL not in (e.columns, e.rows) for e in reads + writes):
-        import dataclasses
-        reads, writes = (tuple(dataclasses.replace(e, vector=1) for e in g) for g in (reads, writes))
-    computed = dict(work.program.outputs)
+    if not iteration.crossing:
+        # Each thread reads a broadcast row from the cache, which beats passing it through shared memory.
+        reads = tuple(replace(each, rows=GENERAL) if each.rows == STILL != each.columns else each for each in reads)
     sum_types = tuple(
-        _sum_type(work.program.instructions[computed[name]].dtype)
-        if STILL in (each.columns, each.rows, each.layers)
-        else ""
-        for name, each in zip(work.outputs, writes, strict=True)
+        _sum_type(work.program.instructions[steps[name]].dtype) if any(summed_axes(tiling.axes, each.strides)) else ""
+        for name, each in work.outputs.items()
     )
     columns, rows = (
         max((each.vector for each in reads + writes if each.transposed == transposed), default=1)
         for transposed in (False, True)
     )
     along = tiling.along if any(sum_types) else -1
-    return Nest(*tiling.tile, columns, rows, reads, writes, sum_types, along, work.iteration.needs_64_bits, _KNOB)
+    return Nest(*tiling.tile, columns, rows, reads, writes, sum_types, along, iteration.needs_64_bits)
 
 
 def warps_of(nest: Nest) -> int:
-    return max(nest.width * nest.height // _ELEMENTS_PER_WARP, 4)
+    return 4 if any(nest.sum_types) else max(nest.width * nest.height // _ELEMENTS_PER_WARP, 4)
 
 
 def geometry_of(work: Pass, tiling: Tiling) -> Any:

@@ -91,3 +91,10 @@ def test_exp_log_and_floor_call_no_library(define_op, target, dtype):
     register_functor(op.name, fn.Functor(lambda x: {"out": fn.floor(fn.log(fn.exp(x)))}))
     text, _ = assembly_of(target, op.name, x=torch.ones(3, dtype=dtype))
     assert not re.search(r"\b(exp|log|floor)f?\b", text)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_tile_loop_is_vector_code(target):
+    x, row = torch.ones(40, 40, dtype=torch.float16), torch.ones(40, dtype=torch.float16)
+    _, loop = assembly_of(target, "multiply_grad", x=x, y=row, dout=x.T)
+    assert re.search(r"addpd|fadd\s+v\d+\.2d", loop), "sums are kept in float64"

@@ -11,7 +11,7 @@ import torch
 import phi
 from phi.kernels.cpu import isa as isa_module
 from phi.kernels.cpu.isa import AVX2, AVX512
-from phi.kernels.cpu.jit import flat
+from phi.kernels.cpu.jit import kernel as generator
 from phi.registry.cache import cache
 from tests.adam_support import PRECISIONS, adam_arguments, assert_state, cloned, expected_step
 from tests.radam_support import radam_arguments
@@ -30,7 +30,7 @@ print(plan.kernel.name, plan.rejections())
 
 
 def reasons(plan):
-    return {kernel.name.rpartition("_")[2]: reason for kernel, reason in plan.candidates}
+    return {kernel.name.rpartition("_")[2]: reason for kernel, reason in plan.candidates if kernel.layout != "STRIDED"}
 
 
 @pytest.fixture
@@ -89,8 +89,8 @@ def test_a_kernel_that_the_cpu_cannot_run_refuses_a_direct_call(cpu_with):
 def test_a_direct_call_takes_numpys_numbers_and_names_a_dtype_that_it_cannot_read():
     arguments = adam_arguments((3,), "cpu", epsilon=np.float64(1e-8))
     expected = expected_step(arguments)
-    with pytest.raises(phi.InvalidArgumentError, match="learning_rate is int64; expected float32"):
-        call_directly("adamw_baseline", arguments | {"learning_rate": torch.tensor(1)})
+    with pytest.raises(phi.InvalidArgumentError, match="learning_rate is float8_e5m2, which has no arithmetic"):
+        call_directly("adamw_baseline", arguments | {"learning_rate": torch.ones((), dtype=torch.float8_e5m2)})
     call_directly("adamw_baseline", arguments)
     assert_state(arguments, {"param": expected["param"]})
 
@@ -141,7 +141,7 @@ def test_instruction_sets_give_the_same_bits(precision, compatible):
 
 def test_new_sizes_numbers_and_offsets_do_not_compile():
     phi.run("adamw_", **adam_arguments((16,), "cpu"))
-    with mock.patch.object(flat, "flat_module", side_effect=AssertionError("compiled again")):
+    with mock.patch.object(generator, "kernel_module", side_effect=AssertionError("compiled again")):
         for numel in (2, 17, 4096, 100_000):
             arguments = adam_arguments((numel,), "cpu", beta1=0.5, coeff=1, epsilon=0, learning_rate=1 / (numel + 9))
             arguments["param"] = torch.randn(numel + 1)[1:]

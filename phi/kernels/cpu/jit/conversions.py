@@ -44,7 +44,7 @@ def to_memory(value: Expr, dtype: DataType, target: Target) -> Expr:
     if dtype is DataType.BOOL:
         return cast(value, I1).to("zext", I8)
     if dtype.is_integer and value.is_float:
-        value = cast(value, COMPUTED_AS[dtype.compute_type], dtype is DataType.UINT64)
+        value = cast(value, COMPUTED_AS[dtype.arithmetic_type], dtype is DataType.UINT64)
     if dtype in COMPUTED_AS:
         return cast(value, COMPUTED_AS[dtype])
     single = _rounded_to_odd(value) if value.element == F64 else cast(value, F32)

@@ -31,15 +31,15 @@ class TileLoop:
         self, spec: LoopSpec, geometry: Geometry, bases: dict[Memory, Expr], step: VectorStep, target: Target
     ) -> None:
         self._spec, self._geometry, self._bases, self._step, self._target = spec, geometry, bases, step, target
-        self._builder = builder = geometry.width.builder
+        self._builder = geometry.width.builder
         self._zero: Expr = geometry.width.like(0)
         pitch = (
             (geometry.width + step.lanes) // step.lanes * step.lanes
         )  # never a large power of two, as cache sets are
         self._buffers = {
-            memory: Window(stack_memory(builder, pitch * geometry.height * size), pitch * size, size)
-            for memory in bases
-            if memory.reach.is_staged and (size := memory.dtype.itemsize)
+            memory: self._new_buffer(stream, memory.dtype.itemsize, pitch)
+            for stream, memory in enumerate(bases)
+            if memory.reach.is_staged
         }
         self._sums = {
             memory: Sums(memory, spec.program.instructions[index].dtype, pitch, geometry.height, step.lanes)
@@ -62,6 +62,15 @@ class TileLoop:
                 for memory in self._sums:
                     with self._only_if(index + 1 == end, memory):
                         self._write_sums(memory, tile)
+
+    def _new_buffer(self, stream: int, itemsize: int, pitch: Expr) -> Window:
+        """Rows that are all one in the view are one in the buffer too."""
+        row_step = select(self._row_step(stream) == 0, 0, pitch * itemsize)
+        return Window(stack_memory(self._builder, pitch * self._geometry.height * itemsize), row_step, itemsize)
+
+    def _row_step(self, stream: int) -> Expr:
+        rows = self._geometry.axes[ROWS].dims
+        return rows[0].strides[stream] if rows else self._zero
 
     @contextmanager
     def _only_if(self, condition: Expr, memory: Memory) -> Iterator[None]:
@@ -88,9 +97,9 @@ class TileLoop:
             extents.append(extent)
             for index, dim in zip(indices, axis.dims, strict=True):
                 origins = [origin.at(index * stride) for origin, stride in zip(origins, dim.strides, strict=True)]
-        columns, rows = geometry.axes[COLUMNS].dims, geometry.axes[ROWS].dims
+        column_steps = geometry.axes[COLUMNS].dims[0].strides
         views = {
-            memory: Window(origins[stream], rows[0].strides[stream] if rows else 0, columns[0].strides[stream])
+            memory: Window(origins[stream], self._row_step(stream), column_steps[stream])
             for stream, memory in enumerate(self._bases)
         }
         return Tile(views, extents[COLUMNS], extents[ROWS])
@@ -101,7 +110,7 @@ class TileLoop:
             if memory.reach is Reach.TRANSPOSED:
                 copy_transposing(buffer.transposed, view.transposed, tile.width, tile.height, size)
             else:
-                copy_elements(buffer, view, tile.height, tile.width, size)
+                copy_elements(buffer, view, select(self._zero == view.row_step, 1, tile.height), tile.width, size)
         with counting(self._zero, tile.height) as row:
             self._run_row(tile, row)
         for memory in self._spec.outputs:
@@ -124,11 +133,15 @@ class TileLoop:
             ]
 
         def run_whole_vector(column: Expr, totals: list[Expr]) -> list[Expr]:
+            if may_repeat:
+                column = column.intrinsic("smin", tile.width - step.lanes)
             if self._spec.prefetch:
                 self._prefetch(tile, starts, column)
             return run_vector(column, totals, None)
 
-        tail = tile.width & -step.lanes
+        # A masked store is slow, so a row's last vector overlaps the one before, where that changes nothing.
+        may_repeat = not self._sums and {memory for _, memory in self._spec.inputs}.isdisjoint(self._spec.outputs)
+        tail = select(tile.width < step.lanes, 0, tile.width) if may_repeat else tile.width & -step.lanes
         totals = folding(zero, tail, step.lanes, [self._sums[memory].zeros for memory in across], run_whole_vector)
         totals = folding(
             tail,

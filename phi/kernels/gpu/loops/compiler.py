@@ -7,7 +7,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from phi.core.dtype import DataType
-from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopSpec, Nest
+from phi.kernels.gpu.loop_spec import LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
 from phi.kernels.gpu.loops.tiles import tile_loop
@@ -39,8 +39,8 @@ def compile_loop(spec: LoopSpec, target: GPUTarget | None = None) -> Any:
     types = (*pointers, ("fp64",) * spec.numbers, spec.geometry, "constexpr", "constexpr")
     signature = dict(zip(loop.arg_names, types, strict=True))
     aligned = {
-        (loop.arg_names.index(group), index): [["tt.divisibility", VECTOR_BYTES]]
-        for group, index in (spec.vectorized if spec.aligned else ())
+        (loop.arg_names.index(group), index): [["tt.divisibility", spec.alignment]]
+        for group, index in (spec.vectorized if spec.alignment > 1 else ())
     }
     constants = {"functor": device_function(spec.program, spec.inputs), loop.arg_names[-1]: spec.shape}
     # Nothing is fused or flushed unless the functor says so. Every variant of a kernel then gives the same bits.

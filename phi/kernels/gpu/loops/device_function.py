@@ -21,6 +21,9 @@ _TEMPLATES = {
     **dict.fromkeys(("neg.float32", "neg.float64"), "{0} * -1.0"),  # Triton's -x is 0 - x, which loses the sign of zero
     "abs": "tl.abs({0})",
     "not": "{0} == 0",
+    # The interpreter spreads a comparison of scalars as floats, on which `&` and `|` fail.
+    "and": "tl.where({0}, {1}, False)",
+    "or": "tl.where({0}, True, {1})",
     "div": "{0} / {1}",
     "div_rounded": "tl.div_rn({0}, {1})",
     "div_rounded.float64": "{0} / {1}",

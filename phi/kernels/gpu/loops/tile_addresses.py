@@ -22,25 +22,15 @@ def access_of(nest: loop_spec.Nest, stream: int) -> loop_spec.Access:
 def load_tile(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
     """Rows by columns, with a size of 1 where the view is broadcast."""
     access: tl.constexpr = access_of(nest, stream)
-    pointers, mask = _addresses(pointer, axes, at, stream, nest)
-    if nest.knob == 1 and access.columns == STILL and access.rows != STILL:
+    if access.columns == STILL:  # as a tile of one column, each value would be loaded once for every lane of a vector
         rows, in_rows = _axis(axes[1], at[1], nest.height, nest.row_multiple, access.rows, stream, nest, True)
         values = load(_layer(pointer, axes, at, stream, nest) + rows, in_rows)[:, None]
-    elif nest.knob == 1 and access.rows == STILL and access.columns != STILL:
-        values = load(tl.broadcast_to(pointers, (nest.height, nest.width)), mask)
     else:
+        pointers, mask = _addresses(pointer, axes, at, stream, nest)
         values = load(pointers, mask)
     if access.transposed:
         values = tl.trans(values)
     return values
-
-
-@triton.jit
-def _layer(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
-    access: tl.constexpr = access_of(nest, stream)
-    if access.layers != STILL and len(axes[2][_DIMS]) > 0:
-        pointer += _offsets(at[2], axes[2][_DIMS], stream, nest.wide, 1, False) // access.vector * access.vector
-    return pointer
 
 
 @triton.jit
@@ -75,6 +65,14 @@ def _addresses(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.cons
 
 
 @triton.jit
+def _layer(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
+    access: tl.constexpr = access_of(nest, stream)
+    if access.layers != STILL and len(axes[2][_DIMS]) > 0:
+        pointer += _offsets(at[2], axes[2][_DIMS], stream, nest.wide, 1, False) // access.vector * access.vector
+    return pointer
+
+
+@triton.jit
 def _axis(
     axis: tl.tuple,
     tile: tl.tensor,
@@ -103,7 +101,12 @@ def _indices(axis: tl.tuple, tile: tl.tensor, extent: tl.constexpr, multiple: tl
 
 @triton.jit
 def _offsets(
-    index: tl.tensor, dims: tl.tuple, stream: tl.constexpr, wide: tl.constexpr, vector: tl.constexpr, fastest: tl.constexpr
+    index: tl.tensor,
+    dims: tl.tuple,
+    stream: tl.constexpr,
+    wide: tl.constexpr,
+    vector: tl.constexpr,
+    fastest: tl.constexpr,
 ) -> tl.tensor:
     offset = index * 0
     for d in tl.static_range(len(dims) - 1):
