@@ -1,10 +1,13 @@
 """Every use of a private torch interface, each with a public fallback where torch has one."""
 
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
+
+from phi.core.picking import picker
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -23,13 +26,17 @@ increment_versions: Callable[[Sequence[torch.Tensor]], None] = getattr(
 def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
     """A test, in C++, that other tensors have these ones' types, dims, strides, dtypes, devices and dispatch keys.
 
-    It is one of Dynamo's guards. It also fails on a change of `requires_grad` or of thread-local modes, and on a tensor
-    that is given twice. None if it cannot be had; the caller then compares in Python.
+    It is one of Dynamo's guards. It also fails on a change of `requires_grad` or of thread-local modes, and of which
+    tensors are given twice. None if it cannot be had; the caller then compares in Python.
 
     The test aborts the process on a tensor that has no dims or strides, so rule out nested and sparse ones first.
     """
-    if len(set(map(id, tensors))) < len(tensors):
-        return None
+    identities = list(map(id, tensors))
+    firsts = list(map(identities.index, identities))
+    if len(set(firsts)) < len(tensors):  # the guard itself refuses a tensor that comes twice
+        repeated, distinct = picker(firsts), picker(sorted(set(firsts)))
+        matches = tensor_matcher(distinct(tuple(tensors)))
+        return matches and (lambda *given: all(map(is_, given, repeated(given))) and matches(*distinct(given)))
     try:
         dynamo: Any = torch._C._dynamo
         guards = dynamo.guards.TensorGuards(

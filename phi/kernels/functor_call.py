@@ -1,8 +1,10 @@
 """Trace a functor for one plan, and take the parts of the program that run in different places."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial, wraps
 from typing import Any
+
+import torch
 
 from phi.core.dtype import DataType
 from phi.core.flags import current_flags
@@ -11,7 +13,7 @@ from phi.functor import Functor, Input, Output, Program
 from phi.kernels.real_parts import RealParts
 from phi.registry.prepared import Aliases, Binding, Launch, prepared
 
-Backend = Callable[["FunctorCall"], Launch]
+Preparer = Callable[["FunctorCall"], Launch]
 View = Callable[[Binding], Binding]
 """Restates a call so that its tensors broadcast to `lead.dims` as in NumPy. `lead.dtype` sets the compute type."""
 
@@ -19,26 +21,26 @@ View = Callable[[Binding], Binding]
 def named_kernel(
     name: str,
     functor: Functor,
-    backend: Backend,
+    prepare: Preparer,
     view: View | None = None,
     reads_signs: bool = False,
     aliases: Aliases | None = None,
 ) -> prepared:
     """A kernel that runs a functor. Its source line is that of the math."""
-    function = wraps(functor.body)(partial(prepare_call, functor, backend, view))
+    function = wraps(functor.body)(partial(prepare_call, functor, prepare, view))
     function.__name__ = function.__qualname__ = name
     return prepared(function, reads_signs, aliases)
 
 
-def prepare_call(functor: Functor, backend: Backend, view: View | None, binding: Binding) -> Launch:
+def prepare_call(functor: Functor, prepare: Preparer, view: View | None, binding: Binding) -> Launch:
     binding = view(binding) if view else binding
     if not binding.lead.numel and not functor.scalars:
         return partial(_sum_nothing, [at for at, meta in binding.outputs.values() if meta.numel])
     call = FunctorCall(functor, binding)
-    return call.parts.adapted(backend(call))
+    return call.parts.adapted(prepare(call))
 
 
-def _sum_nothing(outputs: list[int], tensors: Any, *_: object) -> None:
+def _sum_nothing(outputs: list[int], tensors: Sequence[torch.Tensor], *_: object) -> None:
     for position in outputs:
         tensors[position].zero_()
 

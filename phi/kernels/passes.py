@@ -1,6 +1,6 @@
 """The passes over memory that run a program: its own, and those that add up the partial sums which it leaves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +26,13 @@ class Stream(NamedTuple):
     task_strides: Dims = (0, 0, 0)  # for partial sums: from those of one task to the next, on each axis
 
 
+Streams = dict[str, Stream]
+
+
 class Pass(NamedTuple):
     program: Program
-    inputs: dict[str, Stream]
-    outputs: dict[str, Stream]
+    inputs: Streams
+    outputs: Streams
     iteration: Iteration  # its strides are those of the outputs, and then of the inputs
     tiling: Tiling | None  # None for the flat loop
 
@@ -38,7 +41,7 @@ Tiler = Callable[[Iteration, Sequence[Stream], Sequence[Stream]], Tiling]
 """A backend's choice, given the inputs and the outputs."""
 
 
-def streams_of(program: Program, binding: Binding) -> tuple[Dims, dict[str, Stream], dict[str, Stream]]:
+def streams_of(program: Program, binding: Binding) -> tuple[Dims, Streams, Streams]:
     """The dims that a program walks, and over them its inputs and outputs that are not single scalars."""
     steps, dims = program.instructions, binding.lead.dims
 
@@ -54,7 +57,7 @@ def streams_of(program: Program, binding: Binding) -> tuple[Dims, dict[str, Stre
     return dims if written else (), inputs, results
 
 
-def planned(dims: Dims, inputs: Mapping[str, Stream], outputs: Mapping[str, Stream]) -> tuple[Iteration, Any, Any]:
+def planned(dims: Dims, inputs: Streams, outputs: Streams) -> tuple[Iteration, Streams, Streams]:
     """The iteration, and both groups of streams with their strides over it."""
     iteration = plan_iteration(dims, tuple(stream.strides for stream in (*outputs.values(), *inputs.values())))
     strides = iter(iteration.strides)
@@ -93,7 +96,7 @@ class Passes:
 
         return with_scratch
 
-    def _add(self, program: Program, dims: Dims, inputs: dict[str, Stream], outputs: dict[str, Stream]) -> None:
+    def _add(self, program: Program, dims: Dims, inputs: Streams, outputs: Streams) -> None:
         iteration, inputs, outputs = planned(dims, inputs, outputs)
         if iteration.loop is Loop.FLAT:
             self.passes.append(Pass(program, inputs, outputs, iteration, None))
@@ -114,7 +117,7 @@ class Passes:
 
     def _partial_sums(
         self, iteration: Iteration, output: Stream, tasks: list[int], dtype: DataType
-    ) -> tuple[Stream, Any]:
+    ) -> tuple[Stream, tuple[Program, Dims, Streams, Streams]]:
         """A buffer with a gapless copy of the output for each task, and the arguments of the pass that sums it."""
         kept = [size if stride else 1 for size, stride in zip(iteration.sizes, output.strides, strict=True)]
         dims, strides, elements = (*kept, *tasks), [], 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from phi.core.layout import Layout
 from phi.functor import Functor
-from phi.kernels.functor_call import Backend, View, named_kernel
+from phi.kernels.functor_call import Preparer, View, named_kernel
 from phi.registry.kernel import Condition
 from phi.registry.prepared import Aliases
 from phi.registry.table import register_kernel
@@ -25,7 +25,7 @@ class Variant:
         op: str,
         functor: Functor,
         suffix: str,
-        prepare: Backend,
+        prepare: Preparer,
         usable: Callable[[], bool | str] = lambda: True,
         **options: Any,
     ) -> None:

@@ -37,7 +37,8 @@ def lined_up(x: Dims, y: Dims, axis: int) -> tuple[Dims, Dims, Dims]:
 def binary(x: TensorMeta, y: TensorMeta, *, axis: int = -1) -> TensorMeta:
     check_computable(x=x.dtype, y=y.dtype)
     x_dims, y_dims, dims = lined_up(x.dims, y.dims, axis)
-    return in_order_of((with_dims(x, x_dims), with_dims(y, y_dims)), dims, promoted_dtype([x, y]))
+    views = (x, y) if axis == -1 else (with_dims(x, x_dims), with_dims(y, y_dims))
+    return in_order_of(views, dims, promoted_dtype([x, y]))
 
 
 def binary_grad(x: TensorMeta, y: TensorMeta, dout: TensorMeta, *, axis: int = -1) -> Gradients:

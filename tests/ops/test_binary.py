@@ -9,7 +9,7 @@ import torch
 
 import phi
 from tests.support import on_host, same_bits, traced
-from tests.view_support import BINARY, NUMERIC, assert_gradients, assert_rounds, values, widened
+from tests.view_support import BINARY, NUMERIC, assert_gradients, assert_rounds, same_order, values, widened
 
 FLAGS = ["use_stride_kernel", "use_stride_compute_kernel"]
 
@@ -276,3 +276,14 @@ def test_kernels_stay_callable():
     assert torch.equal(out, x + y)
     with pytest.raises(phi.InvalidArgumentError, match="overlaps itself"):
         kernel(phi.DenseTensor(x), 1.0, out=phi.DenseTensor(y.expand(4, 3)))
+
+
+def test_a_plan_for_one_tensor_twice_does_not_serve_two():
+    x, y = torch.randn(4, 4), torch.randn(4, 4).T
+    for other in (x, x, y, x, y.double()):
+        assert torch.equal(phi.run("multiply", x, other), x * other)
+
+
+def test_a_dimension_of_size_1_can_decide_the_order_as_in_torch():
+    x, y = torch.empty_strided((1, 8, 24), (72, 219, 1)), torch.empty_strided((24, 1, 1, 24), (24, 576, 577, 1))
+    assert same_order(phi.run("add", x, y), x + y)

@@ -58,7 +58,7 @@ def _against_a_copy(settings: Settings, side: int, dtype: torch.dtype) -> Iterat
     def one(title: str, op: str, peer: Callable[..., object], passes: int, *tensors: torch.Tensor) -> Race:
         torch.compiler.reset()
         compiled = torch.compile(lambda *given: peer(*given), dynamic=False)
-        contestants = {
+        contestants: dict[str, Work] = {
             "plain copy": copy_of(passes * tensors[0].nbytes, settings.device),
             "phi": partial(phi.run, op, *tensors),
             EAGER: partial(peer, *tensors),

@@ -14,7 +14,7 @@ from phi.core.place import HOST, Place, place_of
 from phi.core.strides import Dims
 from phi.kernels.cpu.generated import prepare_generated
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, can_use
-from phi.kernels.functor_call import Backend, prepare_call
+from phi.kernels.functor_call import Preparer, prepare_call
 from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
 from phi.kernels.strided.copies import as_copy, loops_can_convert
 from phi.ops.copies import copy
@@ -48,7 +48,7 @@ def _prepared(dims: Dims, place: Place, *views: _View) -> Launch | None:
     return prepare_call(copy, backend, as_copy, binding)
 
 
-def _fastest_backend(place: Place) -> Backend | None:
+def _fastest_backend(place: Place) -> Preparer | None:
     if place != HOST:
         return prepare_functor if triton_is_installed() is True else None
     usable = [isa for isa in INSTRUCTION_SETS if can_use(isa) is True]
