@@ -151,6 +151,8 @@ def check_dense(tensor: torch.Tensor) -> None:
         raise InvalidArgumentError("a meta tensor has no data; to plan without data, give phi.explain a TensorMeta")
     if torch_internals.is_wrapper_type(type(tensor)):
         raise InvalidArgumentError(f"a {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps")
+    if torch_internals.is_lazy_zeros(tensor):
+        raise InvalidArgumentError("the tensor is one of autograd's zeros without memory; use .clone()")
     check_rank(tensor.ndim)
     place_of_device(tensor.device)
     dtype_of(tensor.dtype)

@@ -42,7 +42,7 @@ class Footprint(NamedTuple):
         return _share_bytes(self._at(address), other._at(other_address))
 
     def overlaps_itself(self) -> bool:
-        if 0 in self.dims:
+        if 0 in self.dims or self._is_nested():
             return False
         # Two elements that collide first differ along some axis; shift one of them to index 0 there.
         view = self._at(_ANY_ADDRESS)
@@ -51,6 +51,15 @@ class Footprint(NamedTuple):
                 return True
             view = view[0, ...]
         return False
+
+    def _is_nested(self) -> bool:
+        """Whether each stride steps over all that the smaller ones reach, which needs no search."""
+        reach = self.itemsize
+        for step, size in sorted(zip(self.byte_strides, self.dims, strict=True)):
+            if size > 1 and step < reach:
+                return False
+            reach += (size - 1) * step
+        return True
 
     def _at(self, address: int) -> npt.NDArray[Any]:
         return array_at(address or _ANY_ADDRESS, self.dims, f"V{self.itemsize}", self.byte_strides)

@@ -66,6 +66,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_lazy_zeros(tensor: torch.Tensor) -> bool:
+    """Some of autograd's formulas give zeros that have no memory."""
+    return bool(getattr(tensor, "_is_zerotensor", bool)())
+
+
 def is_wrapper_type(kind: type[torch.Tensor]) -> bool:
     """Whether this subclass takes over dispatch, as DTensor and FakeTensor do."""
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

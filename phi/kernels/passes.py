@@ -1,6 +1,7 @@
 """The passes over memory that run a program: its own, and those that add up the partial sums which it leaves."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from phi.kernels.tiling import Tiling, summed_axes
 from phi.registry.prepared import Binding, Launch, Slot
 
 _SCRATCH_ALIGNMENT = 128
+# Partial sums may take this share of a full-size input's memory, or else so many bytes.
+_SCRATCH_SHARE, _SMALL_SCRATCH = 0.05, 1 << 16
 
 
 class Stream(NamedTuple):
@@ -102,24 +105,36 @@ class Passes:
             self.passes.append(Pass(program, inputs, outputs, iteration, None))
             return
         tiling = self._tiler(iteration, list(inputs.values()), list(outputs.values()))
+        tasks = {name: _tasks_with_terms(tiling, output) for name, output in outputs.items()}
+        dtypes = {name: program.instructions[index].dtype for name, index in program.outputs}
+        shared = [name for name in outputs if max(tasks[name]) > 1]
+        scratch = sum(math.prod((*_kept(iteration, outputs[n]), *tasks[n], dtypes[n].itemsize)) for n in shared)
+        alike = {name for name in shared if tasks[name] == tasks[shared[0]]}
+        widest = max((stream.dtype.itemsize for stream in inputs.values()), default=8)
+        if scratch > max(_SCRATCH_SHARE * iteration.numel * widest, _SMALL_SCRATCH) and alike != outputs.keys():
+            self._add_apart(program, iteration.sizes, inputs, outputs, alike)
+            return
         written, later = dict(outputs), []
-        for name, output in outputs.items():
-            summed = summed_axes(tiling.axes, output.strides)
-            tasks = [count if is_summed else 1 for count, is_summed in zip(tiling.tasks, summed, strict=True)]
-            if max(tasks) > 1:
-                dtype = program.instructions[dict(program.outputs)[name]].dtype
-                written[name], finish = self._partial_sums(iteration, output, tasks, dtype)
-                later.append(finish)
+        for name in shared:
+            written[name], finish = self._partial_sums(iteration, outputs[name], tasks[name], dtypes[name])
+            later.append(finish)
         strides = tuple(stream.strides for stream in (*written.values(), *inputs.values()))
         self.passes.append(Pass(program, inputs, written, iteration._replace(strides=strides), tiling))
         for finish in later:
             self._add(*finish)
 
+    def _add_apart(self, program: Program, dims: Dims, inputs: Streams, outputs: Streams, first: Set[str]) -> None:
+        """Two different sums over short dimensions would leave too many partial sums. Then each gets its own pass."""
+        for names in (first, set(program.output_names) - first):
+            part = program.only(names)
+            read = {name: stream for name, stream in inputs.items() if name in part.inputs}
+            self._add(part, dims, read, {name: stream for name, stream in outputs.items() if name in names})
+
     def _partial_sums(
-        self, iteration: Iteration, output: Stream, tasks: list[int], dtype: DataType
+        self, iteration: Iteration, output: Stream, tasks: Dims, dtype: DataType
     ) -> tuple[Stream, tuple[Program, Dims, Streams, Streams]]:
         """A buffer with a gapless copy of the output for each task, and the arguments of the pass that sums it."""
-        kept = [size if stride else 1 for size, stride in zip(iteration.sizes, output.strides, strict=True)]
+        kept = _kept(iteration, output)
         dims, strides, elements = (*kept, *tasks), [], 1
         for size in dims:
             strides.append(elements if size > 1 else 0)
@@ -131,3 +146,13 @@ class Passes:
         program = Program((Instruction("input", (), dtype, True, "partial"),), (("total", 0),))
         inputs = {"partial": Stream(partial.position, dtype, tuple(strides))}
         return partial, (program, dims, inputs, {"total": output._replace(strides=(*output.strides, 0, 0, 0))})
+
+
+def _tasks_with_terms(tiling: Tiling, output: Stream) -> Dims:
+    """On each axis, how many tasks have terms of one of the output's elements."""
+    summed = summed_axes(tiling.axes, output.strides)
+    return tuple(count if is_summed else 1 for count, is_summed in zip(tiling.tasks, summed, strict=True))
+
+
+def _kept(iteration: Iteration, output: Stream) -> Dims:
+    return tuple(size if stride else 1 for size, stride in zip(iteration.sizes, output.strides, strict=True))

@@ -1,5 +1,6 @@
 """The dtypes, checks and memory order that the arithmetic ops share."""
 
+import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -28,9 +29,13 @@ def check_computable(**dtypes: DataType) -> None:
             raise InvalidArgumentError(f"{name} is {dtype}, which has no arithmetic; cast it first")
 
 
-def check_int64(name: str, number: Any, _: DataType) -> None:
+def check_integer_fits(name: str, number: Any, dtype: DataType) -> None:
     if type(number) is int and not -(2**63) <= number < 2**63:
-        raise InvalidArgumentError(f"{name} is an integer of {number.bit_length()} bits, which int64 cannot hold")
+        holder = "float64" if dtype.real_type.is_floating else "int64"
+        if holder == "int64" or abs(number) > sys.float_info.max:
+            raise InvalidArgumentError(
+                f"{name} is an integer of {number.bit_length()} bits, which {holder} cannot hold"
+            )
 
 
 def in_order_of(inputs: Iterable[TensorMeta], dims: Dims, dtype: DataType) -> TensorMeta:

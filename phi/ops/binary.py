@@ -7,13 +7,13 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.strides import Dims, broadcast_strides, memory_order, packed
 from phi.functor import Value
-from phi.ops.arithmetic_schema import check_computable, check_int64, check_tensor, in_order_of, with_dims
+from phi.ops.arithmetic_schema import check_computable, check_integer_fits, check_tensor, in_order_of, with_dims
 from phi.registry.key import promoted_dtype
 from phi.registry.table import register_op
 
 Gradients = tuple[TensorMeta | None, TensorMeta | None]
 
-_register = partial(register_op, pointwise=True, check_number=check_int64, yields=True)
+_register = partial(register_op, pointwise=True, check_number=check_integer_fits, yields=True)
 
 
 def lined_up(x: Dims, y: Dims, axis: int) -> tuple[Dims, Dims, Dims]:
@@ -63,7 +63,7 @@ for _name in ("add", "subtract", "multiply"):
     _register(_name, inplace={"out": "x"}, key=("x", "y"), grad=f"{_name}_grad")(binary)
 for _name in ("add_grad", "subtract_grad"):
     _register(_name, outputs=("dx", "dy"), inplace={"dx": "dout"}, key="dout", meta_only=("x", "y"))(binary_grad)
-_register("multiply_grad", outputs=("dx", "dy"), key="dout")(binary_grad)
+_register("multiply_grad", outputs=("dx", "dy"), key="dout", ignores={"dx": "x", "dy": "y"})(binary_grad)
 
 
 @fn.functor()

@@ -10,7 +10,7 @@ from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Value
-from phi.ops.arithmetic_schema import check_int64, check_tensor, in_order_of
+from phi.ops.arithmetic_schema import check_integer_fits, check_tensor, in_order_of
 from phi.registry.schema import Runtime
 from phi.registry.table import register_op
 
@@ -39,7 +39,7 @@ def _check_fits(name: str, number: Any, dtype: DataType) -> None:
         if not number.is_integer():
             raise InvalidArgumentError(f"{name} is {number}, but the tensor is {dtype}; expected a whole number")
         number = int(number)
-    check_int64(name, number, dtype)
+    check_integer_fits(name, number, dtype)
 
 
 @register_op("scale", inplace={"out": "x"}, grad="scale_grad", check_number=_check_fits, yields=True)

@@ -12,6 +12,7 @@ from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.foreign_array import ForeignArray
 from phi.core.meta import TensorMeta
 from phi.core.place import Backend, place_of
+from phi.core.torch_internals import is_lazy_zeros
 from phi.registry.call import Call, naming
 from phi.registry.form import CallForm
 from phi.registry.gradient_names import Wiring, wire
@@ -48,11 +49,16 @@ class Bridge:
         results = result._asdict() if len(form.op.outputs) > 1 else {form.op.outputs[0]: result}
         outputs = {name: DenseTensor(results[name]).data for name in self._outputs}
         given = dict(zip(form.tensor_names, tensors, strict=True)) | outputs
-        read = {name: given[name] for name in wiring.kept if name in given and name not in wiring.grad_op.meta_only}
-        context.saved_names = [name for name, tensor in read.items() if not isinstance(tensor, ForeignArray)]
-        context.save_for_backward(*(read[name] for name in context.saved_names))
+        unread = wiring.grad_op.unread_for(self._wanted(context).values())
+        kept = {name: given[name] for name in wiring.kept if name in given}
+        context.saved_names = [name for name, x in kept.items() if name not in unread and isinstance(x, torch.Tensor)]
+        context.save_for_backward(*(kept[name] for name in context.saved_names))
         context.values = dict(zip(form.number_names, numbers, strict=True))
-        context.values |= {name: tensor.array for name, tensor in read.items() if isinstance(tensor, ForeignArray)}
+        for name, tensor in kept.items():
+            if name not in unread and isinstance(tensor, ForeignArray):
+                context.values[name] = tensor.array
+            elif name in unread and tensor.requires_grad and tensor.is_leaf:
+                context.values[name] = tensor.detach()  # the graph holds it anyway, and its gradient takes its order
         context.set_materialize_grads(False)
         return tuple(outputs.values())
 
@@ -63,15 +69,23 @@ class Bridge:
         arriving = {name: each for name, each in zip(self._outputs, gradients, strict=True) if each is not None}
         if not arriving:
             return [None] * len(names)
-        needs = context.needs_input_grad[-len(names) :]
-        wanted = {name: wiring.outgoing[name] for name, needed in zip(names, needs, strict=True) if needed}
+        wanted = self._wanted(context)
         with naming(self._form.name):
-            result = run(wiring.grad_op.name, **self._arguments(context, arriving), outputs=tuple(wanted.values()))
+            arguments = self._arguments(context, arriving)
+            result = run(wiring.grad_op.name, **arguments, outputs=tuple(wanted.values()))
             results = result._asdict() if len(wiring.grad_op.outputs) > 1 else {wiring.grad_op.outputs[0]: result}
             if missing := [output for output in wanted.values() if results[output] is None]:
                 raise InvalidArgumentError(f"its gradient op {wiring.grad_op.name} gave no {missing[0]}")
-        found = {name: _unless_alias(DenseTensor(results[output]).data, arriving) for name, output in wanted.items()}
+        found: dict[str, torch.Tensor] = {}
+        for name, output in wanted.items():
+            found[name] = _unless_alias(DenseTensor(results[output]).data, (*arguments.values(), *found.values()))
         return [found.get(name) for name in names]
+
+    def _wanted(self, context: Any) -> dict[str, str]:
+        """For each input that needs a gradient, the output of the gradient op."""
+        names = self._form.tensor_names
+        needs = zip(names, context.needs_input_grad[-len(names) :], strict=True)
+        return {name: self._wiring.outgoing[name] for name, needed in needs if needed}
 
     @functools.cached_property
     def _outputs(self) -> dict[str, TensorMeta]:
@@ -80,6 +94,11 @@ class Bridge:
     @functools.cached_property
     def _wiring(self) -> Wiring:
         op = self._call.op
+        if op.grad_taken_by:
+            raise NotFoundError(
+                f"{self._form.name}: its gradient op {op.grad} gave up its name to the op at {op.grad_taken_by}; "
+                "rename that one"
+            )
         try:
             grad_op = find_op(op.grad)
         except NotFoundError as error:
@@ -124,7 +143,7 @@ class Bridge:
         if stray := arriving.keys() - wiring.incoming:
             raise InvalidArgumentError(f"{min(stray)} has a gradient, which {grad_op.name} does not take")
         for output, name in wiring.incoming.items():
-            if output in arriving:
+            if output in arriving and not is_lazy_zeros(arriving[output]):
                 arguments[name] = arriving[output]
             elif not grad_op.inputs[name].optional:
                 arguments[name] = _one_element_as(self._outputs[output], torch.zeros)
@@ -140,14 +159,15 @@ def _one_element_as(meta: TensorMeta, new: Callable[..., torch.Tensor]) -> torch
     return new((), dtype=meta.dtype.torch_dtype, device=meta.place.device).expand(meta.dims)
 
 
-def _unless_alias(gradient: torch.Tensor, arriving: dict[str, torch.Tensor]) -> torch.Tensor:
+def _unless_alias(gradient: torch.Tensor, others: Sequence[object]) -> torch.Tensor:
     """autograd makes `.grad` of a tensor object that nobody else holds, even if others share its memory."""
 
     def view(tensor: torch.Tensor) -> object:
-        return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), Signs.of(tensor)
+        return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), Signs.of(tensor)
 
-    same = (each for each in arriving.values() if not gradient.requires_grad and view(each) == view(gradient))
-    return next(same, gradient)
+    address = None if gradient.requires_grad else gradient.data_ptr()
+    sharing = (each for each in others if isinstance(each, torch.Tensor) and each.data_ptr() == address)
+    return next((each for each in sharing if view(each) == view(gradient)), gradient)
 
 
 class _Recorded(torch.autograd.Function):

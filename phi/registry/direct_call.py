@@ -34,7 +34,7 @@ def call_prepared(
     for name, value in given.items():
         if isinstance(value, DenseTensor):
             partner = op.inplace.get(name, "")
-            if partner in slots and given[partner] is value:
+            if partner in slots and _is_same_view(given[partner], value):
                 slots[name] = slots[partner]
             else:
                 slots[name] = Slot(len(tensors), value.meta)
@@ -43,6 +43,7 @@ def call_prepared(
     numbers = {name: given[name] for name in op.inputs if name not in slots and given.get(name) is not None}
     numbers |= {name: given[name] for name, spec in op.attributes.items() if spec.runtime}
     metas = _checked_metas(op, layout, backends, given, numbers)
+    _check_overlap(op, {name: given[name] for name in slots}, slots)
     deciding = [meta for name in op.key if (meta := metas[name])]
     dtype = promoted_dtype(deciding)
     if op.check_number is not None:
@@ -91,3 +92,22 @@ def _check_memory(name: str, tensor: DenseTensor, layout: Layout, backend: Backe
         raise InvalidArgumentError(f"{name} is {tensor}; expected {order} {backend} memory, or use phi.run")
     if written and Footprint.of(tensor.meta).overlaps_itself():
         raise InvalidArgumentError(f"{name} is {tensor}, which overlaps itself")
+
+
+def _is_same_view(first: DenseTensor, second: DenseTensor) -> bool:
+    alike = first.dtype is second.dtype and Footprint.of(first.meta).is_same_view(Footprint.of(second.meta))
+    return alike and first.data.data_ptr() == second.data.data_ptr()
+
+
+def _check_overlap(op: Op, tensors: Mapping[str, DenseTensor], slots: Mapping[str, Slot]) -> None:
+    for name in tensors.keys() & op.outputs:
+        output, in_place = tensors[name], slots[name] == slots.get(op.inplace.get(name, ""))
+        for other, tensor in tensors.items():
+            if slots[other] == slots[name] or other in op.meta_only or not tensor.numel or not output.numel:
+                continue
+            if op.pointwise and in_place and other in op.inputs and _is_same_view(output, tensor):
+                continue
+            if Footprint.of(output.meta).overlaps(
+                output.data.data_ptr(), Footprint.of(tensor.meta), tensor.data.data_ptr()
+            ):
+                raise InvalidArgumentError(f"{name} overlaps {other} in memory; give each its own tensor")

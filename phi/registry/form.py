@@ -155,6 +155,10 @@ class CallForm:
         self.static_key: Callable[[tuple[Any, ...]], Hashable] = pick
         if not all(issubclass(given[name], SAFE_AS_KEYS) for name in static):
             self.static_key = lambda values: frozen(pick(values))
+        inexact = (DataType.FLOAT64, DataType.COMPLEX128)
+        if any(meta.dtype in inexact for name, meta in self.number_metas.items() if name in self.op.key):
+            attributes = self.static_key  # beside integers, such a number promotes to the default dtype
+            self.static_key = lambda values: (attributes(values), torch.get_default_dtype())
 
 
 def _is_plain(annotation: Any, kind: type) -> bool:

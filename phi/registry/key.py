@@ -1,7 +1,7 @@
 """The key that a call is dispatched on."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -49,7 +49,8 @@ def promoted_dtype(metas: list[TensorMeta]) -> DataType:
     operands: list[torch.Tensor | complex] = [stand_in(meta.dtype.torch_dtype, meta.dims[:1]) for meta in tensors]
     operands += [_NUMBER_OF_TYPE[meta.dtype] for meta in metas if isinstance(meta, NumberMeta)]
     try:
-        return dtype_of(functools.reduce(promote, operands, stand_in(torch.bool, ())).dtype)
+        first = operands.pop(0) if tensors else stand_in(torch.bool, ())
+        return dtype_of(functools.reduce(promote, operands, cast(torch.Tensor, first)).dtype)
     except RuntimeError as error:
         raise InvalidArgumentError(f"{' and '.join(meta.dtype for meta in metas)} have no common dtype") from error
 

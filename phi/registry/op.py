@@ -52,6 +52,7 @@ class Op:
         key: Names | None,
         meta_only: Names,
         grad: str | Literal[False] | None,
+        ignores: Mapping[str, Names],
         pointwise: bool,
         check_number: NumberCheck | None,
         yields: bool,
@@ -62,12 +63,14 @@ class Op:
             raise InvalidArgumentError(f"grad is {grad!r:.100}; expected the name of an op, None or False")
         if check_number is not None and not callable(check_number):
             raise InvalidArgumentError(f"check_number is {check_number!r:.100}, which is not callable")
-        if not isinstance(inplace, Mapping):
-            raise InvalidArgumentError(f"inplace is {inplace!r:.100}; expected a dict such as {{'out': 'x'}}")
+        for option, pairs in {"inplace": inplace, "ignores": ignores}.items():
+            if not isinstance(pairs, Mapping):
+                raise InvalidArgumentError(f"{option} is {pairs!r:.100}; expected a dict such as {{'out': 'x'}}")
         self.name = name
         self.function = function
         self.source = source_of(function)
         self.grad = grad
+        self.grad_taken_by: str | None = None  # the source of an op to which its gradient op has yielded
         self.pointwise = pointwise
         self.check_number = check_number
         self.yields = yields
@@ -81,6 +84,10 @@ class Op:
         self.meta_only = frozenset(as_names(meta_only, self.inputs, "meta_only input"))
         if len(set(targets)) != len(targets) or self.meta_only.intersection(targets):
             raise InvalidArgumentError("each in-place output needs an input of its own, and not a meta_only one")
+        self.ignores = {
+            output: as_names(ignores[output], self.inputs, "ignored input")
+            for output in as_names(ignores, self.outputs, "output")
+        }
         self.result_type = result_type(name, self.outputs)
         self.warned_fallbacks: set[object] = set()
 
@@ -93,6 +100,10 @@ class Op:
     @property
     def argument_names(self) -> tuple[str, ...]:
         return (*self.inputs, *self.attributes)
+
+    def unread_for(self, outputs: Iterable[str]) -> frozenset[str]:
+        """The inputs whose data none of these outputs needs."""
+        return self.meta_only | set(self.inputs).intersection(*(self.ignores.get(name, ()) for name in outputs))
 
     def infer(self, inputs: Mapping[str, TensorMeta | None], attributes: Mapping[str, Any]) -> dict[str, Inferred]:
         """Each output's meta. Run-time attributes are None here, since a plan must hold for all their values."""

@@ -30,6 +30,7 @@ def register_op(
     key: Names | None = None,
     meta_only: Names = (),
     grad: str | Literal[False] | None = None,
+    ignores: Mapping[str, Names] | None = None,
     pointwise: bool = False,
     check_number: NumberCheck | None = None,
     yields: bool = False,
@@ -39,9 +40,10 @@ def register_op(
 
     `inplace` maps each output to the input that "name_" writes it into. `key` names the inputs that choose the kernel,
     and `meta_only` those that are never transformed. `grad` names the gradient op; with False, a call may ignore
-    `requires_grad`. The target of a `pointwise` op may also be given as another input. `check_number(name, number,
-    dtype)` may refuse a call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all,
-    when another takes its name.
+    `requires_grad`. `ignores` maps an output to inputs whose data it does not need, which autograd then need not save.
+    The target of a `pointwise` op may also be given as another input. `check_number(name, number, dtype)` may refuse a
+    call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all, when another takes
+    its name.
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_op takes the name first: write @phi.register_op("name")')
@@ -58,6 +60,7 @@ def register_op(
                 key=key,
                 meta_only=meta_only,
                 grad=grad,
+                ignores=ignores or {},
                 pointwise=pointwise,
                 check_number=check_number,
                 yields=yields,
@@ -66,6 +69,9 @@ def register_op(
             old = _ops.get(name)
             if old is not None and old.yields and not same_definition(old.function, function):
                 unregister(old)
+                for other in _ops.values():
+                    if other.grad == name and other.yields:  # the newcomer may mean something else
+                        other.grad_taken_by = op.source
                 old = None
             if old is not None and not (replace or same_definition(old.function, function)):
                 raise AlreadyExistsError(

@@ -1,6 +1,10 @@
 """The tile loops at sizes that take many tasks, and what they cost in compiles and memory."""
 
+import operator
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,12 +13,14 @@ import torch
 import phi
 from phi import functor as fn
 from phi.kernels.cpu.jit.kernel import compile_kernel
+from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.tile_geometry import _reciprocal
 from phi.kernels.passes import Passes
+from phi.kernels.strided import transforms
 from tests.adam_support import adam_arguments, cloned
 from tests.kernels.compile_ahead import launches_of
 from tests.radam_support import radam_arguments
-from tests.support import EMULATED, register_functor, same_bits, threads, traced
+from tests.support import EMULATED, add_axpy_kernel, register_functor, same_bits, threads, traced
 from tests.view_support import as_if_large, assert_gradients, guards_are_intact, random_view, values
 
 GRADIENT_SHAPES = {
@@ -99,6 +105,38 @@ def test_multiply_grad_reads_dout_once_with_little_memory(place, shapes):
         work = built.call_args.args[0]
         assert sum("dout" in each.inputs for each in work.passes) == 1
         assert work.scratch_bytes < 0.05 * metas["dout"].nbytes
+
+
+@pytest.mark.parametrize("last", [2, 3])
+def test_two_sums_over_short_dimensions_leave_no_large_temporary(isa, last):
+    x, y, dout = (values(dims, torch.bfloat16) for dims in ((130, 1, 16, last), (1, 130, 16, 1), (130, 130, 16, last)))
+    with mock.patch.object(Passes, "__init__", autospec=True, side_effect=Passes.__init__) as built:
+        assert_gradients(phi.run("multiply_grad", x, y, dout), "multiply", x, y, dout)
+    assert built.call_args.args[0].scratch_bytes < 0.05 * dout.nbytes
+
+
+def test_a_thread_with_a_small_stack():
+    x, y, dout = values((3, 1, 16384)), values((1, 2, 16384)), values((3, 2, 16384))
+    transposed = dout.permute(2, 1, 0).contiguous().permute(2, 1, 0)
+    calls = [partial(phi.run, "multiply_grad", x, y, each) for each in (dout, transposed)]
+    expected = [call() for call in calls]  # LLVM itself needs more
+    before = threading.stack_size(160 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            torch.testing.assert_close(list(pool.map(operator.call, calls)), expected)
+    finally:
+        threading.stack_size(before)
+
+
+def test_torch_makes_the_copies_where_triton_cannot_run(gpu, axpy):
+    add_axpy_kernel(axpy, backend="GPU")
+    x = values((3, 11), device=gpu).T
+    with (
+        mock.patch.object(LoopLaunch, "_load", side_effect=RuntimeError("no C compiler")),
+        mock.patch.object(transforms, "_broken_places", set()),
+        pytest.warns(UserWarning, match="torch makes the copies.*no C compiler"),
+    ):
+        assert torch.equal(phi.run(axpy, x, x), 2 * x)
 
 
 def test_new_shapes_rarely_compile():

@@ -274,6 +274,11 @@ def test_kernels_stay_callable():
     kernel = phi.explain("add", x, y).kernel
     kernel(*map(phi.DenseTensor, (x, y)), out=phi.DenseTensor(out))
     assert torch.equal(out, x + y)
+    target = torch.zeros(2, 20)
+    kernel(phi.DenseTensor(target), phi.DenseTensor(torch.ones(20)), out=phi.DenseTensor(target))
+    assert (target == 1).all()
+    with pytest.raises(phi.InvalidArgumentError, match="out overlaps y"):
+        kernel(1.0, phi.DenseTensor(target), out=phi.DenseTensor(target))
     with pytest.raises(phi.InvalidArgumentError, match="overlaps itself"):
         kernel(phi.DenseTensor(x), 1.0, out=phi.DenseTensor(y.expand(4, 3)))
 
@@ -287,3 +292,25 @@ def test_a_plan_for_one_tensor_twice_does_not_serve_two():
 def test_a_dimension_of_size_1_can_decide_the_order_as_in_torch():
     x, y = torch.empty_strided((1, 8, 24), (72, 219, 1)), torch.empty_strided((24, 1, 1, 24), (24, 576, 577, 1))
     assert same_order(phi.run("add", x, y), x + y)
+
+
+def test_a_number_beside_integers_follows_the_default_dtype():
+    x = torch.tensor([2**24 + 1])
+    assert phi.run("add", x, 0.5).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert phi.run("add", x, 0.5).item() == 2**24 + 1.5
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_odd_promotions():
+    assert phi.run("multiply", torch.tensor(3, dtype=torch.uint16), torch.tensor(0.5)).item() == 1.5
+    assert phi.run("multiply", torch.ones(1, dtype=torch.float64), 10**20).item() == 1e20
+
+
+def test_a_target_of_rank_16_is_not_taken_to_overlap_itself():
+    dims = (3, 2, 3, 2, 2, 3, 1, 1, 2, 3, 2, 2, 3, 1, 2, 2)
+    strides = (1193672, 18, 3, 460, 10743051, 37, 3581017, 3581016, 149205, 16578, 230, 596836, 921, 8289, 111, 9)
+    x = torch.empty_strided(dims, strides).fill_(1)
+    assert (phi.run("add_", x, 1) == 2).all()

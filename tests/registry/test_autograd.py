@@ -81,6 +81,29 @@ def test_leaves_never_share_a_grad_through_an_alias():
     assert (first.grad.tolist(), second.grad.tolist(), dout.tolist()) == ([2] * 3, [2] * 3, [1] * 3)
 
 
+def test_nor_through_a_users_kernel_that_shares_a_copy():
+    @phi.register_kernel("add_grad", backend="CPU", dtypes="float64")
+    def sharing(x, y, dout, *, axis, dx, dy):
+        dx.share(dout)
+        dy.share(dout)
+
+    first, second = leaf(3), leaf(3)
+    try:
+        for _ in range(2):
+            phi.run("add", first, second).sum().backward()
+    finally:
+        phi.unregister(sharing)
+    assert first.grad.tolist() == second.grad.tolist() == [2] * 3
+
+
+def test_autograds_zeros_without_memory():
+    x = leaf(3)
+    phi.run("multiply", x, x).sgn().sum().backward()
+    assert x.grad.tolist() == [0] * 3
+    with pytest.raises(phi.InvalidArgumentError, match="y: .* zeros without memory"):
+        phi.run("add", x.grad, torch._efficientzerotensor(3))
+
+
 def test_only_what_the_gradient_reads_is_kept():
     x = leaf(3)
     middle = x * 2
@@ -90,6 +113,11 @@ def test_only_what_the_gradient_reads_is_kept():
     gc.collect()
     assert alive() is None
     assert torch.autograd.grad(out.sum(), x)[0].tolist() == [3] * 3
+
+    middle = x * 1
+    out = phi.run("multiply", middle, 2.0)
+    middle.relu_()
+    assert torch.autograd.grad(out.sum(), x)[0].tolist() == [2] * 3
 
     y = torch.ones(3)
     out = phi.run("multiply", x, y)
@@ -243,8 +271,13 @@ def test_a_gradient_op_that_does_not_fit_is_named(define_op):
 def test_users_ops_may_take_the_built_in_names():
     script = """
 import torch, phi
-names = {kernel.op for kernel in phi.list_kernels()} - {"adam", "adamw"}
+names = sorted({kernel.op for kernel in phi.list_kernels()} - {"adam", "adamw"}, reverse=True)
 for name in names:
+    if name == "scale":
+        try:
+            phi.run("scale", torch.ones(2, requires_grad=True))
+        except phi.NotFoundError as error:
+            print(str(error).partition(" to the op")[0])
     @phi.register_op(name)
     def own(a: phi.TensorMeta):
         return a
@@ -252,4 +285,4 @@ for name in names:
     assert phi.run(name, torch.zeros(2, 3).T).tolist() == [[1, 1]] * 3
 print(len(names))
 """
-    assert python("-c", script).stdout == "14\n"
+    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n14\n"

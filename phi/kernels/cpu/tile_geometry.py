@@ -26,7 +26,7 @@ _TILE_ELEMENTS = 1 << 14
 _WIDEST_STAGED = 1024
 _WIDEST_SUMMED = 2048
 _TRANSPOSED_HEIGHT = 64
-_STACK_BYTES = 1 << 17  # for a thread's staged tiles and running sums
+_STACK_BYTES = 1 << 16  # for a thread's staged tiles and running sums
 _NARROWEST_BUFFER = 64  # its rows are padded
 SUM_BYTES = 8
 _MOST_TASKS = 256
@@ -108,7 +108,7 @@ def _tile(
     widest = _WIDEST_STAGED if staged else _WIDEST_SUMMED if any(map(any, summed)) and rows > 1 else area
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if any(each[ROWS] for each in summed) and any(each[LAYERS] for each in summed):
-        widest = max(area // min(rows, TERMS), _SHORT_ROW)
+        widest = min(widest, max(area // min(rows, TERMS), _SHORT_ROW))
     elif any(0 < stream.strides[axes[ROWS][0]] < stream.strides[axes[COLUMNS][0]] for stream in staged if axes[ROWS]):
         widest = min(widest, area // min(rows, _TRANSPOSED_HEIGHT, math.isqrt(area)))
     width = min(columns, _power_of_two_within(min(widest, area)))

@@ -17,4 +17,4 @@ def _with_kept_dims(binding: Binding) -> Binding:
 
 
 register_family("sum", summand, (*NUMERIC_TYPES, DataType.BOOL), _with_kept_dims)
-register_family("sum_grad", copy_gradient, NUMERIC_TYPES, _with_kept_dims)
+register_family("sum_grad", copy_gradient, (*NUMERIC_TYPES, DataType.COMPLEX32), _with_kept_dims)

@@ -1,6 +1,7 @@
 """The copy behind the registry's transforms."""
 
 import functools
+import warnings
 from contextlib import nullcontext
 from functools import partial
 
@@ -20,21 +21,30 @@ from phi.kernels.strided.copies import as_copy, loops_can_convert
 from phi.ops.copies import copy
 from phi.registry.copying import set_copy_hook
 from phi.registry.prepared import Binding, Launch, Slot
+from phi.registry.source import caller
 
 _View = tuple[Dims, torch.dtype, Signs]
+
+_broken_places: set[Place] = set()
 
 
 def copy_through_loops(target: torch.Tensor, source: torch.Tensor) -> None:
     """torch keeps the copies between devices, those of one element, and those that no fast loop can make here."""
-    launch = None
-    if target.device == source.device and target.numel() > 1:
+    launch, place = None, place_of(target)
+    if target.device == source.device and target.numel() > 1 and place not in _broken_places:
         views = ((tensor.stride(), tensor.dtype, Signs.of(tensor)) for tensor in (target, source))
-        launch = _prepared(target.shape, place_of(target), *views)
-    if launch is None:
-        target.copy_(source)
-        return
-    with torch.cuda.device(target.device) if target.is_cuda else nullcontext():
-        launch((target, source), (target.data_ptr(), source.data_ptr()), ())
+        launch = _prepared(target.shape, place, *views)
+    if launch is not None:
+        try:
+            with torch.cuda.device(target.device) if target.is_cuda else nullcontext():
+                launch((target, source), (target.data_ptr(), source.data_ptr()), ())
+            return
+        except Exception as error:  # Triton may be installed, and yet lack a C compiler or not know the GPU
+            _broken_places.add(place)
+            warnings.warn(
+                f"phi's copy loops cannot run on {place}, so torch makes the copies: {error!r}", stacklevel=caller()[1]
+            )
+    target.copy_(source)
 
 
 @functools.lru_cache(maxsize=1024)
