@@ -14,6 +14,7 @@ Work = Callable[[], object]
 Clock = Callable[[Work], float]
 
 _WARM_UP_CALLS = 3
+_QUEUEING_CYCLES = 6_000_000  # about 3 ms
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ def device_clock(calls: int = 5) -> Clock:
 
     def measure(work: Work) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        work()  # keeps the GPU busy while the timed calls are queued, so that no launch gap is counted
+        torch.cuda._sleep(_QUEUEING_CYCLES)  # while the calls are queued, so that nobody's host time is counted
+        work()
         start.record()
         for _ in range(calls):
             work()

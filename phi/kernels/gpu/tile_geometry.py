@@ -31,6 +31,7 @@ _SMALL_TILE = 32, 32
 _ONE_ROW = 1024, 1
 _ROW_TILE = 256, 8
 _SQUARE_TILE = 64, 64
+_HALF_SQUARE_TILE = 64, 32  # for sums of wide types, which would take too many registers
 _SUM_TILE = 128, 16
 _NARROW_SUM_TILE = 32, 64  # gives more tasks, for fewer than _FEW_ELEMENTS
 _FEW_ELEMENTS = 1 << 22
@@ -47,11 +48,13 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
     axes = choose_axes(iteration, strides, 0, second, run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
-    tile = _tile(iteration, lengths, summed)
+    tile = _tile(iteration, lengths, summed, max(stream.dtype.itemsize for stream in (*inputs, *outputs)))
     return with_steps(Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1)))), summed, _MOST_TASKS)
 
 
-def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> tuple[int, int]:
+def _tile(
+    iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]], itemsize: int
+) -> tuple[int, int]:
     if lengths[ROWS] == 1:
         return _ONE_ROW
     if iteration.numel < SMALL:
@@ -59,8 +62,10 @@ def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[b
     columns, rows, layers = map(any, zip(*summed, strict=True))
     if rows and not columns and iteration.numel < _FEW_ELEMENTS:
         width, height = _NARROW_SUM_TILE
+    elif columns or rows or layers:
+        width, height = (_SQUARE_TILE if itemsize < 4 else _HALF_SQUARE_TILE) if iteration.crossing else _SUM_TILE
     else:
-        width, height = _SQUARE_TILE if iteration.crossing else _SUM_TILE if columns or rows or layers else _ROW_TILE
+        width, height = _SQUARE_TILE if iteration.crossing else _ROW_TILE
     area = width * height
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if len({output for output in summed if any(output)}) > 1:

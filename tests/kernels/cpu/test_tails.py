@@ -70,3 +70,18 @@ def test_a_tensor_at_the_edge_of_a_page(isa, op, precision, at_end):
         phi.run(op, **plain | tensors)
         phi.run(op, **plain)
         assert all(same_bits(tensor, plain[name]) for name, tensor in tensors.items())
+
+
+@pytest.mark.parametrize("at_end", [True, False], ids=["ends_at_the_edge", "starts_at_the_edge"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_views_at_the_edge_of_a_page(isa, dtype, at_end):
+    for rows, columns in ((3, 9), (17, 33), (40, 8), (515, 521)):
+        x, d, row = (torch.randint(9, (numel,)).to(dtype) for numel in (rows * columns, rows * columns, columns))
+        results = []
+        for place in (torch.clone, lambda tensor: between_unmapped_pages(tensor, at_end)):
+            dense, transposed = place(x).view(rows, columns), place(d).view(columns, rows).T
+            results.append(
+                [*phi.run("multiply_grad", dense, place(row), transposed), phi.run("add", dense, transposed)]
+            )
+            results[-1].append(phi.run("add_", transposed, dense))
+        assert all(map(torch.equal, *results))
