@@ -74,14 +74,14 @@ def choose_axes(iteration: Iteration, outputs: Sequence[Dims], first: int, secon
     return columns, rows, tuple(free)
 
 
-def with_steps(tiling: Tiling, summed: Sequence[tuple[bool, ...]], most_tasks: int) -> Tiling:
-    """A task adds at least TERMS values into each of its partial sums, and more to keep near `most_tasks`."""
+def with_steps(tiling: Tiling, summed: Sequence[tuple[bool, ...]], most_tasks: int, terms: int | None = None) -> Tiling:
+    """A task adds at least `terms` values into each of its partial sums, and more to keep near `most_tasks`."""
     axes = [axis for axis in (LAYERS, ROWS, COLUMNS) if any(output[axis] for output in summed)]
     if not axes:
         return tiling
     along = LAYERS if LAYERS in axes else max(axes, key=lambda axis: tiling.tiles[axis] > 1)
     tiles, extent = tiling.tiles[along], (*tiling.tile, 1)[along]
-    steps = max(ceil_div(TERMS, extent), math.prod(tiling.tiles) // most_tasks)
+    steps = max(ceil_div(terms or TERMS, extent), math.prod(tiling.tiles) // most_tasks)
     return tiling._replace(along=along, steps=ceil_div(tiles, max(tiles // steps, 1)))
 
 

@@ -39,7 +39,7 @@ GRADIENT_SHAPES = {
 def test_sums_over_many_tasks(device, shapes, transposed):
     if EMULATED and (len(shapes[0]) > 2 or not transposed):
         pytest.skip("slow in the interpreter, where the random views take these paths")
-    dtype = torch.bfloat16 if transposed else torch.float32
+    dtype = random.Random(f"{shapes} {transposed}").choice([torch.bfloat16, torch.float32])
     x, y = (values(dims, dtype, device) for dims in shapes)
     dout = values(torch.broadcast_shapes(*shapes), dtype, device)
     dout = dout.mT.contiguous().mT if transposed else dout
@@ -95,11 +95,12 @@ def test_gpu_sums_have_the_same_bits_on_every_run_stream_and_replay():
     ],
     ids=str,
 )
-def test_multiply_grad_reads_dout_once_with_little_memory(place, shapes):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_multiply_grad_reads_dout_once_with_little_memory(place, shapes, dtype):
     dout = torch.empty(torch.broadcast_shapes(*shapes), device="meta")
     for view in (dout, dout.mT.contiguous().mT):
-        metas = {name: phi.TensorMeta(dims, "bfloat16", place) for name, dims in zip("xy", shapes, strict=True)}
-        metas["dout"] = phi.TensorMeta(view.shape, "bfloat16", place, view.stride())
+        metas = {name: phi.TensorMeta(dims, dtype, place) for name, dims in zip("xy", shapes, strict=True)}
+        metas["dout"] = phi.TensorMeta(view.shape, dtype, place, view.stride())
         with mock.patch.object(Passes, "__init__", autospec=True, side_effect=Passes.__init__) as built:
             launches_of("multiply_grad", metas)
         work = built.call_args.args[0]

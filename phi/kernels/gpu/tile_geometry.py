@@ -31,7 +31,6 @@ _SMALL_TILE = 32, 32
 _ONE_ROW = 1024, 1
 _ROW_TILE = 256, 8
 _SQUARE_TILE = 64, 64
-_HALF_SQUARE_TILE = 64, 32  # for sums of wide types, which would take too many registers
 _SUM_TILE = 128, 16
 _NARROW_SUM_TILE = 32, 64  # gives more tasks, for fewer than _FEW_ELEMENTS
 _FEW_ELEMENTS = 1 << 22
@@ -48,13 +47,16 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
     axes = choose_axes(iteration, strides, 0, second, run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
-    tile = _tile(iteration, lengths, summed, max(stream.dtype.itemsize for stream in (*inputs, *outputs)))
-    return with_steps(Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1)))), summed, _MOST_TASKS)
+    tile = _tile(iteration, lengths, summed)
+    tiling = Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1))))
+    if all(map(any, summed)):
+        return with_steps(tiling, summed, _MOST_TASKS)
+    # Beside a full-size output short tasks are best, and a square tile is fastest alone. Wide types can afford that.
+    alone = crossing and all(stream.dtype.itemsize >= 4 for stream in inputs)
+    return with_steps(tiling, summed, math.prod(tiling.tiles), TERMS // 2 if alone else TERMS)
 
 
-def _tile(
-    iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]], itemsize: int
-) -> tuple[int, int]:
+def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> tuple[int, int]:
     if lengths[ROWS] == 1:
         return _ONE_ROW
     if iteration.numel < SMALL:
@@ -62,10 +64,8 @@ def _tile(
     columns, rows, layers = map(any, zip(*summed, strict=True))
     if rows and not columns and iteration.numel < _FEW_ELEMENTS:
         width, height = _NARROW_SUM_TILE
-    elif columns or rows or layers:
-        width, height = (_SQUARE_TILE if itemsize < 4 else _HALF_SQUARE_TILE) if iteration.crossing else _SUM_TILE
     else:
-        width, height = _SQUARE_TILE if iteration.crossing else _ROW_TILE
+        width, height = _SQUARE_TILE if iteration.crossing else _SUM_TILE if rows or layers else _ROW_TILE
     area = width * height
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if len({output for output in summed if any(output)}) > 1:
@@ -95,12 +95,15 @@ def nest_of(work: Pass, tiling: Tiling) -> Nest:
         max((each.vector for each in reads + writes if each.transposed == transposed), default=1)
         for transposed in (False, True)
     )
-    along = tiling.along if any(sum_types) else -1
+    along = tiling.along if tiling.steps > 1 else -1
     return Nest(*tiling.tile, columns, rows, reads, writes, sum_types, along, iteration.needs_64_bits)
 
 
 def warps_of(nest: Nest) -> int:
-    return 4 if any(nest.sum_types) else max(nest.width * nest.height // _ELEMENTS_PER_WARP, 4)
+    """A sum across fewer warps is cheaper, unless its terms would fill the registers."""
+    if set(nest.sum_types) & {"float32", "int32"}:
+        return 4
+    return max(nest.width * nest.height // _ELEMENTS_PER_WARP, 4)
 
 
 def geometry_of(work: Pass, tiling: Tiling) -> Any:

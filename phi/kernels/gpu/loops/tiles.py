@@ -29,44 +29,29 @@ def tile_loop(
     row_and_layer = block // axes[0][_TASKS]
     task = (block % axes[0][_TASKS], row_and_layer % axes[1][_TASKS], row_and_layer // axes[1][_TASKS])
     scalars = load_scalars(cells, numbers)
-    if nest.along < 0:
-        skip, results = _compute(elements, scalars, axes, task, functor, nest)
-        if not skip:
-            for i in tl.static_range(len(outputs)):
-                store_tile(outputs[i], results[i], axes, task, len(elements) + i, nest)
-    else:
-        own: tl.tuple = ()
-        for i in tl.static_range(len(outputs)):
-            own += (outputs[i] + _task_offset(task, task_strides[i], access_of(nest, len(elements) + i).vector),)
-        _run_task(elements, scalars, own, axes, task, steps, functor, nest)
-
-
-@triton.jit
-def _run_task(
-    elements: tl.tuple,
-    scalars: tl.tuple,
-    outputs: tl.tuple,
-    axes: tl.tuple,
-    task: tl.tuple,
-    steps: tl.tensor,
-    functor: tl.constexpr,
-    nest: tl.constexpr,
-) -> None:
-    """An output that is summed along the task's axis stays in registers until its last tile."""
+    own: tl.tuple = ()
     totals: tl.tuple = ()
     for i in tl.static_range(len(outputs)):
+        if _sum_type(nest, i) is None:
+            own += (outputs[i],)
+        else:
+            own += (outputs[i] + _task_offset(task, task_strides[i], access_of(nest, len(elements) + i).vector),)
         if _is_carried(nest, i):
             totals += (tl.full((nest.height, nest.width), 0, _sum_type(nest, i)),)
         else:
             totals += (tl.full((), 0, tl.int32),)
-    tile = task[nest.along] * steps
-    end = tl.minimum(tile + steps, axes[nest.along][_TILES])
-    while tile < end:
-        totals = _run_tile(elements, scalars, outputs, totals, axes, _moved(task, tile, nest.along), functor, nest)
-        tile += 1
-    for i in tl.static_range(len(outputs)):
-        if _is_carried(nest, i):
-            _store_sums(outputs[i], totals[i], axes, task, len(elements) + i, nest)
+
+    if nest.along < 0:
+        _run_tile(elements, scalars, own, totals, axes, task, functor, nest)
+    else:
+        tile = task[nest.along] * steps
+        end = tl.minimum(tile + steps, axes[nest.along][_TILES])
+        while tile < end:
+            totals = _run_tile(elements, scalars, own, totals, axes, _moved(task, tile, nest.along), functor, nest)
+            tile += 1
+        for i in tl.static_range(len(outputs)):
+            if _is_carried(nest, i):
+                _store_sums(own[i], totals[i], axes, task, len(elements) + i, nest)
 
 
 @triton.jit
@@ -80,11 +65,12 @@ def _run_tile(
     functor: tl.constexpr,
     nest: tl.constexpr,
 ) -> tl.tuple:
-    _, results = _compute(elements, scalars, axes, at, functor, nest)
+    skip, results = _compute(elements, scalars, axes, at, functor, nest)
     updated: tl.tuple = ()
     for i in tl.static_range(len(outputs)):
         if _sum_type(nest, i) is None:
-            store_tile(outputs[i], results[i], axes, at, len(elements) + i, nest)
+            if not skip:
+                store_tile(outputs[i], results[i], axes, at, len(elements) + i, nest)
             updated += (totals[i],)
         elif _is_carried(nest, i):
             updated += (totals[i] + _terms(results[i], axes, at, i, nest),)
@@ -136,8 +122,9 @@ def _moved(at: tl.tuple, tile: tl.tensor, axis: tl.constexpr) -> tl.tuple:
 
 @triton.constexpr_function
 def _is_carried(nest: loop_spec.Nest, output: int) -> bool:
+    """Whether it is summed along the task's axis, and so stays in registers until the last tile."""
     access = nest.writes[output]
-    return bool((access.columns, access.rows, access.layers)[nest.along] == STILL)
+    return nest.along >= 0 and bool((access.columns, access.rows, access.layers)[nest.along] == STILL)
 
 
 @triton.constexpr_function
