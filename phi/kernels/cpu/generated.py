@@ -22,6 +22,8 @@ from phi.registry.prepared import Binding, Launch, do_nothing, in_sequence
 THREADED_FROM = 1 << 14
 # Below this many, the tensors fit the cores' own caches, and prefetching costs up to 7%.
 LARGE_FROM = 1 << 18
+# With fewer, a Zen 3 does a tenth better on one run without prefetching, and a Xeon a fifth worse.
+_MANY_INPUTS = 3
 
 
 class FlushRule(NamedTuple):
@@ -88,10 +90,9 @@ def _loop_spec(work: Pass, binding: Binding) -> tuple[LoopSpec, list[int], Any]:
     numbers = tuple(name for name in program.inputs if name in binding.numbers)
     inputs = tuple((name, memory(name, work.inputs, binding.inputs)) for name in program.inputs if name not in numbers)
     outputs = tuple(memory(name, work.outputs, binding.outputs) for name in program.output_names)
-    large = work.iteration.numel >= LARGE_FROM
-    spec = LoopSpec(
-        program, inputs, outputs, len(positions), numbers, large, large and not tiling and confuses_addresses()
-    )
+    large, on_intel = work.iteration.numel >= LARGE_FROM, confuses_addresses()
+    prefetch = large and (on_intel or tiling is not None or len(work.inputs) >= _MANY_INPUTS)
+    spec = LoopSpec(program, inputs, outputs, len(positions), numbers, prefetch, large and on_intel and not tiling)
     if tiling is None:
         return spec, positions, ()
     geometry = geometry_of(work.iteration, tiling, [streams[each] for each in spec.streams])
