@@ -109,7 +109,7 @@ def same_order(first, second):
 def as_if_large():
     """Small tensors take the paths of large ones: vectors, many tiles and tasks, and partial sums."""
     small = {
-        gpu_geometry: {"SMALL": 0, "_MANY_ROWS": 2, "_LONG_AXIS": 32, "_SQUARE_AXIS": 8},
+        gpu_geometry: {"SMALL": 0, "_LONG_AXIS": 32, "_SQUARE_AXIS": 8},
         cpu_geometry: {"_TILE_ELEMENTS": 256, "_WIDEST_STAGED": 16, "_WIDEST_SUMMED": 16},
         tiling: {"TERMS": 8},
     }

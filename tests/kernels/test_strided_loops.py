@@ -46,14 +46,6 @@ def test_sums_over_many_tasks(device, shapes, transposed):
     assert_gradients(phi.run("multiply_grad", x, y, dout), "multiply", x, y, dout)
 
 
-@pytest.mark.parametrize(("columns", "dtype"), [(4096, torch.bfloat16), (9001, torch.float32), (5000, torch.cdouble)])
-def test_long_rows_are_summed_in_one_launch(gpu, columns, dtype):
-    x, y, dout = (values((6, size), dtype, gpu) for size in (columns, 1, columns))
-    with as_if_large(), mock.patch.object(Passes, "__init__", autospec=True, side_effect=Passes.__init__) as built:
-        assert_gradients(phi.run("multiply_grad", x, y, dout), "multiply", x, y, dout)
-    assert len(built.call_args.args[0].passes) == 1
-
-
 def test_long_sums_stay_accurate(device):
     count = 2**17 if EMULATED else 2**24
     for dtype in (torch.float32, torch.bfloat16):

@@ -27,15 +27,13 @@ from phi.kernels.tiling import (
 # Below this many elements the launch takes longer than the work, so few variants are worth compiling.
 SMALL = 1 << 16
 _SMALL_TILE = 32, 32
-# Widths and heights. These and the warps are the best of sweeps on an H100 and an H200, in bfloat16 and float32.
+# Widths and heights. These and the warps are the best of a sweep on an H200, in bfloat16 and float32.
 _ONE_ROW = 1024, 1
 _ROW_TILE = 256, 8
 _SQUARE_TILE = 64, 64
 _SUM_TILE = 128, 16
 _NARROW_SUM_TILE = 32, 64  # gives more tasks, for fewer than _FEW_ELEMENTS
 _FEW_ELEMENTS = 1 << 22
-_WHOLE_ROW_TILE = 4096, 1
-_WHOLE_ROWS, _MANY_ROWS = range(4096, 1 << 16), 2048
 _ELEMENTS_PER_WARP = 512
 # An axis takes more dimensions until it is this long. Each costs a division, and saves masked lanes.
 _LONG_AXIS = 1024
@@ -49,9 +47,6 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
     axes = choose_axes(iteration, strides, 0, second, run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
-    if _sums_whole_rows(iteration, lengths, summed):
-        tiles = tuple(map(ceil_div, lengths, (*_WHOLE_ROW_TILE, 1)))
-        return Tiling(axes, _WHOLE_ROW_TILE, tiles, COLUMNS, tiles[COLUMNS])
     tile = _tile(iteration, lengths, summed)
     tiling = Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1))))
     if all(map(any, summed)):
@@ -59,12 +54,6 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
     # Beside a full-size output short tasks are best, and a square tile is fastest alone. Wide types can afford that.
     alone = crossing and all(stream.dtype.itemsize >= 4 for stream in inputs)
     return with_steps(tiling, summed, math.prod(tiling.tiles), TERMS // 2 if alone else TERMS)
-
-
-def _sums_whole_rows(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> bool:
-    """Long rows, if there are enough to fill the GPU, each go to one task. That saves the pass over partial sums."""
-    only_columns = {output for output in summed if any(output)} == {(True, False, False)}
-    return only_columns and not iteration.crossing and lengths[COLUMNS] in _WHOLE_ROWS and lengths[ROWS] >= _MANY_ROWS
 
 
 def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> tuple[int, int]:
