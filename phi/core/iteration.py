@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from phi.core.footprint import Footprint
 from phi.core.strides import Dims, memory_order
 
 # An operand that repeats each element this often along the fastest dimensions is cheap in any order.
@@ -39,12 +40,13 @@ class Iteration(NamedTuple):
 
     @property
     def needs_64_bits(self) -> bool:
-        return max(self.numel, *(span(self.sizes, strides) for strides in self.strides)) > _LARGEST_NARROW_INDEX
+        spans = (Footprint(self.sizes, strides, itemsize=1).span for strides in self.strides)
+        return max(self.numel, *spans) > _LARGEST_NARROW_INDEX
 
 
-def span(sizes: Dims, strides: Dims) -> int:
-    """The elements from a view's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+def own_sizes(sizes: Dims, strides: Dims) -> Dims:
+    """With 1 where an input is broadcast, or an output is summed."""
+    return tuple(size if stride else 1 for size, stride in zip(sizes, strides, strict=True))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,7 +55,7 @@ def plan_iteration(dims: Dims, operands: tuple[Dims, ...]) -> Iteration:
     used = [axis for axis, size in enumerate(dims) if size != 1]
     sizes = tuple(dims[axis] for axis in used)
     views = [tuple(strides[axis] for axis in used) for strides in operands]
-    by_size = sorted(range(len(views)), key=lambda operand: -_distinct_elements(sizes, views[operand]))
+    by_size = sorted(range(len(views)), key=lambda operand: -math.prod(own_sizes(sizes, views[operand])))
 
     starts: list[int] = []  # the fastest axis of each merged dimension
     merged: list[int] = []
@@ -65,10 +67,6 @@ def plan_iteration(dims: Dims, operands: tuple[Dims, ...]) -> Iteration:
             merged.append(sizes[axis])
     strides = tuple(tuple(view[axis] for axis in starts) for view in views)
     return Iteration(tuple(merged), strides, _crossing(merged, [strides[operand] for operand in by_size]))
-
-
-def _distinct_elements(sizes: Dims, strides: Dims) -> int:
-    return math.prod(size for size, stride in zip(sizes, strides, strict=True) if stride)
 
 
 def _crossing(sizes: Sequence[int], operands: Sequence[Dims]) -> Dims:

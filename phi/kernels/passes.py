@@ -8,11 +8,11 @@ import torch
 
 from phi.core.allocation import allocator
 from phi.core.dtype import DataType
-from phi.core.iteration import Iteration, Loop, plan_iteration
+from phi.core.iteration import Iteration, Loop, own_sizes, plan_iteration
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, broadcast_strides
 from phi.functor import Instruction, Program
-from phi.kernels.tiling import Tiling, summed_axes
+from phi.kernels.tiling import Tiling, ceil_div, summed_axes
 from phi.registry.prepared import Binding, Launch, Slot
 
 _SCRATCH_ALIGNMENT = 128
@@ -108,7 +108,10 @@ class Passes:
         tasks = {name: _tasks_with_terms(tiling, output) for name, output in outputs.items()}
         dtypes = {name: program.instructions[index].dtype for name, index in program.outputs}
         shared = [name for name in outputs if max(tasks[name]) > 1]
-        scratch = sum(math.prod((*_kept(iteration, outputs[n]), *tasks[n], dtypes[n].itemsize)) for n in shared)
+        scratch = sum(
+            math.prod((*own_sizes(iteration.sizes, outputs[name].strides), *tasks[name], dtypes[name].itemsize))
+            for name in shared
+        )
         alike = {name for name in shared if tasks[name] == tasks[shared[0]]}
         widest = max((stream.dtype.itemsize for stream in inputs.values()), default=8)
         if scratch > max(_SCRATCH_SHARE * iteration.numel * widest, _SMALL_SCRATCH) and alike != outputs.keys():
@@ -134,13 +137,13 @@ class Passes:
         self, iteration: Iteration, output: Stream, tasks: Dims, dtype: DataType
     ) -> tuple[Stream, tuple[Program, Dims, Streams, Streams]]:
         """A buffer with a gapless copy of the output for each task, and the arguments of the pass that sums it."""
-        kept = _kept(iteration, output)
+        kept = own_sizes(iteration.sizes, output.strides)
         dims, strides, elements = (*kept, *tasks), [], 1
         for size in dims:
             strides.append(elements if size > 1 else 0)
             elements *= size
         self._offsets.insert(0, self.scratch_bytes)
-        self.scratch_bytes += -(-elements * dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self.scratch_bytes += ceil_div(elements * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         partial = Stream(-len(self._offsets), dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
 
         program = Program((Instruction("input", (), dtype, True, "partial"),), (("total", 0),))
@@ -152,7 +155,3 @@ def _tasks_with_terms(tiling: Tiling, output: Stream) -> Dims:
     """On each axis, how many tasks have terms of one of the output's elements."""
     summed = summed_axes(tiling.axes, output.strides)
     return tuple(count if is_summed else 1 for count, is_summed in zip(tiling.tasks, summed, strict=True))
-
-
-def _kept(iteration: Iteration, output: Stream) -> Dims:
-    return tuple(size if stride else 1 for size, stride in zip(iteration.sizes, output.strides, strict=True))

@@ -41,6 +41,11 @@ def summed_axes(axes: Axes, output: Dims) -> tuple[bool, ...]:
     return tuple(bool(dims) and not output[dims[0]] for dims in axes)
 
 
+def is_transposed(axes: Axes, strides: Dims) -> bool:
+    """Whether a view is faster along the rows than along the columns."""
+    return bool(axes[ROWS]) and 0 < strides[axes[ROWS][0]] < strides[axes[COLUMNS][0]]
+
+
 def choose_axes(iteration: Iteration, outputs: Sequence[Dims], first: int, second: int | None, run: int) -> Axes:
     """The columns start with the dimension `first`, and the rows with `second`; each takes more until it is `run` long.
 

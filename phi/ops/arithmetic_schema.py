@@ -17,7 +17,7 @@ NUMERIC_TYPES = (*FLOAT_TYPES, DataType.INT32, DataType.INT64, DataType.COMPLEX6
 DataTypeName = Annotated[DataType, BeforeValidator(lambda name: DataType(name))]
 
 
-def check_tensor(**inputs: TensorMeta) -> None:
+def check_tensor(**inputs: TensorMeta | None) -> None:
     for name, meta in inputs.items():
         if isinstance(meta, NumberMeta):
             raise InvalidArgumentError(f"{name} must be a tensor, not a Python number")

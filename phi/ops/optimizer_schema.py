@@ -7,6 +7,7 @@ from pydantic import Field
 from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
+from phi.ops.arithmetic_schema import check_tensor
 from phi.registry.schema import Runtime
 
 _NOT_NEGATIVE = Field(ge=0, allow_inf_nan=False)
@@ -50,8 +51,7 @@ def scalar_state_out(name: str, state: TensorMeta) -> TensorMeta:
 
 def _check_like_param(param: TensorMeta, **others: TensorMeta | None) -> None:
     for name, meta in {"param": param, **others}.items():
-        if isinstance(meta, NumberMeta):
-            raise InvalidArgumentError(f"{name} must be a tensor, not a Python number")
+        check_tensor(**{name: meta})
         if meta is not None and meta.dims != param.dims:
             raise InvalidArgumentError(f"{name} has dims {meta.dims}, but param has {param.dims}")
 

@@ -16,6 +16,7 @@ from phi.core.torch_internals import is_lazy_zeros
 from phi.registry.call import Call, naming
 from phi.registry.form import CallForm
 from phi.registry.gradient_names import Wiring, wire
+from phi.registry.op import Op
 from phi.registry.plan import Plan
 from phi.registry.table import find_op
 
@@ -45,8 +46,8 @@ class Bridge:
     def forward(
         self, context: Any, execute: Callable[[], Any], numbers: tuple[Any, ...], tensors: Sequence[Any]
     ) -> tuple[torch.Tensor, ...]:
-        form, wiring, result = self._form, self._wiring, execute()
-        results = result._asdict() if len(form.op.outputs) > 1 else {form.op.outputs[0]: result}
+        form, wiring = self._form, self._wiring
+        results = _by_name(form.op, execute())
         outputs = {name: DenseTensor(results[name]).data for name in self._outputs}
         given = dict(zip(form.tensor_names, tensors, strict=True)) | outputs
         unread = wiring.grad_op.unread_for(self._wanted(context).values())
@@ -73,7 +74,7 @@ class Bridge:
         with naming(self._form.name):
             arguments = self._arguments(context, arriving)
             result = run(wiring.grad_op.name, **arguments, outputs=tuple(wanted.values()))
-            results = result._asdict() if len(wiring.grad_op.outputs) > 1 else {wiring.grad_op.outputs[0]: result}
+            results = _by_name(wiring.grad_op, result)
             if missing := [output for output in wanted.values() if results[output] is None]:
                 raise InvalidArgumentError(f"its gradient op {wiring.grad_op.name} gave no {missing[0]}")
         found: dict[str, torch.Tensor] = {}
@@ -153,6 +154,10 @@ class Bridge:
                 f"it has no second derivative, since {grad_op.name} has no gradient op; leave create_graph off"
             )
         return arguments
+
+
+def _by_name(op: Op, result: Any) -> dict[str, Any]:
+    return dict(zip(op.outputs, result if len(op.outputs) > 1 else (result,), strict=True))
 
 
 def _one_element_as(meta: TensorMeta, new: Callable[..., torch.Tensor]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,8 @@ class Executor:
             if forward_ad_may_be_on():
                 refuse_tangents(self._form, tensors)
             if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
-                return self._bridge.record(lambda: self.execute(values, tensors, addresses, numbers), tensors, numbers)
+                again = partial(self.execute, values, tensors, addresses, numbers)  # a closure would slow every call
+                return self._bridge.record(again, tensors, numbers)
         if self._checks_numbers:
             self._form.check_numbers_for(self._plan.key.dtype, numbers)
         if self._host_state and torch.cuda.is_current_stream_capturing():

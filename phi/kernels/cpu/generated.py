@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phi.core.dtype import FLOAT8_TYPES
 from phi.core.errors import InvalidArgumentError
 from phi.core.picking import picker
 from phi.kernels.cpu.isa import InstructionSet, can_run, confuses_addresses, llvm_lock
@@ -16,6 +15,7 @@ from phi.kernels.cpu.tile_geometry import choose_tiling, geometry_of, reach_of
 from phi.kernels.functor_call import FunctorCall
 from phi.kernels.passes import Pass, Passes, Stream
 from phi.kernels.tiling import map_leaves, summed_axes
+from phi.ops.arithmetic_schema import check_computable
 from phi.registry.prepared import Binding, Launch, do_nothing, in_sequence
 
 # Below this many elements, waking the threads costs more than they save.
@@ -76,8 +76,7 @@ def _loop_spec(work: Pass, binding: Binding) -> tuple[LoopSpec, list[int], Any]:
     def memory(name: str, walked: dict[str, Stream], slots: Any) -> Memory:
         stream = walked.get(name)
         position, dtype = stream[:2] if stream else (slots[name].position, slots[name].meta.dtype)
-        if dtype in FLOAT8_TYPES:
-            raise InvalidArgumentError(f"{name} is {dtype}, which has no arithmetic")
+        check_computable(**{name: dtype})
         if position not in positions:
             positions.append(position)
         found = Memory(positions.index(position), dtype, stream is not None)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.core.iteration import own_sizes
 from phi.core.strides import Dims
 from phi.functor import Program
 from phi.kernels.cpu.numpy_function import numpy_function
@@ -37,10 +38,8 @@ def _prepare_elements(program: Program, binding: Binding) -> Launch:
     sum_types = {name: program.instructions[at].dtype for name, at in program.outputs if summed[name]}
 
     def view(stream: Stream, address: int) -> Array:
-        """With a size of 1 where it is broadcast or summed."""
         strides = (0, *reversed(stream.strides))
-        own = tuple(size if stride else 1 for size, stride in zip(dims, strides, strict=True))
-        return view_at(address, own, strides, stream.dtype)
+        return view_at(address, own_sizes(dims, strides), strides, stream.dtype)
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         values = dict(zip(scalar_names, read_scalars(tensors, numbers), strict=True))

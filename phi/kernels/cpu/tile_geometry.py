@@ -16,6 +16,7 @@ from phi.kernels.tiling import (
     Tiling,
     ceil_div,
     choose_axes,
+    is_transposed,
     length,
     summed_axes,
     with_steps,
@@ -109,7 +110,7 @@ def _tile(
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if any(each[ROWS] for each in summed) and any(each[LAYERS] for each in summed):
         widest = min(widest, max(area // min(rows, TERMS), _SHORT_ROW))
-    elif any(0 < stream.strides[axes[ROWS][0]] < stream.strides[axes[COLUMNS][0]] for stream in staged if axes[ROWS]):
+    elif any(is_transposed(axes, stream.strides) for stream in staged):
         widest = min(widest, area // min(rows, _TRANSPOSED_HEIGHT, math.isqrt(area)))
     width = min(columns, _power_of_two_within(min(widest, area)))
     return width, min(rows, max(_power_of_two_within(area // max(width, _NARROWEST_BUFFER)), 2))

@@ -15,10 +15,10 @@ from phi.kernels.tiling import (
     LAYERS,
     ROWS,
     TERMS,
-    Axes,
     Tiling,
     ceil_div,
     choose_axes,
+    is_transposed,
     length,
     summed_axes,
     with_steps,
@@ -141,16 +141,12 @@ def _access(iteration: Iteration, tiling: Tiling, stream: Stream) -> Access:
     )
     if small:
         return Access(columns, rows, layers, False, 1)
-    transposed = _is_transposed(axes, strides)
+    transposed = is_transposed(axes, strides)
     fastest = ROWS if transposed else COLUMNS
     vector = min(VECTOR_BYTES // stream.dtype.itemsize, tiling.tile[fastest])
     jumps = (*(stride for dim, stride in enumerate(strides) if dim not in runs[fastest]), *stream.task_strides)
     whole = math.gcd(length(iteration, runs[fastest]), *jumps) % vector == 0
     return Access(columns, rows, layers, transposed, vector if whole else 1)
-
-
-def _is_transposed(axes: Axes, strides: Dims) -> bool:
-    return bool(axes[ROWS]) and 0 < strides[axes[ROWS][0]] < strides[axes[COLUMNS][0]]
 
 
 def _run(sizes: Dims, dims: Dims, strides: Dims) -> Dims:

@@ -2,16 +2,14 @@
 
 from phi.kernels.cpu.jit.expression import Expr, counting, select
 from phi.kernels.cpu.jit.team import ELEMENTS, Team
-from phi.kernels.cpu.jit.vector_step import VectorStep
+from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory
 
 _SKEW = 512  # elements, which keep two interleaved runs out of each other's cache sets
-# A CPU's own prefetcher stops at each page. On a Zen 3 and a Xeon, 512 to 2,048 bytes did about equally well.
-_PREFETCH_BYTES = 1024
 
 
 def flat_loop(spec: LoopSpec, bases: dict[Memory, Expr], step: VectorStep, team: Team) -> None:
-    ahead = _PREFETCH_BYTES // max(memory.dtype.itemsize for memory in bases)
+    ahead = prefetch_distance(bases)
     with team.chunks(ELEMENTS) as (start, stop, end_of_share):
         tail = stop - ((stop - start) & (step.lanes - 1))
         last_vector = end_of_share - step.lanes  # what lies past it is another thread's

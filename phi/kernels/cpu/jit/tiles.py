@@ -10,12 +10,10 @@ from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.staging import Window, copy_elements, copy_transposing
 from phi.kernels.cpu.jit.sums import Sums
 from phi.kernels.cpu.jit.team import Grain, Team
-from phi.kernels.cpu.jit.vector_step import VectorStep, store_vector
+from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance, store_vector
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
 from phi.kernels.cpu.tile_geometry import Geometry
 from phi.kernels.tiling import COLUMNS, ROWS
-
-_PREFETCH_BYTES = 1024
 
 
 class Tile(NamedTuple):
@@ -33,9 +31,8 @@ class TileLoop:
         self._spec, self._geometry, self._bases, self._step, self._target = spec, geometry, bases, step, target
         self._builder = geometry.width.builder
         self._zero: Expr = geometry.width.like(0)
-        pitch = (
-            (geometry.width + step.lanes) // step.lanes * step.lanes
-        )  # never a large power of two, as cache sets are
+        # Never a large power of two, which would put every row in the same cache sets.
+        pitch = (geometry.width + step.lanes) // step.lanes * step.lanes
         self._buffers = {
             memory: self._new_buffer(stream, memory.dtype.itemsize, pitch)
             for stream, memory in enumerate(bases)
@@ -157,7 +154,7 @@ class TileLoop:
         """Further along the row, and near its end in the next one."""
         dense = [memory for memory in starts if memory.reach is Reach.DENSE and memory not in self._sums]
         if dense:
-            ahead = column + tile.width.intrinsic("smin", _PREFETCH_BYTES // max(each.dtype.itemsize for each in dense))
+            ahead = column + tile.width.intrinsic("smin", prefetch_distance(dense))
             wraps = (ahead >= tile.width) & (tile.height > 1)
             rows = {
                 memory: starts[memory].at(select(wraps, column.like(tile.views[memory].row_step), 0))

@@ -1,6 +1,7 @@
 """One step of a loop: load a vector of each input, run the functor in registers, and store each output."""
 
 import math
+from collections.abc import Iterable
 
 from llvmlite import ir
 
@@ -22,6 +23,8 @@ from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
 
 _REGISTERS_PER_VALUE = 2  # so that a half type fills one
 _CACHE_LINE = 64
+# A CPU's own prefetcher stops at each page. On a Zen 3 and a Xeon, 512 to 2,048 bytes did about equally well.
+_PREFETCH_BYTES = 1024
 _TO_READ_DATA_FROM_L1 = 0, 3, 1
 
 
@@ -109,6 +112,11 @@ class VectorStep:
         if self._in_pairs:
             return to_bfloat16_pairs(cast(values[at], F32))
         return to_memory(values[at], dtype, self._target)
+
+
+def prefetch_distance(streams: Iterable[Memory]) -> int:
+    """In elements."""
+    return _PREFETCH_BYTES // max(memory.dtype.itemsize for memory in streams)
 
 
 def store_vector(address: Expr, value: Expr, mask: Expr | None) -> None:
