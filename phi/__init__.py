@@ -1,6 +1,6 @@
 """phi: a kernel registry for tensors, on PyTorch."""
 
-from phi import functor
+from phi import functor, nn
 from phi import kernels as kernels  # registers the built-in ops and kernels
 from phi.core.dense_tensor import DenseTensor
 from phi.core.dtype import DataType
@@ -55,6 +55,7 @@ __all__ = [
     "functor",
     "get_flags",
     "list_kernels",
+    "nn",
     "register_kernel",
     "register_op",
     "run",

@@ -1,5 +1,6 @@
 """The functions of the functor language."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -36,8 +37,21 @@ def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
     return arithmetic("multiply_add", x, y, z)
 
 
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant comes first, and there are at least two."""
+    result = multiply_add(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
 def exp(x: Value) -> Value:
     return arithmetic("exp", x)
+
+
+def fast_exp2(x: Value) -> Value:
+    """`2 ** x`, within two units in the last place. Near the ends of the normal range it may already be 0 or inf."""
+    return arithmetic("fast_exp2", x)
 
 
 def log(x: Value) -> Value:

@@ -16,6 +16,8 @@ from phi.registry.prepared import Aliases, Binding, Launch, prepared
 Preparer = Callable[["FunctorCall"], Launch]
 View = Callable[[Binding], Binding]
 """Restates a call so that its tensors broadcast to `lead.dims` as in NumPy. `lead.dtype` sets the compute type."""
+Wrapper = Callable[[Functor, Preparer, View | None, Binding], Launch]
+"""Stands in for `prepare_call`, where a call needs more than its functor."""
 
 
 def named_kernel(
@@ -25,9 +27,10 @@ def named_kernel(
     view: View | None = None,
     reads_signs: bool = False,
     aliases: Aliases | None = None,
+    wrapper: Wrapper | None = None,
 ) -> prepared:
     """A kernel that runs a functor. Its source line is that of the math."""
-    function = wraps(functor.body)(partial(prepare_call, functor, prepare, view))
+    function = wraps(functor.body)(partial(wrapper or prepare_call, functor, prepare, view))
     function.__name__ = function.__qualname__ = name
     return prepared(function, reads_signs, aliases)
 

@@ -12,6 +12,7 @@ from phi.core.iteration import Iteration, Loop, own_sizes, plan_iteration
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, broadcast_strides
 from phi.functor import Instruction, Program
+from phi.kernels.philox import Draws
 from phi.kernels.tiling import Tiling, ceil_div, summed_axes
 from phi.registry.prepared import Binding, Launch, Slot
 
@@ -27,6 +28,7 @@ class Stream(NamedTuple):
     dtype: DataType
     strides: Dims
     task_strides: Dims = (0, 0, 0)  # for partial sums: from those of one task to the next, on each axis
+    drawn: bool = False  # see `Draws`
 
 
 Streams = dict[str, Stream]
@@ -49,7 +51,8 @@ def streams_of(program: Program, binding: Binding) -> tuple[Dims, Streams, Strea
     steps, dims = program.instructions, binding.lead.dims
 
     def stream(slot: Slot) -> Stream:
-        return Stream(slot.position, slot.meta.dtype, broadcast_strides(slot.meta.dims, slot.meta.strides, dims))
+        strides = broadcast_strides(slot.meta.dims, slot.meta.strides, dims)
+        return Stream(slot.position, slot.meta.dtype, strides, drawn=isinstance(slot.meta, Draws))
 
     read = {name: slot for name, step in program.inputs.items() if step.per_element and (slot := binding.inputs[name])}
     outputs = binding.outputs
@@ -63,6 +66,8 @@ def streams_of(program: Program, binding: Binding) -> tuple[Dims, Streams, Strea
 def planned(dims: Dims, inputs: Streams, outputs: Streams) -> tuple[Iteration, Streams, Streams]:
     """The iteration, and both groups of streams with their strides over it."""
     iteration = plan_iteration(dims, tuple(stream.strides for stream in (*outputs.values(), *inputs.values())))
+    if not iteration.sizes and _has_draws(inputs):  # a tile needs a dimension
+        iteration = Iteration((1,), ((1,),) * len(iteration.strides), ())
     strides = iter(iteration.strides)
     written, read = (
         {name: stream._replace(strides=next(strides)) for name, stream in group.items()} for group in (outputs, inputs)
@@ -71,7 +76,16 @@ def planned(dims: Dims, inputs: Streams, outputs: Streams) -> tuple[Iteration, S
 
 
 def is_flat(program: Program, binding: Binding) -> bool:
-    return planned(*streams_of(program, binding))[0].loop is Loop.FLAT
+    iteration, inputs, _ = planned(*streams_of(program, binding))
+    return _fits_flat_loop(iteration, inputs)
+
+
+def _fits_flat_loop(iteration: Iteration, inputs: Streams) -> bool:
+    return iteration.loop is Loop.FLAT and not _has_draws(inputs)
+
+
+def _has_draws(inputs: Streams) -> bool:
+    return any(stream.drawn for stream in inputs.values())
 
 
 class Passes:
@@ -101,7 +115,7 @@ class Passes:
 
     def _add(self, program: Program, dims: Dims, inputs: Streams, outputs: Streams) -> None:
         iteration, inputs, outputs = planned(dims, inputs, outputs)
-        if iteration.loop is Loop.FLAT:
+        if _fits_flat_loop(iteration, inputs):
             self.passes.append(Pass(program, inputs, outputs, iteration, None))
             return
         tiling = self._tiler(iteration, list(inputs.values()), list(outputs.values()))

@@ -6,7 +6,7 @@ from typing import Any
 
 from phi.core.layout import Layout
 from phi.functor import Functor
-from phi.kernels.functor_call import Preparer, View, named_kernel
+from phi.kernels.functor_call import Preparer, View, Wrapper, named_kernel
 from phi.registry.kernel import Condition
 from phi.registry.prepared import Aliases
 from phi.registry.table import register_kernel
@@ -19,6 +19,7 @@ class Variant:
     conditions: tuple[Condition, ...] = ()  # each is given all of the call's metas and attributes
     reads_signs: bool = False
     aliases: Aliases | None = None
+    wrapper: Wrapper | None = None
 
     def register(
         self,
@@ -34,7 +35,7 @@ class Variant:
             return next((verdict for verdict in verdicts if verdict is not True), None) or usable()
 
         name = f"{op}_strided_{suffix}" if self.layout is Layout.STRIDED else f"{op}_{suffix}"
-        kernel = named_kernel(name, functor, prepare, self.view, self.reads_signs, self.aliases)
+        kernel = named_kernel(name, functor, prepare, self.view, self.reads_signs, self.aliases, self.wrapper)
         register_kernel(op, layout=self.layout, when=when, **options)(kernel)
 
 

@@ -28,8 +28,13 @@ class Bridge:
         self._form = form
         self._call = call
         self._plan = plan
+        self._obstacle = functools.cache(self._find_obstacle)
+        named = call.op.grad_names.values()
+        self._unasked = tuple(name for name in call.op.outputs if name in named and name not in call.wanted)
 
-    def record(self, execute: Callable[[], Any], tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:
+    def record(
+        self, execute: Callable[[], Any], values: tuple[Any, ...], tensors: Sequence[Any], numbers: tuple[Any, ...]
+    ) -> Any:
         """`execute` makes the call, and runs with grad mode off. Returns its result, with a history."""
         form, op = self._form, self._call.op
         for name, tensor in zip(form.tensor_names, tensors, strict=True):
@@ -37,11 +42,21 @@ class Bridge:
                 raise InvalidArgumentError(
                     f"{form.name}: {name} requires grad, but {obstacle}; detach it, or use torch.no_grad()"
                 )
+        if self._unasked:
+            return self._with_unasked_outputs(values)
         recorded = dict(zip(self._outputs, _function(op.name).apply(self, execute, numbers, *tensors), strict=True))
         if form.result_kind is DenseTensor:
             recorded = {name: wrap(tensor, self._outputs[name].place) for name, tensor in recorded.items()}
-        results = [recorded.get(name) for name in op.outputs]
-        return op.result_type(*results) if len(results) > 1 else results[0]
+        return _as_result(op, recorded)
+
+    def _with_unasked_outputs(self, values: tuple[Any, ...]) -> Any:
+        """The gradient op takes them, so they are computed and saved, but not returned."""
+        from phi.registry.run import run  # which imports this module
+
+        op, wanted = self._call.op, self._call.wanted
+        arguments = dict(zip(self._form.positions, values, strict=True), outputs=wanted + self._unasked)
+        results = _by_name(op, run(op.name, **arguments))
+        return _as_result(op, {name: results[name] for name in wanted})
 
     def forward(
         self, context: Any, execute: Callable[[], Any], numbers: tuple[Any, ...], tensors: Sequence[Any]
@@ -51,14 +66,15 @@ class Bridge:
         outputs = {name: DenseTensor(results[name]).data for name in self._outputs}
         given = dict(zip(form.tensor_names, tensors, strict=True)) | outputs
         unread = wiring.grad_op.unread_for(self._wanted(context).values())
-        kept = {name: given[name] for name in wiring.kept if name in given}
-        context.saved_names = [name for name, x in kept.items() if name not in unread and isinstance(x, torch.Tensor)]
+        kept = {meant: given[meant] for meant in wiring.kept.values() if meant in given}
+        read = {meant for name, meant in wiring.kept.items() if name not in unread}
+        context.saved_names = [name for name, x in kept.items() if name in read and isinstance(x, torch.Tensor)]
         context.save_for_backward(*(kept[name] for name in context.saved_names))
         context.values = dict(zip(form.number_names, numbers, strict=True))
         for name, tensor in kept.items():
-            if name not in unread and isinstance(tensor, ForeignArray):
+            if name in read and isinstance(tensor, ForeignArray):
                 context.values[name] = tensor.array
-            elif name in unread and tensor.requires_grad and tensor.is_leaf:
+            elif name not in read and tensor.requires_grad and tensor.is_leaf:
                 context.values[name] = tensor.detach()  # the graph holds it anyway, and its gradient takes its order
         context.set_materialize_grads(False)
         return tuple(outputs.values())
@@ -106,14 +122,14 @@ class Bridge:
             raise NotFoundError(f"{self._form.name}: its gradient op is not registered: {error}") from None
         with naming(self._form.name):
             wiring = wire(op, grad_op)
-            for name, taken_as in (*zip(wiring.kept, wiring.kept, strict=True), *wiring.incoming.items()):
+            for name, taken_as in (*zip(wiring.kept.values(), wiring.kept, strict=True), *wiring.incoming.items()):
                 if name in op.outputs and name not in self._outputs and not grad_op.inputs[taken_as].optional:
                     raise InvalidArgumentError(
                         f"its gradient op {grad_op.name} needs the output {name}; ask for it too"
                     )
         return wiring
 
-    def _obstacle(self, name: str) -> str | None:
+    def _find_obstacle(self, name: str) -> str | None:
         meta = self._call.operands[name].meta
         if not self._call.op.grad:
             return "the op has no gradient"
@@ -121,6 +137,10 @@ class Bridge:
             return "an in-place call cannot join autograd"
         if self._form.result_kind is np.ndarray:
             return "the first input is a NumPy array, and so the result would be"
+        if (check := self._call.op.grad_when) and (
+            why := check(**self._call.metas, **self._call.attributes)
+        ) is not True:
+            return why or "the call has no gradient"
         if name not in self._wiring.outgoing:
             return f"the gradient op {self._wiring.grad_op.name} has no output d{name}"
         # autograd itself moves the gradient of a 0-d tensor.
@@ -136,10 +156,10 @@ class Bridge:
         for name, tensor in zip(context.saved_names, context.saved_tensors, strict=True):
             known[name] = tensor if place_of(tensor) == metas[name].place else wrap(tensor, metas[name].place)
         arguments = {name: known[name] for name in wiring.attributes}
-        for name in wiring.kept:
-            if name in known:
-                arguments[name] = known[name]
-            elif meta := metas.get(name):
+        for name, meant in wiring.kept.items():
+            if meant in known:
+                arguments[name] = known[meant]
+            elif meta := metas.get(meant):
                 arguments[name] = _one_element_as(meta, torch.empty)
         if stray := arriving.keys() - wiring.incoming:
             raise InvalidArgumentError(f"{min(stray)} has a gradient, which {grad_op.name} does not take")
@@ -158,6 +178,11 @@ class Bridge:
 
 def _by_name(op: Op, result: Any) -> dict[str, Any]:
     return dict(zip(op.outputs, result if len(op.outputs) > 1 else (result,), strict=True))
+
+
+def _as_result(op: Op, outputs: dict[str, Any]) -> Any:
+    results = [outputs.get(name) for name in op.outputs]
+    return op.result_type(*results) if len(results) > 1 else results[0]
 
 
 def _one_element_as(meta: TensorMeta, new: Callable[..., torch.Tensor]) -> torch.Tensor:

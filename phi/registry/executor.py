@@ -96,7 +96,7 @@ class Executor:
                 refuse_tangents(self._form, tensors)
             if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):
                 again = partial(self.execute, values, tensors, addresses, numbers)  # a closure would slow every call
-                return self._bridge.record(again, tensors, numbers)
+                return self._bridge.record(again, values, tensors, numbers)
         if self._checks_numbers:
             self._form.check_numbers_for(self._plan.key.dtype, numbers)
         if self._host_state and torch.cuda.is_current_stream_capturing():

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from phi.core.errors import InvalidArgumentError
-from phi.registry.op import Op
+from phi.registry.op import Op, as_names
 from phi.registry.schema import REQUIRED
 
 _SPELLINGS = ("d{}", "d_{}", "{}_grad", "grad_{}")
@@ -12,16 +12,18 @@ _SPELLINGS = ("d{}", "d_{}", "{}_grad", "grad_{}")
 
 class Wiring(NamedTuple):
     grad_op: Op
-    kept: tuple[str, ...]  # its inputs that are the forward op's inputs or outputs of the same name
+    kept: dict[str, str]  # for each of its inputs that is one, the forward op's input or output
     incoming: dict[str, str]  # for a forward output, the input that takes its gradient
     outgoing: dict[str, str]  # for a forward input, the output that is its gradient
     attributes: tuple[str, ...]
 
 
 def wire(op: Op, grad_op: Op) -> Wiring:
-    kept = tuple(name for name in grad_op.inputs if name in op.inputs or name in op.outputs)
+    as_names(op.grad_names, (*grad_op.inputs, *grad_op.outputs), "grad_names key")
+    meanings = {name: op.grad_names.get(name, name) for name in grad_op.inputs}
+    kept = {name: meant for name, meant in meanings.items() if meant and (meant in op.inputs or meant in op.outputs)}
     others = [name for name in grad_op.inputs if name not in kept]
-    incoming = _gradients_among(others, op.outputs)
+    incoming = _gradients_among(others, op.outputs, op)
     if not incoming and len(others) == len(op.outputs) == 1:
         incoming = {op.outputs[0]: others[0]}
     attributes = tuple(name for name in grad_op.attributes if name in op.attributes)
@@ -34,12 +36,12 @@ def wire(op: Op, grad_op: Op) -> Wiring:
             f"its gradient op {grad_op.name} {problem}; it may take any of "
             f"{', '.join((*op.argument_names, *op.outputs, *(f'd{name}' for name in op.outputs)))}"
         )
-    outgoing = _gradients_among(grad_op.outputs, op.inputs)
+    outgoing = _gradients_among(grad_op.outputs, op.inputs, op)
     if not outgoing and len(grad_op.outputs) == len(op.inputs) == 1:
         outgoing = dict(zip(op.inputs, grad_op.outputs, strict=True))
     return Wiring(grad_op, kept, incoming, outgoing, attributes)
 
 
-def _gradients_among(offered: Iterable[str], names: Iterable[str]) -> dict[str, str]:
-    known = set(offered)
-    return {name: form.format(name) for name in names for form in _SPELLINGS if form.format(name) in known}
+def _gradients_among(offered: Iterable[str], names: Iterable[str], op: Op) -> dict[str, str]:
+    known = {op.grad_names.get(name, name): name for name in offered}
+    return {name: known[form.format(name)] for name in names for form in _SPELLINGS if form.format(name) in known}

@@ -52,6 +52,8 @@ class Op:
         key: Names | None,
         meta_only: Names,
         grad: str | Literal[False] | None,
+        grad_names: Mapping[str, str | None],
+        grad_when: Callable[..., bool | str] | None,
         ignores: Mapping[str, Names],
         pointwise: bool,
         check_number: NumberCheck | None,
@@ -61,15 +63,18 @@ class Op:
             raise InvalidArgumentError("an op's name is an identifier with no underscore at either end")
         if grad is not None and grad is not False and not _is_name(grad):
             raise InvalidArgumentError(f"grad is {grad!r:.100}; expected the name of an op, None or False")
-        if check_number is not None and not callable(check_number):
-            raise InvalidArgumentError(f"check_number is {check_number!r:.100}, which is not callable")
-        for option, pairs in {"inplace": inplace, "ignores": ignores}.items():
+        for option, check in {"check_number": check_number, "grad_when": grad_when}.items():
+            if check is not None and not callable(check):
+                raise InvalidArgumentError(f"{option} is {check!r:.100}, which is not callable")
+        for option, pairs in {"inplace": inplace, "grad_names": grad_names, "ignores": ignores}.items():
             if not isinstance(pairs, Mapping):
                 raise InvalidArgumentError(f"{option} is {pairs!r:.100}; expected a dict such as {{'out': 'x'}}")
         self.name = name
         self.function = function
         self.source = source_of(function)
         self.grad = grad
+        self.grad_names = dict(grad_names)
+        self.grad_when = grad_when
         self.grad_taken_by: str | None = None  # the source of an op to which its gradient op has yielded
         self.pointwise = pointwise
         self.check_number = check_number
@@ -77,6 +82,9 @@ class Op:
         self.inputs, self.attributes = read_schema(function, scope)
         self.outputs = as_names(outputs)
         self._check_names()
+        tensors = (*self.inputs, *self.outputs)
+        meanings = [meaning for meaning in self.grad_names.values() if meaning is not None]
+        as_names(meanings, (*tensors, *(f"d{name}" for name in tensors)), "grad_names value")
         self.inplace = dict(inplace)
         as_names(self.inplace, self.outputs, "in-place output")
         targets = as_names(self.inplace.values(), self.inputs, "in-place input")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,15 @@ class Binding:
 
     def signs_of(self, slot: Slot) -> Signs:
         return self.signs.get(slot.position, NO_SIGNS)
+
+    def shifted(self, count: int) -> "Binding":
+        """For a launch that is given so many other tensors in front of the call's."""
+        return replace(
+            self,
+            inputs={name: slot and Slot(slot.position + count, slot.meta) for name, slot in self.inputs.items()},
+            outputs={name: Slot(position + count, meta) for name, (position, meta) in self.outputs.items()},
+            signs={position + count: signs for position, signs in self.signs.items()},
+        )
 
 
 class prepared:

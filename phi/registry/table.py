@@ -30,6 +30,8 @@ def register_op(
     key: Names | None = None,
     meta_only: Names = (),
     grad: str | Literal[False] | None = None,
+    grad_names: Mapping[str, str | None] | None = None,
+    grad_when: Condition | None = None,
     ignores: Mapping[str, Names] | None = None,
     pointwise: bool = False,
     check_number: NumberCheck | None = None,
@@ -40,7 +42,9 @@ def register_op(
 
     `inplace` maps each output to the input that "name_" writes it into. `key` names the inputs that choose the kernel,
     and `meta_only` those that are never transformed. `grad` names the gradient op; with False, a call may ignore
-    `requires_grad`. `ignores` maps an output to inputs whose data it does not need, which autograd then need not save.
+    `requires_grad`. `grad_names` says what the gradient op's arguments stand for, where their names do not.
+    `grad_when` takes a call's metas and attributes by name, and returns True or a sentence on why it has no gradient.
+    `ignores` maps an output to inputs whose data it does not need, which autograd then need not save.
     The target of a `pointwise` op may also be given as another input. `check_number(name, number, dtype)` may refuse a
     call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all, when another takes
     its name.
@@ -60,6 +64,8 @@ def register_op(
                 key=key,
                 meta_only=meta_only,
                 grad=grad,
+                grad_names=grad_names or {},
+                grad_when=grad_when,
                 ignores=ignores or {},
                 pointwise=pointwise,
                 check_number=check_number,

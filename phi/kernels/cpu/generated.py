@@ -82,7 +82,7 @@ def _loop_spec(work: Pass, binding: Binding) -> tuple[LoopSpec, list[int], Any]:
         found = Memory(positions.index(position), dtype, stream is not None)
         if stream and tiling:
             summed = summed_axes(tiling.axes, stream.strides) if walked is work.outputs else found.summed
-            found = found._replace(reach=reach_of(tiling.axes, stream), summed=summed)
+            found = found._replace(reach=reach_of(tiling.axes, stream), summed=summed, drawn=stream.drawn)
             streams[found] = stream
         return found
 

@@ -35,6 +35,7 @@ class Memory(NamedTuple):
     streamed: bool  # the loop walks through it; otherwise only its first element is used
     reach: Reach = Reach.DENSE
     summed: tuple[bool, ...] = (False, False, False)  # over the columns, the rows and the layers
+    drawn: bool = False  # the pointer leads to a seed and an offset, and the elements are Philox's draws
 
 
 class LoopSpec(NamedTuple):

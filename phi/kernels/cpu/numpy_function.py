@@ -29,6 +29,7 @@ _TEMPLATES = {
     "fma": "np.{dtype}(np.float64({0}) * np.float64({1}) + np.float64({2}))",
     "multiply_add": "{0} * {1} + {2}",
     "exp": "np.exp({0})",
+    "fast_exp2": "np.exp2({0})",
     "log": "np.log({0})",
     "floor": "np.floor({0})",
     "power": "np.{dtype}(np.float_power({0}, {1}))",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.core.dtype import DataType
 from phi.core.iteration import own_sizes
 from phi.core.strides import Dims
 from phi.functor import Program
@@ -15,6 +16,7 @@ from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars
 from phi.kernels.cpu.storage import Array, store, view_at, widened
 from phi.kernels.functor_call import FunctorCall
 from phi.kernels.passes import Stream, planned, streams_of
+from phi.kernels.philox import draws_at
 from phi.registry.prepared import Binding, Launch, do_nothing
 
 # Temporaries of this many elements stay in cache, and bound the extra memory.
@@ -36,6 +38,7 @@ def _prepare_elements(program: Program, binding: Binding) -> Launch:
     read_scalars = scalar_reader(scalar_names, binding)
     summed = {name: _summed_axes(stream) for name, stream in outputs.items()}
     sum_types = {name: program.instructions[at].dtype for name, at in program.outputs if summed[name]}
+    in_memory = {name: stream for name, stream in (inputs | outputs).items() if not stream.drawn}
 
     def view(stream: Stream, address: int) -> Array:
         strides = (0, *reversed(stream.strides))
@@ -43,11 +46,12 @@ def _prepare_elements(program: Program, binding: Binding) -> Launch:
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         values = dict(zip(scalar_names, read_scalars(tensors, numbers), strict=True))
-        views = {name: view(stream, addresses[stream.position]) for name, stream in (inputs | outputs).items()}
+        views = {name: view(stream, addresses[stream.position]) for name, stream in in_memory.items()}
         sums = {name: np.zeros(views[name].shape, "f8" if x.is_floating else x.value) for name, x in sum_types.items()}
         for box, shape in _boxes(dims):
             for name, stream in inputs.items():
-                values[name] = widened(_part(views[name], box), stream.dtype, steps[name].dtype)
+                stored = _drawn(stream, addresses[stream.position], box) if stream.drawn else _part(views[name], box)
+                values[name] = widened(stored, stream.dtype, steps[name].dtype)
             skip, results = function([values[name] for name in steps])
             if skip:
                 return
@@ -80,6 +84,12 @@ def _boxes(dims: Dims) -> Iterator[tuple[Box, Dims]]:
 
 def _part(array: Array, box: Box) -> Array:
     return array[tuple(cut if size > 1 else slice(None) for cut, size in zip(box, array.shape, strict=True))]
+
+
+def _drawn(stream: Stream, address: int, box: Box) -> Array:
+    seed, offset = view_at(address, (2,), (1,), DataType.UINT64).tolist()
+    indices = sum(map(np.multiply, np.ogrid[box], (0, *reversed(stream.strides))))
+    return draws_at(np.asarray(indices), seed, offset)
 
 
 def _add_to(totals: Array, terms: Array, axes: Dims) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from phi.core.dtype import DataType
 from phi.core.picking import picker
 from phi.core.place import HOST
 from phi.functor import Program
@@ -82,7 +83,7 @@ def _loop_pass(work: Pass, binding: Binding, by_value: Mapping[str, int]) -> Loo
     assert not cell_outputs or (blocks == 1 and not work.tiling), "a block could read a scalar that another has written"
 
     pointers = (
-        [(stream.position, stream.dtype) for stream in work.inputs.values()],
+        [(stream.position, DataType.INT64 if stream.drawn else stream.dtype) for stream in work.inputs.values()],
         [(position, meta.dtype) for position, meta in cells.values()],
         [(stream.position, stream.dtype) for stream in work.outputs.values()],
         [(position, meta.dtype) for position, meta in cell_outputs.values()],

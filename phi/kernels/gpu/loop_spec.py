@@ -21,6 +21,7 @@ class Access:
     layers: int
     transposed: bool  # it is fastest along the rows
     vector: int  # elements that follow each other in memory, from a multiple of this many
+    drawn: int = 0  # for random draws, how many neighbours come of the same Philox calls; 0 for memory
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,12 @@ class LoopSpec(NamedTuple):
         """The group and index of each pointer whose alignment picks the binary."""
         if isinstance(self.shape, Nest):
             accesses = {"elements": self.shape.reads, "outputs": self.shape.writes}
-            return [(name, at) for name, group in accesses.items() for at, each in enumerate(group) if each.vector > 1]
+            return [
+                (name, at)
+                for name, group in accesses.items()
+                for at, each in enumerate(group)
+                if each.vector > 1 and not each.drawn
+            ]
         return [(name, at) for name in ("elements", "outputs") for at in range(len(self.pointer_groups[name]))]
 
     def aligned_to(self, alignment: int) -> "LoopSpec":

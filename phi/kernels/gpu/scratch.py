@@ -21,15 +21,8 @@ class Scratch:
         self._meta = TensorMeta((len(names),), dtype, binding.lead.place)
         self._offsets = range(0, self._meta.nbytes, dtype.itemsize)
         cells = {name: Slot(at, TensorMeta((), dtype, binding.lead.place)) for at, name in enumerate(names)}
-
-        def shifted(slot: Slot) -> Slot:
-            return Slot(slot.position + len(cells), slot.meta)
-
-        self.binding = replace(
-            binding,
-            inputs={**cells, **{name: slot and shifted(slot) for name, slot in binding.inputs.items()}},
-            outputs={**cells, **{name: shifted(slot) for name, slot in binding.outputs.items()}},
-        )
+        rest = binding.shifted(len(cells))
+        self.binding = replace(rest, inputs={**cells, **rest.inputs}, outputs={**cells, **rest.outputs})
 
     def allocate(
         self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]

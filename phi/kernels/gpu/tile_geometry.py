@@ -39,6 +39,8 @@ _ELEMENTS_PER_WARP = 512
 _LONG_AXIS = 1024
 _SQUARE_AXIS = 128
 _MOST_TASKS = 1 << 13
+# Where rows start within a Philox block, a group of so many draws takes one call more than it fills.
+_SKEWED_DRAWS = 8
 
 
 def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
@@ -81,9 +83,10 @@ def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[b
 
 def nest_of(work: Pass, tiling: Tiling) -> Nest:
     iteration, steps = work.iteration, dict(work.program.outputs)
-    reads, writes = (
-        tuple(_access(iteration, tiling, stream) for stream in group.values()) for group in (work.inputs, work.outputs)
-    )
+    groups = work.inputs.values(), work.outputs.values()
+    walked = [stream for group in groups for stream in group if all(stream.strides) and not stream.drawn]
+    shortest = VECTOR_BYTES // max((stream.dtype.itemsize for stream in walked), default=1)
+    reads, writes = (tuple(_access(iteration, tiling, stream, shortest) for stream in group) for group in groups)
     if not iteration.crossing:
         # Each thread reads a broadcast row from the cache, which beats passing it through shared memory.
         reads = tuple(replace(each, rows=GENERAL) if each.rows == STILL != each.columns else each for each in reads)
@@ -132,7 +135,8 @@ def _reciprocal(size: int) -> tuple[int, int]:
     return (multiplier ^ 1 << 31) - (1 << 31), shift
 
 
-def _access(iteration: Iteration, tiling: Tiling, stream: Stream) -> Access:
+def _access(iteration: Iteration, tiling: Tiling, stream: Stream, shortest: int) -> Access:
+    """Masks and draws take the `shortest` vector of the full-size tensors, so that a thread has the same elements."""
     axes, strides, small = tiling.axes, stream.strides, iteration.numel < SMALL
     runs = [_run(iteration.sizes, dims, strides) for dims in axes]
     columns, rows, layers = (
@@ -140,13 +144,20 @@ def _access(iteration: Iteration, tiling: Tiling, stream: Stream) -> Access:
         for dims, run in zip(axes, runs, strict=True)
     )
     if small:
-        return Access(columns, rows, layers, False, 1)
+        return Access(columns, rows, layers, False, 1, drawn=int(stream.drawn))
     transposed = is_transposed(axes, strides)
     fastest = ROWS if transposed else COLUMNS
     vector = min(VECTOR_BYTES // stream.dtype.itemsize, tiling.tile[fastest])
+    if stream.drawn or stream.dtype.itemsize == 1:
+        vector = min(vector, shortest)
     jumps = (*(stride for dim, stride in enumerate(strides) if dim not in runs[fastest]), *stream.task_strides)
     whole = math.gcd(length(iteration, runs[fastest]), *jumps) % vector == 0
-    return Access(columns, rows, layers, transposed, vector if whole else 1)
+    access = Access(columns, rows, layers, transposed, vector if whole else 1)
+    if not stream.drawn:
+        return access
+    if not whole and runs[fastest] == axes[fastest]:
+        return replace(access, drawn=min(_SKEWED_DRAWS, tiling.tile[fastest]))
+    return replace(access, drawn=access.vector)
 
 
 def _run(sizes: Dims, dims: Dims, strides: Dims) -> Dims:

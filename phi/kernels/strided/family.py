@@ -11,7 +11,7 @@ from phi.core.meta import TensorMeta
 from phi.core.strides import Dims
 from phi.functor import Functor
 from phi.kernels.cpu.pool import register_pool
-from phi.kernels.functor_call import View
+from phi.kernels.functor_call import View, Wrapper
 from phi.kernels.gpu.functor_kernel import register_triton
 from phi.kernels.variant import Variant
 from phi.ops.arithmetic_schema import with_dims
@@ -31,12 +31,13 @@ def register_family(
     aliases: Aliases | None = None,
     conditions: tuple[Condition, ...] = (),
     computes: bool = True,
+    wrapper: Wrapper | None = None,
 ) -> None:
     """Only the STRIDED kernels alias. They decline while `use_stride_compute_kernel` is off, if the op `computes`."""
     strided = (strided_compute_is_on, *conditions) if computes else conditions
     for variant in (
-        Variant(Layout.STRIDED, view, strided, True, aliases),
-        Variant(Layout.ALL_LAYOUT, view, conditions),
+        Variant(Layout.STRIDED, view, strided, True, aliases, wrapper),
+        Variant(Layout.ALL_LAYOUT, view, conditions, wrapper=wrapper),
     ):
         register_triton(op, functor, dtypes, variant)
         register_pool(op, functor, dtypes=dtypes, variant=variant)

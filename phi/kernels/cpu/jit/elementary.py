@@ -37,6 +37,16 @@ def exp(x: Expr) -> Expr:
     return select(x != x, x, (series + 1) * _power_of_two(half) * _power_of_two(n - half))
 
 
+def fast_exp2(x: Expr) -> Expr:
+    """2^n 2^r, with |r| at most a half. The lowest n gives 0, so that no slow denormal comes of a large exponent."""
+    form = _FORMATS[x.element]
+    clamped = select(x > form.bias + 1, form.bias + 1, select(x < -form.bias, -form.bias, x))
+    rounder = 2.0**form.fraction_bits + form.bias
+    n = (clamped + rounder) - rounder
+    series = _polynomial(clamped - n, [math.log(2) ** k / math.factorial(k) for k in range(form.exp_terms)])
+    return series * _power_of_two(n)
+
+
 def log(x: Expr) -> Expr:
     """n ln 2 + 2 atanh(s), where x = 2^n (1 + f), f is between -0.3 and 0.42, and s = f / (2 + f)."""
     form = _FORMATS[x.element]

@@ -25,6 +25,7 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "fma": lambda x, y, z: x.intrinsic("fma", y, z),
     "multiply_add": lambda x, y, z: x.intrinsic("fmuladd", y, z),
     "exp": elementary.exp,
+    "fast_exp2": elementary.fast_exp2,
     "log": elementary.log,
     "floor": elementary.floor,
     "power": lambda x, y: cast(cast(x, F64).intrinsic("pow", cast(y, F64)), x.element),

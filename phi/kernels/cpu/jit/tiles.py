@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from phi.kernels.cpu.jit.conversions import to_memory
+from phi.kernels.cpu.jit.draws import DrawCache
 from phi.kernels.cpu.jit.expression import Expr, counting, folding, select, stack_memory
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.staging import Window, copy_elements, copy_transposing
@@ -37,6 +38,9 @@ class TileLoop:
             memory: self._new_buffer(stream, memory.dtype.itemsize, pitch)
             for stream, memory in enumerate(bases)
             if memory.reach.is_staged
+        }
+        self._draws = {
+            memory: DrawCache(base, geometry.width, target) for memory, base in bases.items() if memory.drawn
         }
         self._sums = {
             memory: Sums(memory, spec.program.instructions[index].dtype, pitch, geometry.height, step.lanes)
@@ -104,7 +108,9 @@ class TileLoop:
     def _run_tile(self, tile: Tile) -> None:
         for memory in dict.fromkeys(memory for _, memory in self._spec.inputs if memory in self._buffers):
             buffer, view, size = self._buffers[memory], tile.views[memory], memory.dtype.itemsize
-            if memory.reach is Reach.TRANSPOSED:
+            if memory.drawn:
+                self._draws[memory].fill(buffer, view, tile.height, tile.width)
+            elif memory.reach is Reach.TRANSPOSED:
                 copy_transposing(buffer.transposed, view.transposed, tile.width, tile.height, size)
             else:
                 copy_elements(buffer, view, select(self._zero == view.row_step, 1, tile.height), tile.width, size)
@@ -117,6 +123,9 @@ class TileLoop:
     def _run_row(self, tile: Tile, row: Expr) -> None:
         step, zero = self._step, self._zero
         starts = {memory: self._buffers.get(memory, view).at(row, zero) for memory, view in tile.views.items()}
+        for memory, draws in self._draws.items():
+            if memory.reach is Reach.DENSE:
+                starts[memory] = draws.run(starts[memory], tile.width)
         across = [memory for memory, sums in self._sums.items() if sums.over_columns]
 
         def run_vector(column: Expr, totals: list[Expr], mask: Expr | None) -> list[Expr]:
@@ -152,7 +161,9 @@ class TileLoop:
 
     def _prefetch(self, tile: Tile, starts: dict[Memory, Expr], column: Expr) -> None:
         """Further along the row, and near its end in the next one."""
-        dense = [memory for memory in starts if memory.reach is Reach.DENSE and memory not in self._sums]
+        dense = [
+            memory for memory in starts if memory.reach is Reach.DENSE and not (memory.drawn or any(memory.summed))
+        ]
         if dense:
             ahead = column + tile.width.intrinsic("smin", prefetch_distance(dense))
             wraps = (ahead >= tile.width) & (tile.height > 1)

@@ -42,7 +42,8 @@ def compile_loop(spec: LoopSpec, target: GPUTarget | None = None) -> Any:
         (loop.arg_names.index(group), index): [["tt.divisibility", spec.alignment]]
         for group, index in (spec.vectorized if spec.alignment > 1 else ())
     }
-    constants = {"functor": device_function(spec.program, spec.inputs), loop.arg_names[-1]: spec.shape}
+    functor = device_function(spec.program, spec.inputs, has_ptx=target.backend == "cuda")
+    constants = {"functor": functor, loop.arg_names[-1]: spec.shape}
     # Nothing is fused or flushed unless the functor says so. Every variant of a kernel then gives the same bits.
     options = {"num_warps": spec.warps, "enable_fp_fusion": False}
     if target.backend == "cuda":

@@ -33,14 +33,20 @@ _TEMPLATES = {
     "fma": "tl.fma({0}, {1}, {2})",
     "multiply_add": "tl.fma({0}, {1}, {2})",
     "exp": "tl.exp({0})",
+    "fast_exp2": "tl.exp2({0})",
     "log": "tl.log({0})",
     "floor": "tl.floor({0})",
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "where": "tl.where({0}, {1}, {2})",
 }
+_IN_PTX = {
+    # Triton's own takes three more instructions, to keep denormal results.
+    "fast_exp2.float32": "tl.inline_asm_elementwise('ex2.approx.ftz.f32 $0, $1;', '=r,r', [{0}], tl.float32, True, 1)",
+}
 
 
 @functools.cache
-def device_function(program: Program, inputs: tuple[str, ...]) -> Any:
-    return triton.jit(define_function(print_function(program, inputs, _TEMPLATES), {"tl": tl}))
+def device_function(program: Program, inputs: tuple[str, ...], has_ptx: bool = False) -> Any:
+    templates = _TEMPLATES | _IN_PTX if has_ptx else _TEMPLATES
+    return triton.jit(define_function(print_function(program, inputs, templates), {"tl": tl}))

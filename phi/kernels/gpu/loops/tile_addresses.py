@@ -52,6 +52,31 @@ def inside(axes: tl.tuple, at: tl.tuple, nest: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def group_offsets(axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
+    """The offset of the first of each group of draws in a tile. Their fastest axis comes last."""
+    access: tl.constexpr = access_of(nest, stream)
+    if access.transposed:
+        slow = _every(axes[0], at[0], nest.width, 1, stream, nest)
+        fast = _every(axes[1], at[1], nest.height, access.drawn, stream, nest)
+    else:
+        slow = _every(axes[1], at[1], nest.height, 1, stream, nest)
+        fast = _every(axes[0], at[0], nest.width, access.drawn, stream, nest)
+    if len(axes[2][_DIMS]) > 0:
+        slow += _offsets(at[2], axes[2][_DIMS], stream, nest.wide, 1, False)
+    return slow[:, None] + fast[None, :]
+
+
+@triton.jit
+def _every(
+    axis: tl.tuple, tile: tl.tensor, extent: tl.constexpr, step: tl.constexpr, stream: tl.constexpr, nest: tl.constexpr
+) -> tl.tensor:
+    offsets = tile * extent + step * tl.arange(0, extent // step)
+    if len(axis[_DIMS]) > 0:  # else the one index is 0
+        offsets = _offsets(offsets, axis[_DIMS], stream, nest.wide, 1, False)
+    return offsets
+
+
+@triton.jit
 def _addresses(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tuple:
     """The view's fastest axis comes last, since that is the one which Triton spreads over a warp."""
     access: tl.constexpr = access_of(nest, stream)

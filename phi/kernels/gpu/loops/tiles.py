@@ -5,6 +5,7 @@ import triton.language as tl
 
 from phi.kernels.gpu import loop_spec
 from phi.kernels.gpu.loops.conversions import load_scalars
+from phi.kernels.gpu.loops.draws import draw_tile
 from phi.kernels.gpu.loops.tile_addresses import STILL, access_of, inside, load_tile, store_tile
 
 _TILES, _TASKS = tl.constexpr(1), tl.constexpr(2)  # of an axis
@@ -86,7 +87,10 @@ def _compute(
 ) -> tl.tuple:
     inputs: tl.tuple = ()
     for i in tl.static_range(len(elements)):
-        inputs += (load_tile(elements[i], axes, at, i, nest),)
+        if access_of(nest, i).drawn:
+            inputs += (draw_tile(elements[i], axes, at, i, nest),)
+        else:
+            inputs += (load_tile(elements[i], axes, at, i, nest),)
     skip, results = functor(inputs + scalars)
     whole: tl.tuple = ()
     for i in tl.static_range(len(results)):

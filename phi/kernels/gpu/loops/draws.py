@@ -1,0 +1,84 @@
+"""Random draws for the tile loop: the stream of `kernels/philox.py`, with as few Philox calls as the strides allow."""
+
+import triton
+import triton.language as tl
+
+from phi.kernels import philox
+from phi.kernels.gpu.loops.tile_addresses import access_of, group_offsets
+
+_ROUNDS, _BLOCK = tl.constexpr(philox.ROUNDS), tl.constexpr(philox.DRAWS_PER_BLOCK)
+_MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, philox.MULTIPLIERS)
+_KEY_STEP_0, _KEY_STEP_1 = map(tl.constexpr, philox.KEY_STEPS)
+
+
+@triton.jit
+def draw_tile(pair: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
+    """Rows by columns. A group starts at a multiple of the access's vector, so it may reach into one more block."""
+    access: tl.constexpr = access_of(nest, stream)
+    seed, offset = tl.load(pair), tl.load(pair + 1)
+    first = group_offsets(axes, at, stream, nest)
+    words: tl.tuple = ()
+    for i in tl.static_range((2 * _BLOCK - 1 + access.drawn - access.vector) // _BLOCK):
+        words += _philox((first >> 3) + i, seed, offset)
+    if access.vector < 8:
+        words = _skip_words(words, first & 4 != 0, 2)
+    if access.vector < 4:
+        words = _skip_words(words, first & 2 != 0, 1)
+    odd = first & 1 != 0
+    if access.drawn == 1:
+        draws = tl.where(odd, words[0] >> 16, words[0] & 0xFFFF)
+    else:
+        if access.vector == 1:
+            words = _skip_half_a_word(words, odd)
+        whole = _in_turns(words, 0, 1, access.drawn // 2)
+        draws = tl.reshape(tl.join(whole & 0xFFFF, whole >> 16), (first.shape[0], first.shape[1] * access.drawn))
+    if access.transposed:
+        draws = tl.trans(draws)
+    return draws
+
+
+@triton.jit
+def _philox(block: tl.tensor, seed: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """Each product is one wide multiplication, where Triton's own Philox has two."""
+    word_0, word_1 = _halves(block.to(tl.int64))
+    word_2, word_3 = _halves(offset)
+    key_0, key_1 = _halves(seed)
+    for _ in tl.static_range(_ROUNDS):
+        low_0, high_0 = _halves(word_0.to(tl.uint64) * _MULTIPLIER_0)
+        low_1, high_1 = _halves(word_2.to(tl.uint64) * _MULTIPLIER_1)
+        word_0, word_1, word_2, word_3 = high_1 ^ word_1 ^ key_0, low_1, high_0 ^ word_3 ^ key_1, low_0
+        key_0, key_1 = key_0 + _KEY_STEP_0, key_1 + _KEY_STEP_1
+    return word_0, word_1, word_2, word_3
+
+
+@triton.jit
+def _halves(wide: tl.tensor) -> tl.tuple:
+    return wide.to(tl.uint32), (wide >> 32).to(tl.uint32)
+
+
+@triton.jit
+def _skip_words(words: tl.tuple, condition: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    rest: tl.tuple = ()
+    for i in tl.static_range(len(words) - count):
+        rest += (tl.where(condition, words[i + count], words[i]),)
+    return rest
+
+
+@triton.jit
+def _skip_half_a_word(words: tl.tuple, condition: tl.tensor) -> tl.tuple:
+    rest: tl.tuple = ()
+    for i in tl.static_range(len(words) - 1):
+        rest += (tl.where(condition, (words[i] >> 16) | (words[i + 1] << 16), words[i]),)
+    return rest
+
+
+@triton.jit
+def _in_turns(words: tl.tuple, first: tl.constexpr, step: tl.constexpr, count: tl.constexpr) -> tl.tensor:
+    """So many words along new last dimensions, in order."""
+    if count == 1:
+        joined = words[first]
+    else:
+        joined = tl.join(
+            _in_turns(words, first, 2 * step, count // 2), _in_turns(words, first + step, 2 * step, count // 2)
+        )
+    return joined
