@@ -5,6 +5,8 @@ import re
 import pytest
 import torch
 
+import phi
+from examples import fused_mlp
 from tests.support import HOST_ISAS, ROOT, python
 from tools.bench import report
 from tools.bench.results import Results
@@ -32,6 +34,13 @@ def test_demo_learns_and_follows_torch():
     assert float(re.search(r"Largest difference.*: (\S+)", output).group(1)) < 1e-5
 
 
+def test_the_fused_mlp_is_the_same_model_in_less_memory(capsys):
+    fused_mlp.compare(phi.Place("gpu" if torch.cuda.is_available() else "cpu").device, 2, 1, 4, 64, 64)
+    difference, before, after = map(float, re.findall(r"(?<=dropout: )\S+|\S+(?= MiB)", capsys.readouterr().out))
+    assert difference < 1e-4
+    assert 0 < after < before
+
+
 def benchmark(device, path, *options):
     python("-m", "tools.bench", "--device", device, "--elements", 4096, "--rounds", 2, "--json", path, *options)
     results = Results.model_validate_json(path.read_bytes())
@@ -42,6 +51,7 @@ def benchmark(device, path, *options):
 def test_cpu_benchmark_writes_json(tmp_path):
     results = benchmark("cpu", tmp_path / "run.json")
     tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32"}
+    tables.add("Dropout, 1 x 4096 float32")
     assert {race.table for race in results.races} == tables
     assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in report.to_markdown(results)
 

@@ -37,7 +37,7 @@ def named_kernel(
 
 def prepare_call(functor: Functor, prepare: Preparer, view: View | None, binding: Binding) -> Launch:
     binding = view(binding) if view else binding
-    if not binding.lead.numel and not functor.scalars:
+    if not (binding.lead.numel and binding.outputs) and not functor.scalars:
         return partial(_sum_nothing, [at for at, meta in binding.outputs.values() if meta.numel])
     call = FunctorCall(functor, binding)
     return call.parts.adapted(prepare(call))

@@ -1,7 +1,7 @@
 """The passes over memory that run a program: its own, and those that add up the partial sums which it leaves."""
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +66,7 @@ def streams_of(program: Program, binding: Binding) -> tuple[Dims, Streams, Strea
 def planned(dims: Dims, inputs: Streams, outputs: Streams) -> tuple[Iteration, Streams, Streams]:
     """The iteration, and both groups of streams with their strides over it."""
     iteration = plan_iteration(dims, tuple(stream.strides for stream in (*outputs.values(), *inputs.values())))
-    if not iteration.sizes and _has_draws(inputs):  # a tile needs a dimension
+    if not iteration.sizes and has_draws(inputs.values()):  # a tile needs a dimension
         iteration = Iteration((1,), ((1,),) * len(iteration.strides), ())
     strides = iter(iteration.strides)
     written, read = (
@@ -81,11 +81,11 @@ def is_flat(program: Program, binding: Binding) -> bool:
 
 
 def _fits_flat_loop(iteration: Iteration, inputs: Streams) -> bool:
-    return iteration.loop is Loop.FLAT and not _has_draws(inputs)
+    return iteration.loop is Loop.FLAT and not has_draws(inputs.values())
 
 
-def _has_draws(inputs: Streams) -> bool:
-    return any(stream.drawn for stream in inputs.values())
+def has_draws(inputs: Iterable[Stream]) -> bool:
+    return any(stream.drawn for stream in inputs)
 
 
 class Passes:

@@ -41,4 +41,4 @@ def draws_at(indices: npt.NDArray[Any], seed: int, offset: int) -> npt.NDArray[n
     """`seed` and `offset` are unsigned."""
     block, lane = np.divmod(indices.astype(np.uint64), DRAWS_PER_BLOCK)
     lower, upper = philox(block, np.array([seed], np.uint64), np.array([offset], np.uint64))
-    return (np.where(lane < 4, lower, upper) >> (lane % 4 * 16)).astype(np.uint16)
+    return np.asarray(np.where(lane < 4, lower, upper) >> (lane % 4 * 16)).astype(np.uint16)

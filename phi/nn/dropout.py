@@ -36,7 +36,12 @@ def fused_dropout_act_bias(
 
 
 class FusedDropoutActBias(torch.nn.Module):
-    """Owns a bias of `features` zeros. It follows a `Linear(..., bias=False)`, in place of an activation and a dropout."""
+    """Owns the bias, at first zeros. After a `Linear(..., bias=False)`, it stands for the activation and dropout."""
+
+    features: int
+    activation: str
+    p: float
+    bias: torch.nn.Parameter
 
     def __init__(
         self,

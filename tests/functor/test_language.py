@@ -27,6 +27,8 @@ EXPRESSIONS = {
         lambda x, y, s: x * (math.exp(s) + math.log(s) + 3 + math.sqrt(s)),
     ),
     "exp": (lambda x, y, s: fn.exp(x), lambda x, y, s: x.exp()),
+    "fast_exp2": (lambda x, y, s: fn.fast_exp2(32 * x), lambda x, y, s: (32 * x).exp2()),
+    "polynomial": (lambda x, y, s: fn.polynomial(y, (1, 0, -3)), lambda x, y, s: 1 - 3 * y * y),
     "log": (lambda x, y, s: fn.log(x), lambda x, y, s: x.log()),
     "floor": (lambda x, y, s: fn.floor(x), lambda x, y, s: x.floor()),
     "maximum": (lambda x, y, s: fn.maximum(x, y), lambda x, y, s: x.maximum(y)),

@@ -64,13 +64,18 @@ def strided_calls():
     def meta(dims=(4096, 4096), dtype="bfloat16", strides=None):
         return phi.TensorMeta(dims, dtype, "gpu", strides)
 
-    dense, transposed, row = meta(), meta(strides=(1, 4096)), meta((4096,))
+    dense, transposed, row, odd = meta(), meta(strides=(1, 4096)), meta((4096,)), meta((4096, 4097))
     return {
         "transposed": launches_of("add", {"x": dense, "y": transposed}),
         "short_rows": launches_of("add", {"x": meta((2**18, 24)), "y": meta((24,))}),
         "summed": launches_of("multiply_grad", {"x": dense, "y": row, "dout": transposed}),
         "complex": launches_of("multiply", {"x": meta(dtype="complex64"), "y": meta((4096, 1), "bool")}),
         "64_bit": launches_of("sum", {"x": meta((3, 8), "int32", (2**30, 1)), "axis": 0}),
+        "dropout": launches_of("fused_dropout_act_bias", {"src": dense, "bias": row}),
+        "dropout_grad": launches_of(
+            "fused_dropout_act_bias_grad",
+            {"dout": odd, "src": odd, "bias": meta((4097,)), "seed_offset": meta((2,), "int64")},
+        ),
     }
 
 

@@ -14,9 +14,9 @@ pytest.importorskip("triton")
 def test_compiles(target):
     calls = json.loads(python(ROOT / "tests" / "kernels" / "compile_ahead.py", target).stdout)
     launches = [launch for call in calls.values() for launch in call]
-    assert len(launches) == 25
+    assert len(launches) == 28
     assert all(launch["binary_bytes"] > 1000 and target in launch["assembly"] for launch in launches)
-    assert not any(re.search(r"\b(atom|red)\.|_atomic_", launch["assembly"]) for launch in calls["summed"])
+    assert not any(re.search(r"\b(atom|red)\.|_atomic_", launch["assembly"]) for launch in launches)
     if target == "gfx942":
         assert re.search(r"_load_dwordx4", calls["float32"][0]["assembly"])
         return
@@ -40,6 +40,10 @@ def test_compiles(target):
         ptx = calls[name][0]["assembly"]
         assert len(re.findall(r"ld\.global\.v4", ptx)) >= 2 * vectors, name
         assert len(re.findall(r"st\.global\.v4", ptx)) == vectors, name
+
+    dropout = calls["dropout"][0]["assembly"]
+    assert len(re.findall(r"st\.global\.v[24]", dropout)) == 4, "dst and the mask, for 16 elements"
+    assert len(re.findall(r"mul\.(wide\.u32|lo\.s64)", dropout)) <= 2 * 20 + 4, "two Philox calls"
 
     exact = calls["compatible"][1]["assembly"]
     assert all(instruction in exact for instruction in ("div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"))

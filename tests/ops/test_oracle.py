@@ -11,6 +11,7 @@ ORACLE = ROOT / "tests" / "oracle"
 RECORDED = json.loads((ORACLE / "cases.json").read_text())
 CASES = [case for case in RECORDED if case["op"] in ("adam", "adamw", "radam")]
 BINARY_CASES = [case for case in RECORDED if case["op"].removesuffix("_grad") in ("add", "subtract", "multiply")]
+DROPOUT_CASES = [case for case in RECORDED if case["op"].startswith("fused_dropout_act_bias")]
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +27,8 @@ def inputs_of(case, arrays, device):
     return inputs
 
 
-def test_every_recorded_case_of_these_ops_is_run():
-    assert (len(CASES), len(BINARY_CASES)) == (96, 148)
+def test_every_recorded_case_is_run():
+    assert len(CASES) + len(BINARY_CASES) + len(DROPOUT_CASES) == len(RECORDED) == 282
 
 
 @pytest.mark.parametrize("suffix", ["", "_"], ids=["out_of_place", "in_place"])
@@ -57,3 +58,11 @@ def test_binary_ops_match_paddle_with_the_stride_flags_on_and_off(case, device, 
         for name, key in case["outputs"].items():
             got = result if name == "out" else getattr(result, name)
             np.testing.assert_allclose(got.cpu().numpy(), arrays[key], case["rtol"], case["atol"], strict=True)
+
+
+@pytest.mark.parametrize("case", DROPOUT_CASES, ids=lambda case: case["id"])
+def test_dropout_matches_paddle(case, device, arrays):
+    result = phi.run(case["op"], **inputs_of(case, arrays, device), **case["attrs"])
+    for name, key in case["outputs"].items():
+        got = getattr(result, name).cpu().numpy()
+        np.testing.assert_allclose(got, arrays[key], case["rtol"], case["atol"], strict=True)

@@ -285,4 +285,4 @@ for name in names:
     assert phi.run(name, torch.zeros(2, 3).T).tolist() == [[1, 1]] * 3
 print(len(names))
 """
-    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n14\n"
+    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n16\n"

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 import phi
-from tools.bench import adamw_cpu, adamw_gpu, radam, report, startup, strided
+from tools.bench import adamw_cpu, adamw_gpu, dropout, radam, report, startup, strided
 from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 
@@ -18,6 +18,7 @@ SUITES: dict[str, dict[str, Suite]] = {
     "adamw": {"cpu": adamw_cpu.suite, "cuda": adamw_gpu.suite},
     "radam": {"cpu": radam.cpu_suite, "cuda": radam.gpu_suite},
     "strided": {"cpu": strided.cpu_suite, "cuda": strided.gpu_suite},
+    "dropout": {"cpu": dropout.cpu_suite, "cuda": dropout.gpu_suite},
     "startup": {"cpu": startup.cpu_suite, "cuda": startup.suite},
 }
 

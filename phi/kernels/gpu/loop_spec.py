@@ -37,6 +37,11 @@ class Nest:
     sum_types: tuple[str, ...]  # in which each output is summed; empty if it is not
     along: int  # the axis on which a task takes several tiles; -1 for none
     wide: bool  # indices have 64 bits
+    loads_ahead: bool  # the next tile is on its way while this one is worked on
+
+    def stays(self, access: Access) -> bool:
+        """Whether a task that takes several tiles finds the same elements in each."""
+        return self.along >= 0 and (access.columns, access.rows, access.layers)[self.along] == STILL
 
 
 class LoopSpec(NamedTuple):

@@ -1,7 +1,7 @@
 """Fit the tile loop to an iteration: the tile's shape, how each tensor is reached, and the integers that it takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from phi.core.dtype import DataType
 from phi.core.iteration import Iteration
 from phi.core.strides import Dims
 from phi.kernels.gpu.loop_spec import GENERAL, LINEAR, STILL, VECTOR_BYTES, Access, Nest
-from phi.kernels.passes import Pass, Stream
+from phi.kernels.passes import Pass, Stream, has_draws
 from phi.kernels.tiling import (
     COLUMNS,
     LAYERS,
@@ -26,6 +26,7 @@ from phi.kernels.tiling import (
 
 # Below this many elements the launch takes longer than the work, so few variants are worth compiling.
 SMALL = 1 << 16
+_SMALL_FOR_PARTIAL_SUMS = 16  # times as many, since they come from the cache, and after a far longer pass
 _SMALL_TILE = 32, 32
 # Widths and heights. These and the warps are the best of a sweep on an H200, in bfloat16 and float32.
 _ONE_ROW = 1024, 1
@@ -35,22 +36,32 @@ _SUM_TILE = 128, 16
 _NARROW_SUM_TILE = 32, 64  # gives more tasks, for fewer than _FEW_ELEMENTS
 _FEW_ELEMENTS = 1 << 22
 _ELEMENTS_PER_WARP = 512
+_FEWEST_WARPS = 4
 # An axis takes more dimensions until it is this long. Each costs a division, and saves masked lanes.
 _LONG_AXIS = 1024
 _SQUARE_AXIS = 128
 _MOST_TASKS = 1 << 13
-# Where rows start within a Philox block, a group of so many draws takes one call more than it fills.
-_SKEWED_DRAWS = 8
+_AHEAD = True
+# Philox makes a loop over half types wait for its instructions, and not for memory. Tasks of a few tiles share their
+# set-up, once there are enough tasks to fill the GPU; and a small tile leaves registers for a sum.
+_DRAWN_STEPS, _ENOUGH_TASKS = 4, 1 << 12
+_DRAWN_AXIS = 256
+_DRAWN_SUM_TILE = 64, 16
+_MOST_SKEWED_DRAWS = 16  # in a group that starts within a Philox block, and so takes one call more than it fills
 
 
 def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
     crossing, strides = iteration.crossing, [output.strides for output in outputs]
-    second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _LONG_AXIS)
+    busy = has_draws(inputs) and _shortest_vector((*inputs, *outputs)) >= 8 and iteration.sizes[0] % 8 == 0
+    second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _DRAWN_AXIS if busy else _LONG_AXIS)
     axes = choose_axes(iteration, strides, 0, second, run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
-    tile = _tile(iteration, lengths, summed)
+    tile = _tile(iteration, inputs, lengths, summed)
     tiling = Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1))))
+    if busy and not crossing and not any(map(any, summed)):
+        steps = min(max(math.prod(tiling.tiles) // _ENOUGH_TASKS, 1), _DRAWN_STEPS)
+        return tiling._replace(along=ROWS if tiling.tiles[ROWS] >= steps else COLUMNS, steps=steps)
     if all(map(any, summed)):
         return with_steps(tiling, summed, _MOST_TASKS)
     # Beside a full-size output short tasks are best, and a square tile is fastest alone. Wide types can afford that.
@@ -58,13 +69,21 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
     return with_steps(tiling, summed, math.prod(tiling.tiles), TERMS // 2 if alone else TERMS)
 
 
-def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]) -> tuple[int, int]:
+def _is_small(iteration: Iteration, inputs: Iterable[Stream]) -> bool:
+    return iteration.numel < SMALL * (_SMALL_FOR_PARTIAL_SUMS if any(each.position < 0 for each in inputs) else 1)
+
+
+def _tile(
+    iteration: Iteration, inputs: Sequence[Stream], lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]
+) -> tuple[int, int]:
     if lengths[ROWS] == 1:
         return _ONE_ROW
-    if iteration.numel < SMALL:
+    if _is_small(iteration, inputs):
         return _SMALL_TILE
     columns, rows, layers = map(any, zip(*summed, strict=True))
-    if rows and not columns and iteration.numel < _FEW_ELEMENTS:
+    if rows and has_draws(inputs) and not iteration.crossing:
+        width, height = _DRAWN_SUM_TILE
+    elif rows and not columns and iteration.numel < _FEW_ELEMENTS:
         width, height = _NARROW_SUM_TILE
     else:
         width, height = _SQUARE_TILE if iteration.crossing else _SUM_TILE if rows or layers else _ROW_TILE
@@ -84,29 +103,40 @@ def _tile(iteration: Iteration, lengths: Sequence[int], summed: Sequence[tuple[b
 def nest_of(work: Pass, tiling: Tiling) -> Nest:
     iteration, steps = work.iteration, dict(work.program.outputs)
     groups = work.inputs.values(), work.outputs.values()
-    walked = [stream for group in groups for stream in group if all(stream.strides) and not stream.drawn]
-    shortest = VECTOR_BYTES // max((stream.dtype.itemsize for stream in walked), default=1)
-    reads, writes = (tuple(_access(iteration, tiling, stream, shortest) for stream in group) for group in groups)
-    if not iteration.crossing:
-        # Each thread reads a broadcast row from the cache, which beats passing it through shared memory.
-        reads = tuple(replace(each, rows=GENERAL) if each.rows == STILL != each.columns else each for each in reads)
+    shortest = _shortest_vector((*groups[0], *groups[1]))
     sum_types = tuple(
         _sum_type(work.program.instructions[steps[name]].dtype) if any(summed_axes(tiling.axes, each.strides)) else ""
         for name, each in work.outputs.items()
     )
+    small = _is_small(iteration, groups[0])
+    # A sum of one tile takes the binary that loops, but for square tiles, which that would slow.
+    along = tiling.along if tiling.steps > 1 or (any(sum_types) and (small or not iteration.crossing)) else -1
+    reads, writes = (tuple(_access(iteration, tiling, stream, small, shortest) for stream in group) for group in groups)
+    if not iteration.crossing and along != ROWS and any(each.vector > 1 for each in reads + writes):
+        # Each thread reads a broadcast row from the cache, which beats passing it through shared memory each time.
+        reads = tuple(replace(each, rows=GENERAL) if each.rows == STILL != each.columns else each for each in reads)
     columns, rows = (
         max((each.vector for each in reads + writes if each.transposed == transposed), default=1)
         for transposed in (False, True)
     )
-    along = tiling.along if tiling.steps > 1 else -1
-    return Nest(*tiling.tile, columns, rows, reads, writes, sum_types, along, iteration.needs_64_bits)
+    return Nest(
+        *tiling.tile,
+        columns,
+        rows,
+        reads,
+        writes,
+        sum_types,
+        along,
+        iteration.needs_64_bits,
+        _AHEAD and along in (COLUMNS, ROWS),
+    )
 
 
 def warps_of(nest: Nest) -> int:
     """A sum across fewer warps is cheaper, unless its terms would fill the registers."""
     if set(nest.sum_types) & {"float32", "int32"}:
-        return 4
-    return max(nest.width * nest.height // _ELEMENTS_PER_WARP, 4)
+        return _FEWEST_WARPS
+    return max(nest.width * nest.height // _ELEMENTS_PER_WARP, _FEWEST_WARPS)
 
 
 def geometry_of(work: Pass, tiling: Tiling) -> Any:
@@ -115,29 +145,35 @@ def geometry_of(work: Pass, tiling: Tiling) -> Any:
     sizes = work.iteration.sizes
 
     def dimension(dim: int) -> Any:
-        return sizes[dim], *_reciprocal(sizes[dim]), tuple(stream.strides[dim] for stream in streams)
+        return _divisor(sizes[dim]), tuple(stream.strides[dim] for stream in streams)
 
     axes = tuple(
-        (length(work.iteration, dims), tiles, tasks, tuple(map(dimension, dims)))
+        (length(work.iteration, dims), tiles, _divisor(tasks), tuple(map(dimension, dims)))
         for dims, tiles, tasks in zip(tiling.axes, tiling.tiles, tiling.tasks, strict=True)
     )
     return axes, tuple(output.task_strides for output in work.outputs.values()), tiling.steps
+
+
+def _shortest_vector(streams: Iterable[Stream]) -> int:
+    """Among the full-size tensors."""
+    sizes = [stream.dtype.itemsize for stream in streams if all(stream.strides) and not stream.drawn]
+    return VECTOR_BYTES // max(sizes, default=1)
 
 
 def _sum_type(dtype: DataType) -> str:
     return "int32" if dtype is DataType.BOOL else dtype.value
 
 
-def _reciprocal(size: int) -> tuple[int, int]:
-    """m, as an int32, and s such that `n // size == (high_word(n * m) + n) >> s` for every n below 2^31."""
+def _divisor(size: int) -> tuple[int, int, int]:
+    """`size`, an int32 m, and s such that `n // size == (high_word(n * m) + n) >> s` for every n below 2^31."""
     shift = (size - 1).bit_length()
     multiplier = (((1 << shift) - size) << 32) // size + 1
-    return (multiplier ^ 1 << 31) - (1 << 31), shift
+    return size, (multiplier ^ 1 << 31) - (1 << 31), shift
 
 
-def _access(iteration: Iteration, tiling: Tiling, stream: Stream, shortest: int) -> Access:
-    """Masks and draws take the `shortest` vector of the full-size tensors, so that a thread has the same elements."""
-    axes, strides, small = tiling.axes, stream.strides, iteration.numel < SMALL
+def _access(iteration: Iteration, tiling: Tiling, stream: Stream, small: bool, shortest: int) -> Access:
+    """Masks and draws take no more than the `shortest` vector, so that a thread has the same elements of each."""
+    axes, strides = tiling.axes, stream.strides
     runs = [_run(iteration.sizes, dims, strides) for dims in axes]
     columns, rows, layers = (
         STILL if dims and not any(strides[dim] for dim in dims) else LINEAR if run == dims and not small else GENERAL
@@ -156,7 +192,8 @@ def _access(iteration: Iteration, tiling: Tiling, stream: Stream, shortest: int)
     if not stream.drawn:
         return access
     if not whole and runs[fastest] == axes[fastest]:
-        return replace(access, drawn=min(_SKEWED_DRAWS, tiling.tile[fastest]))
+        for_each_thread = math.prod(tiling.tile) // (32 * _FEWEST_WARPS)
+        return replace(access, drawn=min(for_each_thread, _MOST_SKEWED_DRAWS, tiling.tile[fastest]))
     return replace(access, drawn=access.vector)
 
 

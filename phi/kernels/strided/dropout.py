@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from phi.kernels.philox import Draws
 from phi.kernels.strided.family import meta_of, register_family, restated
 from phi.kernels.strided.seeds import prepare_seeder
 from phi.ops import dropout, dropout_math
-from phi.registry.prepared import Binding, Launch, Slot, do_nothing
+from phi.registry.prepared import Binding, Launch, Slot
 
 
 def _over_columns(binding: Binding) -> Binding:
@@ -26,7 +26,7 @@ def _over_columns(binding: Binding) -> Binding:
 def _prepare(op: str, functor: Functor, prepare: Preparer, view: View | None, given: Binding) -> Launch:
     """Every rate, seed and scale reaches the loop at run time, so that none of them costs a compile."""
     attributes, rate_at = given.attributes, given.numbers["dropout_prob"]
-    mode = attributes["is_upscale_in_train"], attributes["is_test"]
+    upscales, is_test = attributes["is_upscale_in_train"], attributes["is_test"]
     quantising = _quantising_numbers(**attributes)
     fixed = tuple(quantising.values())
     binding = replace(
@@ -35,17 +35,22 @@ def _prepare(op: str, functor: Functor, prepare: Preparer, view: View | None, gi
         numbers={name: position for position, name in enumerate(("threshold", "factor", *quantising))},
     )
     seeder = None
-    if not attributes["is_test"] and given.inputs.get("mask") is None:
+    if not is_test and given.inputs.get("mask") is None:
         seeder, binding = prepare_seeder(op, given, prepare), binding.shifted(1)
         draws = Draws(meta_of(given, "src").dims, DataType.UINT16, given.lead.place)
         binding = replace(binding, inputs={**binding.inputs, "draws": Slot(0, draws)})
-    loop = prepare_call(functor, prepare, view, binding) if binding.outputs else do_nothing
+    prepare_loop = partial(prepare_call, prepare=prepare, view=view, binding=binding)
+    loop, zeros = prepare_loop(functor), cache(partial(prepare_loop, dropout_math.all_dropped))
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         if seeder is not None:
             pair = seeder(tensors, numbers)
             tensors, addresses = (pair, *tensors), (pair.data_ptr(), *addresses)
-        loop(tensors, addresses, dropout_math.threshold_and_factor(numbers[rate_at], *mode) + fixed)
+        rate = numbers[rate_at]
+        if rate >= dropout_math.DROPS_ALL_FROM and not is_test:
+            zeros()(tensors, addresses, (0, 0, *fixed))
+        else:
+            loop(tensors, addresses, dropout_math.threshold_and_factor(rate, upscales, is_test) + fixed)
 
     return launch
 

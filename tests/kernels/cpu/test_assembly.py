@@ -98,3 +98,9 @@ def test_the_tile_loop_is_vector_code(target):
     x, row = torch.ones(40, 40, dtype=torch.float16), torch.ones(40, dtype=torch.float16)
     _, loop = assembly_of(target, "multiply_grad", x=x, y=row, dout=x.T)
     assert re.search(r"addpd|fadd\s+v\d+\.2d", loop), "sums are kept in float64"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_dropout_is_vector_code(target):
+    text, _ = assembly_of(target, "fused_dropout_act_bias", src=torch.ones(40, 40), bias=torch.ones(40))
+    assert re.search(r"pmuludq|umull2?\s+v", text), "Philox multiplies several blocks at once"

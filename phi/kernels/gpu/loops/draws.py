@@ -12,14 +12,15 @@ _KEY_STEP_0, _KEY_STEP_1 = map(tl.constexpr, philox.KEY_STEPS)
 
 
 @triton.jit
-def draw_tile(pair: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
+def draw_tile(
+    seed: tl.tensor, offset: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr
+) -> tl.tensor:
     """Rows by columns. A group starts at a multiple of the access's vector, so it may reach into one more block."""
     access: tl.constexpr = access_of(nest, stream)
-    seed, offset = tl.load(pair), tl.load(pair + 1)
     first = group_offsets(axes, at, stream, nest)
     words: tl.tuple = ()
     for i in tl.static_range((2 * _BLOCK - 1 + access.drawn - access.vector) // _BLOCK):
-        words += _philox((first >> 3) + i, seed, offset)
+        words += _philox(((first >> 3) if nest.wide else (first.to(tl.uint32) >> 3)) + i, seed, offset)
     if access.vector < 8:
         words = _skip_words(words, first & 4 != 0, 2)
     if access.vector < 4:
@@ -30,8 +31,16 @@ def draw_tile(pair: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexp
     else:
         if access.vector == 1:
             words = _skip_half_a_word(words, odd)
-        whole = _in_turns(words, 0, 1, access.drawn // 2)
-        draws = tl.reshape(tl.join(whole & 0xFFFF, whole >> 16), (first.shape[0], first.shape[1] * access.drawn))
+        if access.vector == 1 and access.drawn >= 4:
+            pairs: tl.tuple = ()
+            for i in tl.static_range(access.drawn // 4):
+                pairs += (words[2 * i].to(tl.uint64) | words[2 * i + 1].to(tl.uint64) << 32,)
+            fours = tl.reshape(_in_turns(pairs, 0, 1, len(pairs)), (first.shape[0], first.shape[1] * len(pairs), 1))
+            draws = (fours >> (16 * tl.arange(0, 4)).to(tl.uint64)[None, None, :]).to(tl.uint16)
+        else:
+            whole = _in_turns(words, 0, 1, access.drawn // 2)
+            draws = tl.join(whole & 0xFFFF, whole >> 16)
+        draws = tl.reshape(draws, (first.shape[0], first.shape[1] * access.drawn))
     if access.transposed:
         draws = tl.trans(draws)
     return draws

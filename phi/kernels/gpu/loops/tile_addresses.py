@@ -77,16 +77,29 @@ def _every(
 
 
 @triton.jit
+def quotient(index: tl.tensor, divisor: tl.tuple, wide: tl.constexpr) -> tl.tensor:
+    size, multiplier, shift = divisor
+    if wide:
+        result = index // size
+    else:
+        unsigned = index.to(tl.uint32)
+        result = ((tl.umulhi(unsigned, multiplier.to(tl.uint32)) + unsigned) >> shift.to(tl.uint32)).to(tl.int32)
+    return result
+
+
+@triton.jit
 def _addresses(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tuple:
     """The view's fastest axis comes last, since that is the one which Triton spreads over a warp."""
     access: tl.constexpr = access_of(nest, stream)
     columns, in_columns = _axis(axes[0], at[0], nest.width, nest.column_multiple, access.columns, stream, nest, False)
     rows, in_rows = _axis(axes[1], at[1], nest.height, nest.row_multiple, access.rows, stream, nest, True)
     if access.transposed:
-        offsets, mask = columns[:, None] + rows[None, :], in_columns[:, None] & in_rows[None, :]
+        slow, fast, mask = columns[:, None], rows[None, :], in_columns[:, None] & in_rows[None, :]
     else:
-        offsets, mask = rows[:, None] + columns[None, :], in_rows[:, None] & in_columns[None, :]
-    return _layer(pointer, axes, at, stream, nest) + offsets, mask
+        slow, fast, mask = rows[:, None], columns[None, :], in_rows[:, None] & in_columns[None, :]
+    pointer = _layer(pointer, axes, at, stream, nest)
+    # Single elements are many. In this order those of one line share an address register.
+    return (pointer + slow + fast if access.vector == 1 else pointer + (slow + fast)), mask
 
 
 @triton.jit
@@ -135,15 +148,11 @@ def _offsets(
 ) -> tl.tensor:
     offset = index * 0
     for d in tl.static_range(len(dims) - 1):
-        size, multiplier, shift, strides = dims[d]
-        if wide:
-            quotient = index // size
-        else:
-            unsigned = index.to(tl.uint32)
-            quotient = ((tl.umulhi(unsigned, multiplier.to(tl.uint32)) + unsigned) >> shift.to(tl.uint32)).to(tl.int32)
-        offset += (index - quotient * size) * strides[stream]
-        index = quotient
-    _, _, _, strides = dims[len(dims) - 1]
+        divisor, strides = dims[d]
+        rest = quotient(index, divisor, wide)
+        offset += (index - rest * divisor[0]) * strides[stream]
+        index = rest
+    _, strides = dims[len(dims) - 1]
     offset = index * strides[stream] if len(dims) == 1 else offset + index * strides[stream]
     # Here, since a hint on the result of a call is lost when that is inlined.
     if vector > 1:

@@ -6,9 +6,9 @@ import triton.language as tl
 from phi.kernels.gpu import loop_spec
 from phi.kernels.gpu.loops.conversions import load_scalars
 from phi.kernels.gpu.loops.draws import draw_tile
-from phi.kernels.gpu.loops.tile_addresses import STILL, access_of, inside, load_tile, store_tile
+from phi.kernels.gpu.loops.tile_addresses import STILL, access_of, inside, load_tile, quotient, store_tile
 
-_TILES, _TASKS = tl.constexpr(1), tl.constexpr(2)  # of an axis
+_TILES, _TASKS, _DIMS = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)  # of an axis
 
 
 @triton.jit
@@ -27,8 +27,7 @@ def tile_loop(
     block = tl.program_id(0)
     if nest.wide:
         block = block.to(tl.int64)
-    row_and_layer = block // axes[0][_TASKS]
-    task = (block % axes[0][_TASKS], row_and_layer % axes[1][_TASKS], row_and_layer // axes[1][_TASKS])
+    task = _task_of(block, axes, nest)
     scalars = load_scalars(cells, numbers)
     own: tl.tuple = ()
     totals: tl.tuple = ()
@@ -42,22 +41,69 @@ def tile_loop(
         else:
             totals += (tl.full((), 0, tl.int32),)
 
+    fixed = _load_inputs(elements, axes, task, nest, True)
     if nest.along < 0:
-        _run_tile(elements, scalars, own, totals, axes, task, functor, nest)
+        _run_tile(
+            fixed, _load_inputs(elements, axes, task, nest, False), scalars, own, totals, axes, task, functor, nest
+        )
     else:
         tile = task[nest.along] * steps
         end = tl.minimum(tile + steps, axes[nest.along][_TILES])
-        while tile < end:
-            totals = _run_tile(elements, scalars, own, totals, axes, _moved(task, tile, nest.along), functor, nest)
-            tile += 1
+        if nest.loads_ahead:
+            loaded = _load_inputs(elements, axes, _moved(task, tile, nest.along), nest, False)
+            while tile < end:
+                ahead = tl.where(tile + 1 < end, tile + 1, axes[nest.along][_TILES])  # which is all masked
+                following = _load_inputs(elements, axes, _moved(task, ahead, nest.along), nest, False)
+                totals = _run_tile(
+                    fixed, loaded, scalars, own, totals, axes, _moved(task, tile, nest.along), functor, nest
+                )
+                loaded = following
+                tile += 1
+        else:
+            while tile < end:
+                at = _moved(task, tile, nest.along)
+                totals = _run_tile(
+                    fixed, _load_inputs(elements, axes, at, nest, False), scalars, own, totals, axes, at, functor, nest
+                )
+                tile += 1
         for i in tl.static_range(len(outputs)):
             if _is_carried(nest, i):
                 _store_sums(own[i], totals[i], axes, task, len(elements) + i, nest)
 
 
 @triton.jit
+def _task_of(block: tl.tensor, axes: tl.tuple, nest: tl.constexpr) -> tl.tuple:
+    """Its index on each axis."""
+    task: tl.tuple = ()
+    for axis in tl.static_range(2):
+        if len(axes[axis + 1][_DIMS]) + len(axes[2][_DIMS]) > 0:
+            rest = quotient(block, axes[axis][_TASKS], nest.wide)
+            task += (block - rest * axes[axis][_TASKS][0],)
+            block = rest
+        else:
+            task += (block,)
+            block *= 0
+    return task[0], task[1], block
+
+
+@triton.jit
+def _load_inputs(elements: tl.tuple, axes: tl.tuple, at: tl.tuple, nest: tl.constexpr, fixed: tl.constexpr) -> tl.tuple:
+    """Those that are `fixed` throughout a task, or the others; with 0 for the rest. Draws have a fixed seed."""
+    inputs: tl.tuple = ()
+    for i in tl.static_range(len(elements)):
+        if _is_fixed(nest, i) != fixed:
+            inputs += (tl.full((), 0, tl.int32),)
+        elif access_of(nest, i).drawn:
+            inputs += ((tl.load(elements[i]), tl.load(elements[i] + 1)),)
+        else:
+            inputs += (load_tile(elements[i], axes, at, i, nest),)
+    return inputs
+
+
+@triton.jit
 def _run_tile(
-    elements: tl.tuple,
+    fixed: tl.tuple,
+    loaded: tl.tuple,
     scalars: tl.tuple,
     outputs: tl.tuple,
     totals: tl.tuple,
@@ -66,31 +112,37 @@ def _run_tile(
     functor: tl.constexpr,
     nest: tl.constexpr,
 ) -> tl.tuple:
-    skip, results = _compute(elements, scalars, axes, at, functor, nest)
+    skip, results = _compute(fixed, loaded, scalars, axes, at, functor, nest)
     updated: tl.tuple = ()
     for i in tl.static_range(len(outputs)):
         if _sum_type(nest, i) is None:
             if not skip:
-                store_tile(outputs[i], results[i], axes, at, len(elements) + i, nest)
+                store_tile(outputs[i], results[i], axes, at, len(loaded) + i, nest)
             updated += (totals[i],)
         elif _is_carried(nest, i):
             updated += (totals[i] + _terms(results[i], axes, at, i, nest),)
         else:
-            _store_sums(outputs[i], _terms(results[i], axes, at, i, nest), axes, at, len(elements) + i, nest)
+            _store_sums(outputs[i], _terms(results[i], axes, at, i, nest), axes, at, len(loaded) + i, nest)
             updated += (totals[i],)
     return updated
 
 
 @triton.jit
 def _compute(
-    elements: tl.tuple, scalars: tl.tuple, axes: tl.tuple, at: tl.tuple, functor: tl.constexpr, nest: tl.constexpr
+    fixed: tl.tuple,
+    loaded: tl.tuple,
+    scalars: tl.tuple,
+    axes: tl.tuple,
+    at: tl.tuple,
+    functor: tl.constexpr,
+    nest: tl.constexpr,
 ) -> tl.tuple:
     inputs: tl.tuple = ()
-    for i in tl.static_range(len(elements)):
+    for i in tl.static_range(len(loaded)):
         if access_of(nest, i).drawn:
-            inputs += (draw_tile(elements[i], axes, at, i, nest),)
+            inputs += (draw_tile(fixed[i][0], fixed[i][1], axes, at, i, nest),)
         else:
-            inputs += (load_tile(elements[i], axes, at, i, nest),)
+            inputs += (fixed[i] if _is_fixed(nest, i) else loaded[i],)
     skip, results = functor(inputs + scalars)
     whole: tl.tuple = ()
     for i in tl.static_range(len(results)):
@@ -125,10 +177,14 @@ def _moved(at: tl.tuple, tile: tl.tensor, axis: tl.constexpr) -> tl.tuple:
 
 
 @triton.constexpr_function
+def _is_fixed(nest: loop_spec.Nest, stream: int) -> bool:
+    return bool(nest.reads[stream].drawn) or nest.stays(nest.reads[stream])
+
+
+@triton.constexpr_function
 def _is_carried(nest: loop_spec.Nest, output: int) -> bool:
     """Whether it is summed along the task's axis, and so stays in registers until the last tile."""
-    access = nest.writes[output]
-    return nest.along >= 0 and bool((access.columns, access.rows, access.layers)[nest.along] == STILL)
+    return nest.stays(nest.writes[output])
 
 
 @triton.constexpr_function
