@@ -6,11 +6,8 @@ import operator
 import torch
 
 from phi.core.errors import InvalidArgumentError
-from phi.nn.library import dropout_in_a_graph
-from phi.ops.dropout import FORWARD, activation_named
-from phi.registry.run import run
-
-_WITHOUT_MASK = ("dst", "seed_offset_out")
+from phi.nn.dropout_autograd import dropout_eagerly, dropout_in_a_graph
+from phi.ops.dropout import activation_named
 
 
 def fused_dropout_act_bias(
@@ -29,10 +26,8 @@ def fused_dropout_act_bias(
     _check_tensors(x, bias)
     p = _checked_rate(p)
     draws = bool(training) and p > 0  # as in torch, a rate of 0 leaves the generator alone
-    if torch.compiler.is_compiling():
-        return dropout_in_a_graph(x, bias, activation_named(activation), p, draws)
-    result = run(FORWARD, x, bias, act_method=activation, dropout_prob=p, is_test=not draws, outputs=_WITHOUT_MASK)
-    return result.dst  # type: ignore[no-any-return]
+    dropout = dropout_in_a_graph if torch.compiler.is_compiling() else dropout_eagerly
+    return dropout(x, bias, activation_named(activation), p, draws)
 
 
 class FusedDropoutActBias(torch.nn.Module):

@@ -36,14 +36,14 @@ class Bridge:
         self, execute: Callable[[], Any], values: tuple[Any, ...], tensors: Sequence[Any], numbers: tuple[Any, ...]
     ) -> Any:
         """`execute` makes the call, and runs with grad mode off. Returns its result, with a history."""
+        if self._unasked:
+            return self._with_unasked_outputs(values)
         form, op = self._form, self._call.op
         for name, tensor in zip(form.tensor_names, tensors, strict=True):
             if tensor.requires_grad and (obstacle := self._obstacle(name)):
                 raise InvalidArgumentError(
                     f"{form.name}: {name} requires grad, but {obstacle}; detach it, or use torch.no_grad()"
                 )
-        if self._unasked:
-            return self._with_unasked_outputs(values)
         recorded = dict(zip(self._outputs, _function(op.name).apply(self, execute, numbers, *tensors), strict=True))
         if form.result_kind is DenseTensor:
             recorded = {name: wrap(tensor, self._outputs[name].place) for name, tensor in recorded.items()}
@@ -55,7 +55,7 @@ class Bridge:
 
         op, wanted = self._call.op, self._call.wanted
         arguments = dict(zip(self._form.positions, values, strict=True), outputs=wanted + self._unasked)
-        results = _by_name(op, run(op.name, **arguments))
+        results = _by_name(op, run(self._form.name, **arguments))
         return _as_result(op, {name: results[name] for name in wanted})
 
     def forward(

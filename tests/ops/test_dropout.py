@@ -214,4 +214,4 @@ def test_row_counts_rates_and_scales_rarely_compile():
         specs.update(launches_of(FORWARD, {"src": src, "bias": bias, "dropout_prob": count / 51}))
         specs.update(launches_of(GRADIENT, {"dout": src, "src": src, "bias": bias, "seed_offset": pair}))
     assert compile_kernel.cache_info().misses == 4
-    assert len(specs) <= 10
+    assert len(specs) <= 8

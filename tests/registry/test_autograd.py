@@ -286,3 +286,28 @@ for name in names:
 print(len(names))
 """
     assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n16\n"
+
+
+def test_grad_names_and_grad_when(define_op):
+    @define_op(outputs="result")
+    def backward(seen: Meta, incoming: Meta, x: Meta | None = None):
+        return seen
+
+    def define(**options):
+        @define_op(outputs=("twice", "grown"), grad=backward.name, **options)
+        def forward(x: Meta, *, allowed: bool = True):
+            return x, x
+
+        return torch_kernel(forward, lambda x, allowed: (2 * x.exp(), x.exp()))
+
+    torch_kernel(backward, lambda seen, incoming, x: (2 * seen * incoming if x is None else None,))
+    names = {"seen": "grown", "incoming": "dtwice", "result": "dx", "x": None}
+    op = define(grad_names=names, grad_when=lambda allowed, **_: allowed or "it is not allowed")
+    assert phi.run(op, leaf(3), outputs="twice").grown is None
+    assert gradcheck(lambda x: phi.run(op, x, outputs="twice").twice, leaf(3))
+    with pytest.raises(phi.InvalidArgumentError, match="x requires grad, but it is not allowed"):
+        phi.run(op, leaf(3), allowed=False)
+    with pytest.raises(phi.InvalidArgumentError, match="unknown grad_names value 'grwon'; did you mean 'grown'"):
+        define(grad_names={"seen": "grwon"})
+    with pytest.raises(phi.InvalidArgumentError, match="unknown grad_names key 'sen'; did you mean 'seen'"):
+        phi.run(define(grad_names={"sen": "grown"}), leaf(3))

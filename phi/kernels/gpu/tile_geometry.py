@@ -10,6 +10,7 @@ from phi.core.iteration import Iteration
 from phi.core.strides import Dims
 from phi.kernels.gpu.loop_spec import GENERAL, LINEAR, STILL, VECTOR_BYTES, Access, Nest
 from phi.kernels.passes import Pass, Stream, has_draws
+from phi.kernels.philox import DRAWS_PER_BLOCK
 from phi.kernels.tiling import (
     COLUMNS,
     LAYERS,
@@ -26,7 +27,7 @@ from phi.kernels.tiling import (
 
 # Below this many elements the launch takes longer than the work, so few variants are worth compiling.
 SMALL = 1 << 16
-_SMALL_FOR_PARTIAL_SUMS = 16  # times as many, since they come from the cache, and after a far longer pass
+_SMALL_FOR_PARTIAL_SUMS = 4  # times as many, since they come from the cache, and after a far longer pass
 _SMALL_TILE = 32, 32
 # Widths and heights. These and the warps are the best of a sweep on an H200, in bfloat16 and float32.
 _ONE_ROW = 1024, 1
@@ -41,18 +42,18 @@ _FEWEST_WARPS = 4
 _LONG_AXIS = 1024
 _SQUARE_AXIS = 128
 _MOST_TASKS = 1 << 13
-_AHEAD = True
 # Philox makes a loop over half types wait for its instructions, and not for memory. Tasks of a few tiles share their
 # set-up, once there are enough tasks to fill the GPU; and a small tile leaves registers for a sum.
 _DRAWN_STEPS, _ENOUGH_TASKS = 4, 1 << 12
 _DRAWN_AXIS = 256
 _DRAWN_SUM_TILE = 64, 16
-_MOST_SKEWED_DRAWS = 16  # in a group that starts within a Philox block, and so takes one call more than it fills
+# Where rows start within a Philox block, a group of draws takes one call more than it fills.
+_SKEWED_SUM_TILE, _MOST_SKEWED_DRAWS = (128, 8), 16
 
 
 def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
     crossing, strides = iteration.crossing, [output.strides for output in outputs]
-    busy = has_draws(inputs) and _shortest_vector((*inputs, *outputs)) >= 8 and iteration.sizes[0] % 8 == 0
+    busy = has_draws(inputs) and _shortest_vector((*inputs, *outputs)) >= DRAWS_PER_BLOCK and not _is_skewed(iteration)
     second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _DRAWN_AXIS if busy else _LONG_AXIS)
     axes = choose_axes(iteration, strides, 0, second, run)
     summed = [summed_axes(axes, output) for output in strides]
@@ -69,6 +70,10 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
     return with_steps(tiling, summed, math.prod(tiling.tiles), TERMS // 2 if alone else TERMS)
 
 
+def _is_skewed(iteration: Iteration) -> bool:
+    return iteration.sizes[0] % DRAWS_PER_BLOCK != 0
+
+
 def _is_small(iteration: Iteration, inputs: Iterable[Stream]) -> bool:
     return iteration.numel < SMALL * (_SMALL_FOR_PARTIAL_SUMS if any(each.position < 0 for each in inputs) else 1)
 
@@ -82,7 +87,7 @@ def _tile(
         return _SMALL_TILE
     columns, rows, layers = map(any, zip(*summed, strict=True))
     if rows and has_draws(inputs) and not iteration.crossing:
-        width, height = _DRAWN_SUM_TILE
+        width, height = _SKEWED_SUM_TILE if _is_skewed(iteration) else _DRAWN_SUM_TILE
     elif rows and not columns and iteration.numel < _FEW_ELEMENTS:
         width, height = _NARROW_SUM_TILE
     else:
@@ -119,17 +124,8 @@ def nest_of(work: Pass, tiling: Tiling) -> Nest:
         max((each.vector for each in reads + writes if each.transposed == transposed), default=1)
         for transposed in (False, True)
     )
-    return Nest(
-        *tiling.tile,
-        columns,
-        rows,
-        reads,
-        writes,
-        sum_types,
-        along,
-        iteration.needs_64_bits,
-        _AHEAD and along in (COLUMNS, ROWS),
-    )
+    loads_ahead = along in (COLUMNS, ROWS) and not iteration.crossing  # square tiles lose up to 8% by it
+    return Nest(*tiling.tile, columns, rows, reads, writes, sum_types, along, iteration.needs_64_bits, loads_ahead)
 
 
 def warps_of(nest: Nest) -> int:
