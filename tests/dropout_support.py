@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tests.view_support import widened
+from tests.view_support import values, widened
 
 FORWARD, GRADIENT = "fused_dropout_act_bias", "fused_dropout_act_bias_grad"
 ACTIVATIONS = {
@@ -57,3 +57,16 @@ def assert_column_sums(got, exact, bias):
     rows = exact.reshape(math.prod(exact.shape[:-1]), bias.numel())
     terms = (1 + rows.abs()).sum(0) * (128 if bias.dtype.itemsize == 2 else 1)
     assert_near(got, rows.sum(0).reshape(bias.shape), bias.dtype, terms.reshape(bias.shape))
+
+
+def leaves(device, dims=(6, 20), dtype=torch.float32):
+    return values(dims, dtype, device).requires_grad_(), values(dims[-1:], device=device).requires_grad_()
+
+
+def assert_backward_had_the_same_mask(out, x, bias, dout, rate=0.5):
+    exact_out, exact_dx = exact_results(x, bias, dout, (widened(out) != 0).double() / (1 - rate))
+    assert 0 < out.count_nonzero() < out.numel()
+    assert_near(out, exact_out, x.dtype)
+    assert_near(x.grad, exact_dx, x.dtype)
+    assert_column_sums(bias.grad, exact_dx, bias)
+    x.grad = bias.grad = None

@@ -1,10 +1,13 @@
 """Every use of a private torch interface, each with a public fallback where torch has one."""
 
+import sys
 from collections.abc import Callable, Sequence
 from operator import is_
+from types import NoneType
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.fx.traceback
 from torch.autograd import forward_ad
 
 from phi.core.picking import picker
@@ -78,6 +81,34 @@ def is_wrapper_type(kind: type[torch.Tensor]) -> bool:
 
 def forward_ad_may_be_on() -> bool:
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+func_transform_is_on: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+count_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", int)
+jit_is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", bool)
+
+
+def is_recording_a_graph() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is at work. Both see only the ops of torch's dispatcher."""
+    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return jit_is_tracing() or getattr(proxy_tensor, "get_proxy_mode", NoneType)() is not None
+
+
+def ops_are_watched() -> bool:
+    """The same, or any dispatch mode is on, as for fake tensors or selective checkpointing."""
+    return count_dispatch_modes() > 0 or is_recording_a_graph()
+
+
+def has_memory_budget() -> bool:
+    """Whether the graph that Dynamo is tracing may be told to recompute more than is fastest."""
+    notes = getattr(torch.fx.traceback, "current_meta", {})
+    config = sys.modules.get("torch._functorch.config")
+    regional = any("memory_budget" in str(key) for key in (*notes, *notes.get("custom", ())))
+    return regional or getattr(config, "activation_memory_budget", 1) < 1
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Dynamo.
+has_memory_budget.__dict__["_dynamo_marked_constant"] = True
 
 
 def graph_break(function: _Function) -> _Function:

@@ -5,9 +5,14 @@ import operator
 
 import torch
 
+from phi.core.dtype import FLOAT_TYPES
 from phi.core.errors import InvalidArgumentError
-from phi.nn.dropout_autograd import dropout_eagerly, dropout_in_a_graph
+from phi.core.torch_internals import ops_are_watched
+from phi.nn.dropout_autograd import dropout_eagerly
+from phi.nn.dropout_library import dropout_in_a_graph
 from phi.ops.dropout import activation_named
+
+_DTYPES = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
 
 
 def fused_dropout_act_bias(
@@ -26,8 +31,12 @@ def fused_dropout_act_bias(
     _check_tensors(x, bias)
     p = _checked_rate(p)
     draws = bool(training) and p > 0  # as in torch, a rate of 0 leaves the generator alone
-    dropout = dropout_in_a_graph if torch.compiler.is_compiling() else dropout_eagerly
+    in_a_graph = torch.compiler.is_compiling() or ops_are_watched() or x.is_meta
+    dropout = dropout_in_a_graph if in_a_graph else dropout_eagerly
     return dropout(x, bias, activation_named(activation), p, draws)
+
+
+torch.fx.wrap("fused_dropout_act_bias")  # a leaf for symbolic_trace
 
 
 class FusedDropoutActBias(torch.nn.Module):
@@ -72,7 +81,8 @@ def _checked_rate(p: float) -> float:
 
 
 def _check_tensors(x: object, bias: object) -> None:
-    if not isinstance(x, torch.Tensor) or not x.is_floating_point():
-        raise InvalidArgumentError(f"x is {getattr(x, 'dtype', type(x))}; expected a floating-point torch tensor")
+    if not isinstance(x, torch.Tensor) or x.dtype not in _DTYPES:
+        found = x.dtype if isinstance(x, torch.Tensor) else type(x)
+        raise InvalidArgumentError(f"x is {found}; expected a torch tensor of {' or '.join(FLOAT_TYPES)}")
     if bias is not None and not isinstance(bias, torch.Tensor):
         raise InvalidArgumentError(f"bias is {type(bias)}; expected a torch tensor or None")

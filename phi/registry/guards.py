@@ -1,6 +1,7 @@
 """The checks that no plan can settle, since they depend on addresses, autograd or the stream."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from operator import add, lt
 from typing import Any
@@ -10,9 +11,11 @@ from torch.autograd import forward_ad
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.place import HOST
+from phi.core.torch_internals import is_recording_a_graph
 from phi.registry.call import Call
 from phi.registry.form import CallForm
 from phi.registry.plan import Plan
+from phi.registry.source import caller
 
 # A view of freed storage has its offset for an address, and no offset is this large.
 _FAR_FROM_NULL = 1 << 40
@@ -73,6 +76,13 @@ def refuse_tangents(form: CallForm, tensors: Sequence[Any]) -> None:
     for name, tensor in zip(form.tensor_names, tensors, strict=True):
         if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
             raise InvalidArgumentError(f"{form.name}: {name} carries a forward-mode tangent, which the op would drop")
+
+
+def warn_if_recorded(form: CallForm) -> None:
+    """No error, since the call may be inside a function that the tracer records as a whole."""
+    if is_recording_a_graph():
+        message = f"{form.name}: a tracer cannot see this call, and may keep its results as constants"
+        warnings.warn(message, stacklevel=caller()[1])
 
 
 def host_state(form: CallForm, call: Call, plan: Plan) -> str | None:

@@ -8,11 +8,12 @@ import torch
 from phi.core.dense_tensor import DenseTensor
 from phi.core.flags import current_flags
 from phi.core.foreign_array import ForeignArray
-from phi.core.torch_internals import graph_break, tensor_matcher
+from phi.core.torch_internals import count_dispatch_modes, graph_break, jit_is_tracing, tensor_matcher
 from phi.registry.cache import cache, remember
 from phi.registry.call import Operand, naming
 from phi.registry.executor import Executor
 from phi.registry.form import CallForm
+from phi.registry.guards import warn_if_recorded
 from phi.registry.planner import make_plan
 
 # How many plans are tried by matcher for calls that share a form, attributes and the first tensor's dims.
@@ -40,6 +41,8 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
         remember(entries, spelling, form)
     numbers = form.numbers(values)
     static = form.static_key(values)
+    if count_dispatch_modes() or jit_is_tracing():
+        warn_if_recorded(form)
 
     if not form.all_torch:
         sources = form.adopt(values)

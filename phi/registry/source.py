@@ -8,7 +8,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+import torch
+
+_LIBRARY_FOLDERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep
 
 
 def _definition(function: Callable[..., Any]) -> Any:
@@ -43,9 +45,9 @@ def redefined_elsewhere(old: Callable[..., Any], new: Callable[..., Any]) -> boo
 
 
 def caller() -> tuple[str, int]:
-    """The "file:line" of the nearest frame outside phi, and its `stacklevel` from the function that asks."""
+    """The "file:line" of the nearest frame outside phi and torch, and its `stacklevel` from the function that asks."""
     frame: FrameType = sys._getframe(1)
     level = 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame, level = frame.f_back, level + 1
     return f"{frame.f_code.co_filename}:{frame.f_lineno}", level

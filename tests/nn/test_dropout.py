@@ -1,6 +1,5 @@
 import copy
 import io
-import random
 
 import pytest
 import torch
@@ -8,25 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 import phi
 from phi.nn import FusedDropoutActBias, fused_dropout_act_bias
-from tests.dropout_support import assert_column_sums, assert_near, exact_results
-from tests.support import same_bits
-from tests.view_support import random_dims, random_view, same_order, values, widened
-
-# Inductor's C++ takes too long to build for every run of the suite.
-COMPILERS = [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=[pytest.mark.cuda, pytest.mark.gpu])]
-
-
-def leaves(device, dims=(6, 20), dtype=torch.float32):
-    return values(dims, dtype, device).requires_grad_(), values(dims[-1:], device=device).requires_grad_()
-
-
-def assert_backward_had_the_same_mask(out, x, bias, dout, rate=0.5):
-    exact_out, exact_dx = exact_results(x, bias, dout, (widened(out) != 0).double() / (1 - rate))
-    assert 0 < out.count_nonzero() < out.numel()
-    assert_near(out, exact_out, x.dtype)
-    assert_near(x.grad, exact_dx, x.dtype)
-    assert_column_sums(bias.grad, exact_dx, bias)
-    x.grad = bias.grad = None
+from tests.dropout_support import assert_backward_had_the_same_mask, leaves
+from tests.view_support import values
 
 
 def test_backward_after_sum_and_after_cat(device):
@@ -40,6 +22,7 @@ def test_backward_after_sum_and_after_cat(device):
         torch.cat((wide[:, :7], out), 1).backward(wide)
         assert_backward_had_the_same_mask(out, x, bias, wide[:, 7:], 0.25)
     assert [event.transforms for event in trace.events] == [[]] * 4
+    assert trace.events[0].caller.startswith(__file__)
 
 
 def test_only_the_input_the_bias_and_the_seed_are_saved(device):
@@ -77,59 +60,6 @@ def test_checkpointing_draws_the_same_mask_again(use_reentrant, device):
     assert not torch.equal(out, fused_dropout_act_bias(x, bias))
     out.backward(dout := torch.randn_like(out))
     assert_backward_had_the_same_mask(out, x, bias, dout)
-
-
-@pytest.mark.parametrize(("where", "backend"), COMPILERS)
-def test_compiled_as_one_graph(where, backend):
-    def twice(x, bias):
-        return fused_dropout_act_bias(x, bias), checkpoint(fused_dropout_act_bias, x, bias, use_reentrant=False)
-
-    compiled = torch.compile(twice, fullgraph=True, backend=backend, dynamic=True)
-    for dims in ((6, 20), (9, 33)):
-        x, bias = leaves(where, dims)
-        for which in (0, 1):
-            outs = compiled(x, bias)
-            assert not torch.equal(*outs)
-            outs[which].backward(dout := torch.randn_like(x))
-            assert_backward_had_the_same_mask(outs[which], x, bias, dout)
-    runs = []
-    for _ in range(2):
-        torch.manual_seed(5)
-        runs.append(torch.stack([compiled(x, bias)[0] for _ in range(2)]))
-    assert torch.equal(*runs)
-    assert not torch.equal(*runs[0])
-
-
-def test_an_exported_module_draws_as_the_eager_one():
-    layer, x = FusedDropoutActBias(7, "relu", 0.3), values((7, 3)).T
-    results = []
-    for module in (layer, torch.export.export(layer, (x,)).module()):
-        torch.manual_seed(2)
-        results.append(module(x))
-    assert same_bits(*results)
-
-
-@pytest.mark.parametrize(("where", "_"), COMPILERS)
-def test_opcheck(where, _):
-    x, bias = leaves(where, dtype=torch.bfloat16)
-    pair, ops = torch.tensor([1, 2], device=where), torch.ops.phi
-    for op, arguments in (
-        (ops.fused_dropout_act_bias, (x, bias, pair, "gelu", 0.1)),
-        (ops.fused_dropout_act_bias, (x.detach().T.requires_grad_(), None, None, "relu", 0.1)),
-        (ops.fused_dropout_act_bias_grad, (x.detach(), x.detach(), bias.detach(), pair, "gelu", 0.1, True, True)),
-    ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-
-
-def test_the_compiler_is_told_the_strides_that_come():
-    rng = random.Random(0)
-    for _ in range(300):
-        x = random_view(rng, random_dims(rng))[0]
-        planned = phi.explain("fused_dropout_act_bias", x).outputs["dst"]
-        told = torch.ops.phi.fused_dropout_act_bias(
-            x.to("meta").new_empty_strided(x.shape, x.stride()), None, None, "", 0
-        )
-        assert same_order(told, torch.empty_strided(planned.dims, planned.strides))
 
 
 @pytest.mark.cuda
@@ -177,7 +107,7 @@ def test_the_module():
         (lambda x: fused_dropout_act_bias(x, p=1.1, training=False), "p is 1.1; expected a dropout probability"),
         (lambda x: fused_dropout_act_bias(x, p=float("nan")), "p is nan"),
         (lambda x: fused_dropout_act_bias(x, activation="silu"), "expected one of: gelu, fast_gelu, relu, identity"),
-        (lambda x: fused_dropout_act_bias(x.int()), "x is torch.int32; expected a floating-point torch tensor"),
+        (lambda x: fused_dropout_act_bias(x.int()), "x is torch.int32; expected a torch tensor of float32"),
         (lambda x: fused_dropout_act_bias(x, [0.0] * 4), "bias is <class 'list'>"),
         (lambda x: FusedDropoutActBias(3)(x), r"bias has dims \(3,\)"),
         (lambda _: FusedDropoutActBias(4, p=-1), "p is -1"),

@@ -1,0 +1,164 @@
+import random
+from functools import partial
+
+import pytest
+import torch
+from torch._functorch import config
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import phi
+from phi.nn import FusedDropoutActBias, fused_dropout_act_bias
+from tests.dropout_support import assert_backward_had_the_same_mask, leaves
+from tests.support import same_bits
+from tests.view_support import random_dims, random_view, same_order, values
+
+# Inductor's C++ takes too long to build for every run of the suite.
+COMPILERS = [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=[pytest.mark.cuda, pytest.mark.gpu])]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("where", "backend"), COMPILERS)
+def test_compiled_as_one_graph(where, backend):
+    def twice(x, bias):
+        return fused_dropout_act_bias(x, bias), checkpoint(fused_dropout_act_bias, x, bias, use_reentrant=False)
+
+    compiled = torch.compile(twice, fullgraph=True, backend=backend, dynamic=True)
+    for dims in ((6, 20), (9, 33)):
+        x, bias = leaves(where, dims)
+        for which in (0, 1):
+            outs = compiled(x, bias)
+            assert not torch.equal(*outs)
+            outs[which].backward(dout := torch.randn_like(x))
+            assert_backward_had_the_same_mask(outs[which], x, bias, dout)
+    runs = []
+    for function in (twice, compiled):
+        torch.manual_seed(5)
+        runs.append(torch.stack([function(x, bias)[0] for _ in range(2)]))
+    assert torch.equal(*runs)
+    assert not torch.equal(*runs[0])
+
+
+def test_an_exported_module_draws_as_the_eager_one():
+    layer, x = FusedDropoutActBias(7, "relu", 0.3), values((7, 3)).T
+    results = []
+    for module in (layer, torch.export.export(layer, (x,)).module()):
+        torch.manual_seed(2)
+        results.append(module(x))
+    assert same_bits(*results)
+
+
+@pytest.mark.parametrize(("where", "_"), COMPILERS)
+def test_opcheck(where, _):
+    x, bias = leaves(where, dtype=torch.bfloat16)
+    pair, ops = torch.tensor([1, 2], device=where), torch.ops.phi
+    for op, arguments in (
+        (ops.fused_dropout_act_bias, (x, bias, pair, "gelu", 0.1)),
+        (ops.fused_dropout_act_bias, (x.detach().T.requires_grad_(), None, None, "relu", 0.1)),
+        (ops.fused_dropout_act_bias_grad, (x.detach(), x.detach(), bias.detach(), pair, "gelu", 0.1, True, True)),
+    ):
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_compiler_is_told_the_strides_that_come():
+    rng = random.Random(0)
+    for _ in range(300):
+        x = random_view(rng, random_dims(rng))[0]
+        planned = phi.explain("fused_dropout_act_bias", x).outputs["dst"]
+        told = torch.ops.phi.fused_dropout_act_bias(
+            x.to("meta").new_empty_strided(x.shape, x.stride()), None, None, "", 0
+        )
+        assert same_order(told, torch.empty_strided(planned.dims, planned.strides))
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+@pytest.mark.parametrize(("where", "backend"), COMPILERS)
+def test_a_memory_budget_keeps_the_mask(where, backend, budget):
+    def model(x, bias):
+        return fused_dropout_act_bias(x * 1, bias), checkpoint(fused_dropout_act_bias, x * 1, bias, use_reentrant=False)
+
+    x, bias = leaves(where)
+    with config.patch(activation_memory_budget=budget):
+        compiled = torch.compile(model, fullgraph=True, backend=backend)
+        for which in (0, 1):
+            out = compiled(x, bias)[which]
+            out.backward(dout := torch.randn_like(x))
+            assert_backward_had_the_same_mask(out, x, bias, dout)
+
+
+@pytest.mark.cuda
+@pytest.mark.gpu
+def test_compiled_into_cuda_graphs():
+    (x, bias), masks = leaves("cuda"), set()
+    compiled = torch.compile(fused_dropout_act_bias, fullgraph=True, mode="reduce-overhead")
+    for _ in range(5):
+        out = compiled(x, bias)
+        out.backward(dout := torch.randn_like(x))
+        assert_backward_had_the_same_mask(out, x, bias, dout)
+        masks.add(str((out != 0).tolist()))
+    assert len(masks) == 5
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE])
+def test_selective_checkpointing(policy):
+    x, bias = leaves("cpu")
+    contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)
+    out = checkpoint(fused_dropout_act_bias, x, bias, use_reentrant=False, context_fn=contexts)
+    out.backward(dout := torch.randn_like(x))
+    assert_backward_had_the_same_mask(out, x, bias, dout)
+
+
+TRACERS = {
+    "jit": lambda function, x: torch.jit.trace(function, (x,), check_trace=False),
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "pre_dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "symbolic": lambda function, _: torch.fx.symbolic_trace(function),
+}
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "error::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_other_tracers_record_it(tracer):
+    layer, (x, y), results = FusedDropoutActBias(5), values((2, 4, 5)), []
+    for module in (layer, TRACERS[tracer](layer, x)):
+        torch.manual_seed(2)
+        results.append(module(y))
+    assert same_bits(*results)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", ["jit", "make_fx"])
+def test_they_cannot_record_phi_run_and_say_so(tracer):
+    x = phi.run("scale", phi.run("scale", torch.ones(3)))
+    with pytest.warns(UserWarning, match="scale: a tracer cannot see this call"):
+        TRACERS[tracer](lambda x: phi.run("scale", x) + x, x)
+
+
+def test_meta_tensors():
+    out = FusedDropoutActBias(5, device="meta")(torch.empty(3, 5, device="meta"))
+    assert (out.is_meta, out.shape, out.requires_grad) == (True, (3, 5), True)
+
+
+def test_a_dense_kernel_gives_the_strides_that_were_promised():
+    x = values((7, 3)).T.requires_grad_()
+    with phi.flags(use_stride_kernel=False):
+        checks = torch.library.opcheck(torch.ops.phi.fused_dropout_act_bias, (x, None, None, "gelu", 0.1))
+    assert set(checks.values()) == {"SUCCESS"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_transforms_of_torch_func_are_refused():
+    def tangent(function, x):
+        return torch.func.jvp(function, (x,), (x,))[1]
+
+    layer, x = FusedDropoutActBias(3), torch.ones(2, 3)
+    with pytest.raises(phi.InvalidArgumentError, match="transforms of torch.func"):
+        torch.func.grad(lambda x: layer(x).sum())(x)
+    with pytest.raises(phi.InvalidArgumentError, match="no forward-mode derivative"):
+        tangent(torch.export.export(layer, (x,)).module(), x)
+    with pytest.raises(Exception, match="no forward-mode derivative"):
+        torch.compile(tangent, fullgraph=True, backend="aot_eager")(layer, x)
