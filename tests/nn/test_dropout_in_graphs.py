@@ -35,10 +35,14 @@ def test_compiled_as_one_graph(where, backend):
             assert not torch.equal(*outs)
             outs[which].backward(dout := torch.randn_like(x))
             assert_backward_had_the_same_mask(outs[which], x, bias, dout)
-    runs = []
-    for function in (twice, compiled):
+
+
+@pytest.mark.parametrize(("where", "backend"), COMPILERS)
+def test_compiled_calls_draw_as_eager_ones(where, backend):
+    (x, bias), runs = leaves(where), []
+    for function in (fused_dropout_act_bias, torch.compile(fused_dropout_act_bias, fullgraph=True, backend=backend)):
         torch.manual_seed(5)
-        runs.append(torch.stack([function(x, bias)[0] for _ in range(2)]))
+        runs.append(torch.stack([function(x, bias) for _ in range(2)]))
     assert torch.equal(*runs)
     assert not torch.equal(*runs[0])
 

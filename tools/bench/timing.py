@@ -15,6 +15,7 @@ Clock = Callable[[Work], float]
 
 _WARM_UP_CALLS = 3
 _QUEUEING_CYCLES = 6_000_000  # about 3 ms
+_MOST_QUEUEING_CYCLES = 16 * _QUEUEING_CYCLES  # work that waits for the GPU is never all queued
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,18 @@ def copy_of(bytes_moved: int, device: torch.device) -> Work:
 def device_clock(calls: int = 5) -> Clock:
     """Microseconds per call on the GPU itself."""
 
-    def measure(work: Work) -> float:
+    def measure(work: Work, cycles: int = _QUEUEING_CYCLES) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_QUEUEING_CYCLES)  # while the calls are queued, so that nobody's host time is counted
+        torch.cuda._sleep(cycles)  # while the calls are queued, so that nobody's host time is counted
         work()
         start.record()
         for _ in range(calls):
             work()
         end.record()
+        began_early = start.query()
         end.synchronize()
+        if began_early and cycles < _MOST_QUEUEING_CYCLES:
+            return measure(work, 4 * cycles)
         return float(start.elapsed_time(end)) * 1e3 / calls
 
     return measure
