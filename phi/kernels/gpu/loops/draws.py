@@ -31,7 +31,7 @@ def draw_tile(
     else:
         if access.vector == 1:
             words = _skip_half_a_word(words, odd)
-        if access.vector == 1 and access.drawn >= 4:
+        if access.vector == 1 and access.drawn >= 4:  # other threads need these, and each join is an exchange
             pairs: tl.tuple = ()
             for i in tl.static_range(access.drawn // 4):
                 pairs += (words[2 * i].to(tl.uint64) | words[2 * i + 1].to(tl.uint64) << 32,)
