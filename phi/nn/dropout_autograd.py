@@ -16,9 +16,13 @@ def dropout_eagerly(x: Tensor, bias: Tensor | None, activation: str, p: float, d
     """Takes far less host time than `torch.library`, or than `phi.run`'s own way into autograd."""
     if func_transform_is_on():
         raise InvalidArgumentError(f"{FORWARD} does not work under the transforms of torch.func")
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if needs_backward(x, bias):
         return PhiDropout.apply(x, bias, activation, p, draws)  # type: ignore[no-any-return,no-untyped-call]
     return forward(x, bias, None, activation, p, draws)[0]
+
+
+def needs_backward(x: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
 
 
 def forward(

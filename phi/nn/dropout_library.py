@@ -14,7 +14,7 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.strides import same_walk
 from phi.core.torch_internals import forward_ad_may_be_on, has_memory_budget
 from phi.kernels.strided.seeds import DRAWN_BELOW
-from phi.nn.dropout_autograd import backward, forward, gradients
+from phi.nn.dropout_autograd import backward, forward, gradients, needs_backward
 from phi.ops.dropout import FORWARD, GRADIENT
 from phi.registry.run import run
 
@@ -27,9 +27,8 @@ def dropout_in_a_graph(x: Tensor, bias: Tensor | None, activation: str, p: float
         pair = torch.ops.aten.randint.generator(DRAWN_BELOW, (2,), generator=None, device=x.device) if draws else None
         return torch.ops.phi.fused_dropout_act_bias(x, bias, pair, activation, p)
 
-    records = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     # To meet a budget the compiler may draw again in the backward pass. Only in a checkpoint does it draw the same.
-    replayed = draws and records and torch.compiler.is_dynamo_compiling() and has_memory_budget()
+    replayed = draws and needs_backward(x, bias) and torch.compiler.is_dynamo_compiling() and has_memory_budget()
     result: Tensor = checkpoint(dropout, x, bias, use_reentrant=False) if replayed else dropout(x, bias)
     return result
 

@@ -7,13 +7,13 @@ from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Value
+from phi.ops.arithmetic_schema import check_dtype
 from phi.ops.optimizer_math import keep_if_unmoved, moving_averages, step_number
 from phi.ops.optimizer_schema import (
     Beta,
     NotNegative,
     Power,
     Rate,
-    check_dtype,
     check_one_element,
     check_step,
     scalar_state_out,

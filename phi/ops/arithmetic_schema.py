@@ -1,4 +1,4 @@
-"""The dtypes, checks and memory order that the arithmetic ops share."""
+"""The dtypes, checks and memory order that ops share."""
 
 import sys
 from collections.abc import Iterable
@@ -21,6 +21,16 @@ def check_tensor(**inputs: TensorMeta | None) -> None:
     for name, meta in inputs.items():
         if isinstance(meta, NumberMeta):
             raise InvalidArgumentError(f"{name} must be a tensor, not a Python number")
+
+
+def check_dtype(name: str, meta: TensorMeta | None, *allowed: DataType) -> None:
+    if meta is not None and meta.dtype not in allowed:
+        raise InvalidArgumentError(f"{name} is {meta.dtype}; expected {' or '.join(dict.fromkeys(allowed))}")
+
+
+def check_dims_like(name: str, meta: TensorMeta | None, other_name: str, other: TensorMeta) -> None:
+    if meta is not None and meta.dims != other.dims:
+        raise InvalidArgumentError(f"{name} has dims {meta.dims}, but {other_name} has {other.dims}")
 
 
 def check_computable(**dtypes: DataType) -> None:

@@ -8,7 +8,7 @@ from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.ops.activations import ACTIVATIONS
-from phi.ops.arithmetic_schema import check_tensor, in_order_of
+from phi.ops.arithmetic_schema import check_dims_like, check_dtype, check_tensor, in_order_of
 from phi.registry.schema import Runtime
 from phi.registry.table import register_op
 
@@ -60,7 +60,7 @@ def forward_op(
     quant_min_bound: Bound = -127.0,
 ) -> tuple[TensorMeta, TensorMeta | None, TensorMeta | None]:
     check_tensor(src=src, bias=bias, dequant_out_scale=dequant_out_scale, seed_offset=seed_offset)
-    _check_dtype("src", src, *FLOAT_TYPES, DataType.INT32)
+    check_dtype("src", src, *FLOAT_TYPES, DataType.INT32)
     _check_columns("bias", bias, src, *FLOAT_TYPES)
     _check_columns("dequant_out_scale", dequant_out_scale, src, DataType.FLOAT32)
     _check_pair(seed_offset)
@@ -91,7 +91,7 @@ def gradient_op(
     is_test: bool = False,
 ) -> tuple[TensorMeta, TensorMeta | None]:
     check_tensor(dout=dout, src=src, bias=bias, mask=mask, seed_offset=seed_offset)
-    _check_dtype("src", src, *FLOAT_TYPES)
+    check_dtype("src", src, *FLOAT_TYPES)
     _check_like_src("dout", dout, src, *FLOAT_TYPES)
     _check_columns("bias", bias, src, *FLOAT_TYPES)
     _check_like_src("mask", mask, src, DataType.UINT8, DataType.BOOL)
@@ -110,14 +110,9 @@ def float_type(src: TensorMeta, bias: TensorMeta | None) -> DataType:
     return bias.dtype if bias else DataType.FLOAT32
 
 
-def _check_dtype(name: str, meta: TensorMeta, *dtypes: DataType) -> None:
-    if meta.dtype not in dtypes:
-        raise InvalidArgumentError(f"{name} is {meta.dtype}; expected {' or '.join(dtypes)}")
-
-
 def _check_columns(name: str, meta: TensorMeta | None, src: TensorMeta, *dtypes: DataType) -> None:
     if meta is not None:
-        _check_dtype(name, meta, *dtypes)
+        check_dtype(name, meta, *dtypes)
         columns = src.dims[-1] if src.dims else 1
         if meta.dims not in ((columns,), (1, columns)):
             raise InvalidArgumentError(
@@ -126,10 +121,8 @@ def _check_columns(name: str, meta: TensorMeta | None, src: TensorMeta, *dtypes:
 
 
 def _check_like_src(name: str, meta: TensorMeta | None, src: TensorMeta, *dtypes: DataType) -> None:
-    if meta is not None:
-        _check_dtype(name, meta, *dtypes)
-        if meta.dims != src.dims:
-            raise InvalidArgumentError(f"{name} has dims {meta.dims}, but src has {src.dims}")
+    check_dtype(name, meta, *dtypes)
+    check_dims_like(name, meta, "src", src)
 
 
 def _check_pair(meta: TensorMeta | None) -> None:

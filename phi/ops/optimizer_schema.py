@@ -7,7 +7,7 @@ from pydantic import Field
 from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
-from phi.ops.arithmetic_schema import check_tensor
+from phi.ops.arithmetic_schema import check_dims_like, check_dtype, check_tensor
 from phi.registry.schema import Runtime
 
 _NOT_NEGATIVE = Field(ge=0, allow_inf_nan=False)
@@ -52,13 +52,7 @@ def scalar_state_out(name: str, state: TensorMeta) -> TensorMeta:
 def _check_like_param(param: TensorMeta, **others: TensorMeta | None) -> None:
     for name, meta in {"param": param, **others}.items():
         check_tensor(**{name: meta})
-        if meta is not None and meta.dims != param.dims:
-            raise InvalidArgumentError(f"{name} has dims {meta.dims}, but param has {param.dims}")
-
-
-def check_dtype(name: str, meta: TensorMeta | None, *allowed: DataType) -> None:
-    if meta is not None and meta.dtype not in allowed:
-        raise InvalidArgumentError(f"{name} is {meta.dtype}; expected {' or '.join(dict.fromkeys(allowed))}")
+        check_dims_like(name, meta, "param", param)
 
 
 def _check_moments(param: TensorMeta, **moments: TensorMeta | None) -> None:

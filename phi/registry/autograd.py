@@ -28,7 +28,6 @@ class Bridge:
         self._form = form
         self._call = call
         self._plan = plan
-        self._obstacle = functools.cache(self._find_obstacle)
         named = call.op.grad_names.values()
         self._unasked = tuple(name for name in call.op.outputs if name in named and name not in call.wanted)
 
@@ -129,7 +128,7 @@ class Bridge:
                     )
         return wiring
 
-    def _find_obstacle(self, name: str) -> str | None:
+    def _obstacle(self, name: str) -> str | None:
         meta = self._call.operands[name].meta
         if not self._call.op.grad:
             return "the op has no gradient"
@@ -137,9 +136,8 @@ class Bridge:
             return "an in-place call cannot join autograd"
         if self._form.result_kind is np.ndarray:
             return "the first input is a NumPy array, and so the result would be"
-        if (check := self._call.op.grad_when) and (
-            why := check(**self._call.metas, **self._call.attributes)
-        ) is not True:
+        check = self._call.op.grad_when
+        if check and (why := check(**self._call.metas, **self._call.attributes)) is not True:
             return why or "the call has no gradient"
         if name not in self._wiring.outgoing:
             return f"the gradient op {self._wiring.grad_op.name} has no output d{name}"

@@ -46,6 +46,12 @@ class Tensors:
     def both_ways(self, chain: Chain) -> Work:
         return lambda: torch.autograd.grad(chain(*self.leaves), self.leaves, self.dout)
 
+    def eager_and_phi(self) -> dict[str, tuple[Work, Work]]:
+        return {
+            "forward, storing the mask": (self.forward(torch_chain), self.forward_with_mask()),
+            "forward and backward": (self.both_ways(torch_chain), self.both_ways(phi_chain)),
+        }
+
 
 def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
     new = partial(Tensors, settings.elements // 2, device=settings.device)
@@ -75,10 +81,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
         yield Race(title=tensors.label, timings=timings, table="Dropout, forward and backward")
 
     for tensors in (new(width, dtype) for dtype in dtypes for width in OTHER_WIDTHS):
-        for way, works in {
-            "forward, storing the mask": (tensors.forward(torch_chain), tensors.forward_with_mask()),
-            "forward and backward": (tensors.both_ways(torch_chain), tensors.both_ways(phi_chain)),
-        }.items():
+        for way, works in tensors.eager_and_phi().items():
             timings = timed(dict(zip((EAGER, "phi"), works, strict=True)))
             yield Race(title=f"{tensors.label}, {way}", timings=timings, table="Dropout at other widths")
 
@@ -91,10 +94,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
 
 def cpu_suite(settings: Settings) -> Iterator[Race]:
     tensors = Tensors(settings.elements // 4, WIDTH, torch.float32, settings.device)
-    for way, (theirs, ours) in {
-        "forward, storing the mask": (tensors.forward(torch_chain), tensors.forward_with_mask()),
-        "forward and backward": (tensors.both_ways(torch_chain), tensors.both_ways(phi_chain)),
-    }.items():
+    for way, (theirs, ours) in tensors.eager_and_phi().items():
         for threads in thread_counts():
             timings = cpu_race({EAGER: theirs, **under_each_set(ours)}, tensors.x.numel(), settings.rounds, 20)
             yield Race(title=f"{way}, {threads}", timings=timings, table=f"Dropout, {tensors.label}")
