@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import phi
+from phi.registry.table import registered
 from tests.support import EMULATED, GPU_DEVICE, HOST_ISAS, ISAS
 
 settings.register_profile(
@@ -102,6 +103,16 @@ def define_op():
 
     yield define
     for op in defined:
+        phi.unregister(op)
+
+
+@pytest.fixture
+def restored_registry():
+    """Removes the ops that the test registers."""
+    phi.list_kernels()
+    before = registered()
+    yield
+    for op in registered().keys() - before:
         phi.unregister(op)
 
 

@@ -36,6 +36,10 @@ class FallbackWarning(UserWarning):
     """A GPU call ran on a CPU kernel."""
 
 
+class PluginWarning(UserWarning):
+    """A plugin could not be loaded, and was skipped."""
+
+
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` most likely misspells."""
     by_lowercase = {option.lower(): option for option in known}

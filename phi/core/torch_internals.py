@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable, Sequence
 from operator import is_
-from types import NoneType
+from types import FrameType, NoneType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.fx.traceback
+import torch.utils._python_dispatch
 from torch.autograd import forward_ad
 
 from phi.core.picking import picker
@@ -108,6 +109,37 @@ def step_is_observed(optimizer: Any) -> bool:
         return bool(own or shared or torch.autograd.profiler._is_profiler_enabled)
     except AttributeError:
         return True
+
+
+# `profiler_state[PROFILER_IS_ON]` is read on every call, and costs a third of a function call.
+PROFILER_IS_ON = "_is_profiler_enabled"
+profiler_state: dict[str, Any] = vars(torch.autograd.profiler)
+if PROFILER_IS_ON not in profiler_state:
+    profiler_state = {PROFILER_IS_ON: False}
+profiler_range: Callable[[str], Any] = getattr(
+    torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function
+)
+
+
+def frame_waiting_for_backward() -> FrameType | None:
+    """The frame that has started a backward pass, if just one thread has."""
+    waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_name == "_engine_run_backward"]
+    return waiting[0] if len(waiting) == 1 else None
+
+
+def running_autograd_node() -> str | None:
+    """The name of the node whose backward this thread is in."""
+    node = getattr(torch._C, "_current_autograd_node", NoneType)()
+    return None if node is None else str(node.name()).removeprefix("torch::autograd::")
+
+
+def dispatch_mode_type() -> Any:
+    """The documented base of a mode that sees every op, which has no public name."""
+    return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def has_memory_budget() -> bool:

@@ -1,17 +1,45 @@
 """`phi.explain`: the plan of a call, without running it."""
 
+from dataclasses import fields
 from typing import Any
 
 from phi.core.flags import current_flags
 from phi.core.torch_internals import graph_break
+from phi.debug.plan_text import plan_text
+from phi.debug.text import Printable
 from phi.registry.call import naming
 from phi.registry.form import CallForm, kind_of_results
 from phi.registry.plan import Plan
 from phi.registry.planner import make_plan
 
 
+class Explanation(Printable, Plan):
+    """A plan that can be printed, shown in a notebook and written as JSON."""
+
+    def text(self) -> str:
+        return plan_text(self)
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        """The options are pydantic's."""
+        from phi.debug.records import PlanRecord  # its models take a while to build
+
+        return PlanRecord.of(self).model_dump(**options)
+
+    def model_dump_json(self, **options: Any) -> str:
+        from phi.debug.records import PlanRecord
+
+        return PlanRecord.of(self).model_dump_json(**options)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and _contents(self) == _contents(other)
+
+
+def _contents(plan: Plan) -> dict[str, Any]:
+    return {field.name: getattr(plan, field.name) for field in fields(Plan)}
+
+
 @graph_break
-def explain(op: str, /, *args: Any, **kwargs: Any) -> Plan:
+def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
     """What `phi.run` would do with these arguments. A `TensorMeta` may stand for any tensor, on any GPU."""
     values = (*args, *kwargs.values())
     form = CallForm(op, tuple(kwargs), values)
@@ -20,4 +48,4 @@ def explain(op: str, /, *args: Any, **kwargs: Any) -> Plan:
         kind = kind_of_results(type(form.first_tensor(values)))
         plan = make_plan(form.describe(values, form.adopt(values, allow_metas=True), kind), current_flags())
     form.check_numbers_for(plan.key.dtype, numbers)
-    return plan
+    return Explanation(**_contents(plan))

@@ -70,7 +70,7 @@ class FunctorCall:
         self.compatible = current_flags().use_accuracy_compatible_kernel
         compute_type = given.lead.dtype.arithmetic_type
         numbers = {name: number_input(name, given, compute_type) for name in given.numbers}
-        arguments: dict[str, Any] = {**given.attributes, "compatible": self.compatible, **numbers}
+        arguments: dict[str, Any] = {"compatible": self.compatible, **given.attributes, **numbers}
         for name, slot in given.inputs.items():
             arguments[name] = slot and Input(slot.meta.dtype, name not in functor.scalars, given.signs_of(slot))
         written = {

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from phi.core.tensor_fields import tensor_fields
+from phi.core.torch_internals import count_dispatch_modes
 from phi.kernels.cpu.isa import BASELINE, can_use, llvm_lock
 from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 from phi.optim.batches import Batch, Batches, CallOf, grad_of, serve_all
@@ -114,7 +115,7 @@ def record(
     """Of the step just taken, if it can be replayed."""
     plain = all(call.batch.sharding is None and not call.batch.dtype.is_complex for call in calls)
     direct = all(staged.executor.leaves_out for staged in (*norms, *(call.whole for call in calls)))
-    if not (calls and plain and direct and len(norms) <= 1 and _is_plain(optimizer.state)):
+    if not (calls and plain and direct and len(norms) <= 1 and _is_plain(optimizer.state)) or count_dispatch_modes():
         return None
     fields = tensor_fields() if can_use(BASELINE) is True else None
     if fields is None:

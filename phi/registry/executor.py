@@ -1,7 +1,6 @@
 """Execute one plan, as often as it is called for."""
 
 import operator
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,21 +10,28 @@ import torch
 
 from phi.core.allocation import allocator
 from phi.core.dense_tensor import DenseTensor, wrap
-from phi.core.errors import CopyForbiddenError, FallbackWarning, InvalidArgumentError, NonFiniteError, NotFoundError
+from phi.core.errors import InvalidArgumentError
 from phi.core.flags import EMULATE_GPU, Flags
 from phi.core.picking import picker
 from phi.core.place import Backend, Place
-from phi.core.torch_internals import current_gpu, forward_ad_may_be_on, increment_versions
+from phi.core.torch_internals import (
+    PROFILER_IS_ON,
+    current_gpu,
+    forward_ad_may_be_on,
+    increment_versions,
+    profiler_state,
+)
 from phi.registry.autograd import Bridge
-from phi.registry.call import Call, item_name
+from phi.registry.call import Call
 from phi.registry.copying import run_copies
+from phi.registry.diagnostics import check_finite, no_kernel_error, refuse_copies, warn_of_fallback
 from phi.registry.form import CallForm
 from phi.registry.guards import MemoryGuard, host_state, refuse_tangents
 from phi.registry.invocation import NamedInvocation, PreparedInvocation
+from phi.registry.observer import Observer
 from phi.registry.plan import Plan
 from phi.registry.prepared import Launch, prepared
 from phi.registry.recorder import recorder
-from phi.registry.source import caller
 
 _NONE = (None,)
 _address = torch.Tensor.data_ptr
@@ -41,13 +47,12 @@ class PlanExecutor:
     """Raises on construction if the plan may not run. All that can be worked out ahead of a call is, here."""
 
     def __init__(self, form: CallForm, call: Call, plan: Plan, flags: Flags) -> None:
-        kernel = plan.kernel
-        if kernel is None:
-            raise NotFoundError(f"{form.name}: no kernel fits {plan.key}:{plan.rejections() or ' the op has none'}")
+        if plan.kernel is None:
+            raise no_kernel_error(form.name, plan)
         if flags.forbid_copies:
-            _refuse_copies(form, plan, kernel.name)
+            refuse_copies(form.name, plan)
         if plan.fallback:
-            _warn_of_fallback(form, plan, kernel.name)
+            warn_of_fallback(form.name, form.op, plan)
         self.form = form
         self.plan = plan
         self._minds_gradients = call.op.grad is not False
@@ -56,6 +61,7 @@ class PlanExecutor:
         on_real_gpu = plan.key.backend is Backend.GPU and not EMULATE_GPU
         self._gpu = plan.place.device.index if on_real_gpu and plan.place else None
         self._host_state = host_state(call, plan) if on_real_gpu else None
+        self._observer = Observer(plan, on_real_gpu)
 
     def _refuse_capture(self) -> None:
         if torch.cuda.is_current_stream_capturing():
@@ -64,14 +70,16 @@ class PlanExecutor:
                 "would miss; keep every tensor on the GPU"
             )
 
-    def _check_finite(self, tensors: list[torch.Tensor]) -> None:
+    def _between_copies(self, kernel: Callable[..., None], tensors: list[Any], *arguments: Any) -> None:
+        if recorder.logs or profiler_state[PROFILER_IS_ON]:
+            self._observer.run(kernel, tensors, *arguments)
+            return
         route = self.plan.route
-        items = {item_name(name, i): at for name, each in route.lists.outputs.items() for i, at in enumerate(each)}
-        for name, position in (route.outputs | items).items():
-            output = tensors[position]
-            # torch has no isfinite for every 8-bit float.
-            if not (output.float() if output.itemsize == 1 else output).isfinite().all():
-                raise NonFiniteError(f"{self.form.name}: {name} holds NaN or inf, in the call at {caller()[0]}")
+        if route.before:
+            run_copies(route.before, tensors)
+        kernel(tensors, *arguments)
+        if route.after:
+            run_copies(route.after, tensors)
 
 
 class Executor(PlanExecutor):
@@ -126,17 +134,18 @@ class Executor(PlanExecutor):
             self.form.check_numbers_for(self.plan.key.dtype, numbers)
         if self._host_state:
             self._refuse_capture()
-        if recorder.logs:
-            recorder.record(self.plan)
 
+        launch = self._launch
+        if (recorder.logs or profiler_state[PROFILER_IS_ON]) and launch is not None:
+            launch = partial(self._observer.run, launch)
         if self._writes_inputs:
             increment_versions(self._pick_versioned(tensors))  # first, since a kernel that raises may have written
-        if self._allocators and self._launch is not None:
+        if self._allocators and launch is not None:
             new = (*map(operator.call, self._allocators),)
-            self._launch(tensors + new, (*addresses, *map(_address, new)), numbers)
+            launch(tensors + new, (*addresses, *map(_address, new)), numbers)
             results = self._pick_results(values + _NONE + new)
-        elif self._launch is not None:
-            self._launch(tensors, addresses, numbers)
+        elif launch is not None:
+            launch(tensors, addresses, numbers)
             results = self._pick_results(values + _NONE)
         else:
             results = self._pick_results((*values, None, *self._execute_with_buffers(tensors, numbers)))
@@ -148,26 +157,8 @@ class Executor(PlanExecutor):
                 return self._execute_with_buffers(given, numbers)
         route = self.plan.route
         tensors: list[Any] = [*given, *self._buffers]
-        run_copies(route.before, tensors)
-        self._invoke(tensors, numbers)
-        run_copies(route.after, tensors)
+        self._between_copies(self._invoke, tensors, numbers)
         if self._checks_finite:
-            self._check_finite(tensors)
+            check_finite(self.form.name, self.plan, tensors)
         as_kind = AS_KIND[self.form.result_kind]
         return [as_kind(tensors[position], route.metas[position].place) for position in route.results.values()]
-
-
-def _refuse_copies(form: CallForm, plan: Plan, kernel: str) -> None:
-    copies = [transform for transform in plan.transforms if transform.target.numel > 1]
-    if copies:
-        lines = "".join(f"\n  {copy.argument}: {copy.kind}, {copy.nbytes} bytes: {copy.reason}" for copy in copies)
-        raise CopyForbiddenError(
-            f"{form.name}: forbid_copies is on, but the call at {caller()[0]} needs copies for {kernel}:{lines}"
-        )
-
-
-def _warn_of_fallback(form: CallForm, plan: Plan, kernel: str) -> None:
-    if plan.key.dtype not in form.op.warned_fallbacks:
-        message = f"{form.name}: no GPU kernel fits {plan.key}, so it falls back to the CPU kernel {kernel}"
-        warnings.warn(f"{message}, with copies both ways{plan.rejections()}", FallbackWarning, stacklevel=caller()[1])
-        form.op.warned_fallbacks.add(plan.key.dtype)

@@ -73,6 +73,7 @@ class NamedInvocation:
             (name, position, f"{form.name}: output {name} of kernel {kernel.name}", route.metas[position])
             for name, position in route.outputs.items()
         ]
+        self._in_place = route.returned_inputs
 
     def __call__(self, tensors: list[Any], numbers: tuple[Any, ...], lists: dict[str, Any] = _NO_LISTS) -> None:
         arguments = self._fixed | lists
@@ -82,7 +83,7 @@ class NamedInvocation:
         for name, position, place in self._inputs:
             arguments[name] = wrap(tensors[position], place)
         for name, position, label, meta in self._outputs:
-            arguments[name] = OutputTensor(label, meta, tensors[position])
+            arguments[name] = OutputTensor(label, meta, tensors[position], name in self._in_place)
         self._function(**arguments)
         for name, position, _, _ in self._outputs:
             tensors[position] = arguments[name].written(name)

@@ -46,6 +46,10 @@ class Arg:
         return self.dtype or actual
 
 
+class Unavailable(str):
+    """A sentence from `when` which says that the machine or a flag rules the kernel out, whatever the call."""
+
+
 Overrides = Mapping[str, Arg] | Callable[[KernelKey], Mapping[str, Arg]] | None
 Condition = Callable[..., bool | str]
 
@@ -104,7 +108,7 @@ class Kernel:
         """Why `when` turns the call down, or None if it accepts."""
         if self.when is None:
             return None
-        verdict = self.when(**_those_taken(self.when, {**call.metas, **call.attributes}))
+        verdict = self.when(**those_taken(self.when, {**call.metas, **call.attributes}))
         if isinstance(verdict, str):
             return verdict or "its `when` declined"
         return None if verdict else f"its `when` returned {verdict}"
@@ -120,13 +124,13 @@ class Kernel:
             if lost := [name for name in (*self.schema.argument_names, *self.schema.outputs) if name not in names]:
                 raise InvalidArgumentError(f"it needs the op to have {', '.join(lost)}")
         else:
-            _check_parameters("the function", self.function, names)
-            taken = _those_taken(self.function, dict.fromkeys(names))
+            check_parameters("the function", self.function, names)
+            taken = those_taken(self.function, dict.fromkeys(names))
             if missing := [name for name in names if name not in taken]:
                 raise InvalidArgumentError(f"the function must also take {', '.join(missing)}, by name")
         if self.when is not None:
             shown = (*op.inputs, *(name for name, spec in op.attributes.items() if not spec.runtime))
-            _check_parameters("`when`", self.when, shown, hidden=op.attributes)
+            check_parameters("`when`", self.when, shown, hidden=op.attributes)
         for dtype in self.dtypes:
             inputs, outputs = self.overrides(KernelKey(op.name, self.backend, self.layout, dtype))
             as_names(inputs, op.inputs, "input override")
@@ -155,7 +159,7 @@ def _resolve(overrides: Overrides, key: KernelKey) -> dict[str, Arg]:
     return dict(resolved)
 
 
-def _those_taken(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def those_taken(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return arguments
@@ -163,7 +167,7 @@ def _those_taken(function: Callable[..., Any], arguments: dict[str, Any]) -> dic
     return {p.name: arguments[p.name] for p in parameters if p.kind in by_name and p.name in arguments}
 
 
-def _check_parameters(
+def check_parameters(
     what: str, function: Callable[..., Any], offered: tuple[str, ...], hidden: Iterable[str] = ()
 ) -> None:
     """Raise if `function` needs a parameter that it will not be passed."""

@@ -14,14 +14,13 @@ from phi.core.flags import Flags
 from phi.core.picking import picker
 from phi.core.torch_internals import current_gpu, forward_ad_may_be_on, increment_versions
 from phi.registry.call import Call
-from phi.registry.copying import run_copies
+from phi.registry.diagnostics import check_finite
 from phi.registry.executor import AS_KIND, PlanExecutor
 from phi.registry.form import CallForm
 from phi.registry.guards import ListMemoryGuard, refuse_tangents
 from phi.registry.list_invocation import NamedListInvocation, PreparedListInvocation
 from phi.registry.plan import Plan
 from phi.registry.prepared import Addresses, Mask, prepared
-from phi.registry.recorder import recorder
 
 _requires_grad = attrgetter("requires_grad")
 
@@ -84,23 +83,17 @@ class ListExecutor(PlanExecutor):
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.execute(values, tensors, addresses, numbers, taking_part)
-        if recorder.logs:
-            recorder.record(self.plan)
         route = self.plan.route
         everything: Any = [*tensors, *self._buffers] if self._buffers else tensors
         try:
-            if route.before:
-                run_copies(route.before, everything)
-            self._invoke(everything, addresses, numbers)
-            if route.after:
-                run_copies(route.after, everything)
+            self._between_copies(self._invoke, everything, addresses, numbers)
         finally:  # after the launch, so that the GPU need not wait for it
             if taking_part is None:
                 increment_versions(self._pick_versioned(tensors))
             else:
                 increment_versions(list(compress(tensors, (self._versioned & taking_part).tolist())))
         if self._checks_finite:
-            self._check_finite(everything)
+            check_finite(self.form.name, self.plan, everything)
 
         results: dict[str, Any] = self._no_results.copy()
         for name, at in self._returned:
@@ -116,10 +109,8 @@ class ListExecutor(PlanExecutor):
         if self._gpu is not None and self._gpu != current_gpu():
             with torch.cuda.device(self._gpu):
                 return self.launch(tensors, addresses, numbers)
-        if recorder.logs:
-            recorder.record(self.plan)
         everything = tensors + self._buffers if self._buffers else tensors
-        self._invoke(everything, addresses, numbers)
+        self._between_copies(self._invoke, everything, addresses, numbers)
         return everything[len(tensors) :]
 
     def _refuse_gradients(self, tensors: Sequence[Any]) -> None:

@@ -62,7 +62,8 @@ class NamedListInvocation:
             lists[name] = unchecked_list([tensors[at] for at in positions], places)
         for name, positions in self._new.items():
             labels = (f"{self._op}: output {name}[{i}] of kernel {self._kernel}" for i in range(len(positions)))
-            items = [OutputTensor(label, self._metas[at], None) for label, at in zip(labels, positions, strict=True)]
+            labelled = zip(labels, positions, strict=True)
+            items = [OutputTensor(label, self._metas[at], tensors[at], in_place=False) for label, at in labelled]
             lists[name] = unchecked_list(items)
         self._invoke(tensors, numbers, lists)
         for name, positions in self._new.items():

@@ -6,6 +6,7 @@ from phi.core.distinct import distinct_rows
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.core.place import Place
+from phi.registry.advice import Advisor
 from phi.registry.call import Call, Operand, item_name
 from phi.registry.kernel import Arg, Kernel
 from phi.registry.op import UNCHANGED, Inferred
@@ -15,8 +16,8 @@ from phi.registry.routing import Router
 class ListRouter(Router):
     """The lists' items come after the single tensors that were given."""
 
-    def __init__(self, call: Call, kernel: Kernel, place: Place, gpu: Place, fallback: bool) -> None:
-        super().__init__(call, kernel, place, gpu, fallback)
+    def __init__(self, call: Call, kernel: Kernel, place: Place, gpu: Place, advisor: Advisor) -> None:
+        super().__init__(call, kernel, place, gpu, advisor)
         self._ranges: dict[str, range] = {}
         for name in call.lists:
             start = len(self.route.metas)

@@ -16,6 +16,7 @@ from phi.registry.form import CallForm, kind_of_results
 from phi.registry.list_executor import ListExecutor
 from phi.registry.planner import make_plan
 from phi.registry.prepared import Addresses, Mask
+from phi.registry.recorder import Recording
 
 # How many plans are tried by matcher for calls that share a form, attributes, and their lists' lengths.
 _RECENT_PLANS = 8
@@ -35,9 +36,16 @@ class Staged(NamedTuple):
     numbers: tuple[Any, ...]
     taking_part: Mask | None
     entries: object  # of the cache that its plan is in
+    recording: Recording | None  # of its checks, to be resumed
 
     def run(self) -> Any:
-        return self.executor.execute(self.values, self.tensors, self.addresses, self.numbers, self.taking_part)
+        if self.recording is not None:
+            self.recording.resume()
+        try:
+            return self.executor.execute(self.values, self.tensors, self.addresses, self.numbers, self.taking_part)
+        finally:
+            if self.recording is not None:
+                self.recording.stop()
 
 
 def stage_lists(
@@ -47,6 +55,7 @@ def stage_lists(
     values: tuple[Any, ...],
     numbers: tuple[Any, ...],
     present: Sequence[bool] | None = None,
+    recording: Recording | None = None,
 ) -> Staged:
     lists, singles = form.pick_lists(values), form.pick_tensors(values)
     tensors, unvetted = [*singles], [*singles]
@@ -82,7 +91,7 @@ def stage_lists(
         taking_part[len(singles) :].reshape(len(lists), -1)[:] = present
         addresses *= taking_part
     executor.check(tensors, addresses, numbers, taking_part)
-    return Staged(executor, values, tensors, addresses, numbers, taking_part, entries)
+    return Staged(executor, values, tensors, addresses, numbers, taking_part, entries, recording)
 
 
 def _interned(

@@ -39,7 +39,7 @@ def as_names(names: Names, known: Iterable[str] | None = None, what: str = "name
 
 
 class Op:
-    """What `register_op` returns. Calling it runs the shape inference."""
+    """What `register_op` returns. Calling it runs the shape inference, unless `on_call` is replaced."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Op:
             if not isinstance(pairs, Mapping):
                 raise InvalidArgumentError(f"{option} is {pairs!r:.100}; expected a dict such as {{'out': 'x'}}")
         self.name = name
-        self.function = function
+        self.function = self.on_call = function
         self.source = source_of(function)
         self.grad = grad
         self.grad_names = dict(grad_names)
@@ -103,7 +103,7 @@ class Op:
         self.warned_fallbacks: set[object] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
+        return self.on_call(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<op {self.name} at {self.source}>"

@@ -15,12 +15,12 @@ class OutputTensor(DenseTensor):
 
     __slots__ = ("_label", "_planned", "_target", "memory")
 
-    def __init__(self, label: str, planned: TensorMeta, target: torch.Tensor | None) -> None:
+    def __init__(self, label: str, planned: TensorMeta, memory: torch.Tensor | None, in_place: bool) -> None:
         self._label = label
         self._planned = planned
         self._place = planned.place
-        self._target = target  # in place, the memory that must be written
-        self.memory = target
+        self._target = memory if in_place else None  # the memory that must be written
+        self.memory = memory
 
     @property
     def data(self) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from phi.core.dense_tensor import Signs
 from phi.core.meta import TensorMeta
 from phi.core.place import Place
+from phi.registry.call import item_name
 from phi.registry.kernel import Arg, Kernel
 from phi.registry.key import KernelKey
 
@@ -28,6 +29,7 @@ class Transform:
     reason: str
     source: TensorMeta
     target: TensorMeta
+    advice: str = field(default="", compare=False)  # what to change, so that there is no copy
 
     @property
     def nbytes(self) -> int:
@@ -74,6 +76,19 @@ class Route:
     targets: dict[str, int] = field(default_factory=dict)  # the inputs that are overwritten
     lists: ListRoute = field(default_factory=ListRoute)
 
+    @property
+    def read(self) -> dict[str, int]:
+        """The position of each tensor that the kernel reads, with an entry for each item of a list."""
+        return self.inputs | _items(self.lists.inputs)
+
+    @property
+    def written(self) -> dict[str, int]:
+        return self.outputs | _items(self.lists.outputs)
+
+
+def _items(lists: dict[str, Sequence[int]]) -> dict[str, int]:
+    return {item_name(name, index): at for name, each in lists.items() for index, at in enumerate(each)}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -88,6 +103,14 @@ class Plan:
     outputs: dict[str, Any] = field(default_factory=dict)  # each a meta, a list of them, or None
     place: Place | None = None  # where the kernel runs
     route: Route = field(default_factory=Route, repr=False)
+    inputs: dict[str, Any] = field(default_factory=dict)  # as they were given: each a meta or a list of them
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """For each output that is planned as a view of an input, that input."""
+        route = self.route
+        names = {position: name for name, position in route.inputs.items()}
+        return {name: names[route.aliases[at]] for name, at in route.outputs.items() if at in route.aliases}
 
     def rejections(self) -> str:
         """A line for each kernel that lost, and why."""

@@ -1,9 +1,13 @@
 """The one function that turns a call into a plan."""
 
+from collections.abc import Sequence
+
 from phi.core.errors import InvalidArgumentError
 from phi.core.flags import Flags
 from phi.core.place import HOST, Backend, Place
+from phi.registry.advice import Advisor
 from phi.registry.call import Call, item_name
+from phi.registry.kernel import Kernel
 from phi.registry.key import key_of
 from phi.registry.list_routing import ListRouter
 from phi.registry.plan import Plan
@@ -12,19 +16,22 @@ from phi.registry.selection import select
 from phi.registry.table import kernels_of
 
 
-def make_plan(call: Call, flags: Flags) -> Plan:
+def make_plan(call: Call, flags: Flags, kernels: Sequence[Kernel] | None = None) -> Plan:
+    """It chooses among `kernels`, or else among all that the op has."""
     gpu = _gpu_of(call)
     key = key_of(call)
     inferred = call.op.infer(call.metas, call.attributes)
-    candidates = select(call, key, kernels_of(call.op), flags)
+    candidates = select(call, key, kernels_of(call.op) if kernels is None else kernels, flags)
+    inputs = {name: meta for name, meta in call.metas.items() if meta is not None}
     if not candidates or candidates[0].reason is not None:
-        return Plan(key, None, candidates, call.inplace)
+        return Plan(key, None, candidates, call.inplace, inputs=inputs)
 
     kernel = candidates[0].kernel
     fallback = key.backend is Backend.GPU and kernel.backend is Backend.CPU
     place = gpu if key.backend is Backend.GPU and not fallback else HOST
     input_overrides, output_overrides = kernel.overrides(key._replace(backend=place.backend))
-    router = (ListRouter if call.op.takes_lists else Router)(call, kernel, place, gpu, fallback)
+    advisor = Advisor(key, candidates, fallback)
+    router = (ListRouter if call.op.takes_lists else Router)(call, kernel, place, gpu, advisor)
     for name in call.distinct_metas:
         router.add_input(name, input_overrides.get(name, NO_OVERRIDE))
     for name in call.wanted:
@@ -49,6 +56,7 @@ def make_plan(call: Call, flags: Flags) -> Plan:
         outputs=outputs,
         place=place,
         route=route,
+        inputs=inputs,
     )
 
 

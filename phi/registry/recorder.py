@@ -1,64 +1,86 @@
-"""Record calls for the traces that are open."""
+"""Time calls, and hand them to the traces that are open."""
 
-from dataclasses import dataclass
+import sys
+import threading
+from time import perf_counter_ns as now
+from typing import Protocol
 
 from phi.core.locks import fork_safe_lock
-from phi.registry.kernel import Kernel
-from phi.registry.key import KernelKey
-from phi.registry.plan import Plan, Transform
+from phi.registry.event import Event
+from phi.registry.plan import Plan
 from phi.registry.source import caller
 
 
-@dataclass(frozen=True)
-class Event:
-    """One call: the plan that it executed, and the "file:line" that it came from."""
+class Log(Protocol):
+    """An open trace."""
 
-    plan: Plan
-    caller: str
+    time_gpu: bool
 
-    @property
-    def op(self) -> str:
-        return self.plan.key.op
+    def admit(self, event: Event) -> bool:
+        """Keep a call that is about to run, if there is room."""
 
-    @property
-    def key(self) -> KernelKey:
-        return self.plan.key
+    def count(self, event: Event) -> None:
+        """Take note of a call that was not kept, now that it is over."""
 
-    @property
-    def inplace(self) -> bool:
-        return self.plan.inplace
 
-    @property
-    def kernel(self) -> Kernel:
-        assert self.plan.kernel is not None
-        return self.plan.kernel
+class Recording:
+    """A call that is under way. One that fails its checks has no plan, and reaches no trace."""
 
-    @property
-    def transforms(self) -> list[Transform]:
-        return list(self.plan.transforms)
+    __slots__ = ("_full_logs", "_outer", "_paused_part", "announced", "event")
 
-    @property
-    def fallback(self) -> bool:
-        return self.plan.fallback
+    def __init__(self) -> None:
+        self.event = Event(sys.intern(caller(2)[0]), this_thread.name)
+        self._full_logs: tuple[Log, ...] = ()
+        self.announced = False
+        self.resume()
+
+    def resume(self) -> None:
+        outer = self._outer = this_thread.recording
+        this_thread.recording = self
+        if outer is not None:
+            self._paused_part = outer.event.laps[-2]
+            outer.event.laps += None, now()
+        self.event.laps += "dispatch", now()
+
+    def announce(self, plan: Plan) -> None:
+        event = self.event
+        event.plan, self.announced = plan, True
+        for log in recorder.logs:
+            if not log.admit(event):
+                self._full_logs += (log,)
+
+    def stop(self) -> None:
+        self.event.laps += None, now()
+        for log in self._full_logs:
+            log.count(self.event)
+        outer = this_thread.recording = self._outer
+        if outer is not None:
+            outer.event.laps += self._paused_part, now()
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.name = threading.current_thread().name
+        self.recording: Recording | None = None
 
 
 class Recorder:
     def __init__(self) -> None:
         self._lock = fork_safe_lock()
-        self.logs: tuple[list[Event], ...] = ()  # replaced whole, so that `record` needs no lock
+        self.logs: tuple[Log, ...] = ()  # replaced whole, so that a call needs no lock
+        self.times_gpu = False
 
-    def open(self, log: list[Event]) -> None:
+    def open(self, log: Log) -> None:
         with self._lock:
-            self.logs = (*self.logs, log)
+            self._publish((*self.logs, log))
 
-    def close(self, log: list[Event]) -> None:
+    def close(self, log: Log) -> None:
         with self._lock:
-            self.logs = tuple(other for other in self.logs if other is not log)
+            self._publish(tuple(other for other in self.logs if other is not log))
 
-    def record(self, plan: Plan) -> None:
-        event = Event(plan, caller()[0])
-        for log in self.logs:
-            log.append(event)
+    def _publish(self, logs: tuple[Log, ...]) -> None:
+        self.logs, self.times_gpu = logs, any(log.time_gpu for log in logs)
 
 
+this_thread = _ThisThread()
 recorder = Recorder()

@@ -10,6 +10,7 @@ from phi.core.torch_internals import count_dispatch_modes, jit_is_tracing, tenso
 from phi.registry.cache import cache
 from phi.registry.guards import FAR_FROM_NULL
 from phi.registry.list_run import Staged
+from phi.registry.recorder import Recording, recorder
 
 
 class Repeat:
@@ -59,7 +60,12 @@ class Repeat:
 
     def run(self) -> list[torch.Tensor]:
         """Returns the outputs that are new."""
-        return self._executor.launch(self._tensors, self._addresses, self._numbers)
+        recording = Recording() if recorder.logs else None
+        try:
+            return self._executor.launch(self._tensors, self._addresses, self._numbers)
+        finally:
+            if recording is not None:
+                recording.stop()
 
 
 def _is_unusual(tensor: torch.Tensor) -> bool:

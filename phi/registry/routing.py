@@ -6,6 +6,7 @@ from phi.core.layout import Layout
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.core.strides import Dims, channels_last, packed_like, row_major, same_walk
+from phi.registry.advice import Advisor, Change
 from phi.registry.call import Call, Operand
 from phi.registry.kernel import Arg, Kernel
 from phi.registry.op import UNCHANGED, Inferred
@@ -17,14 +18,14 @@ NO_OVERRIDE = Arg()
 class Router:
     """Builds a `Route`: every input first, and then every output."""
 
-    def __init__(self, call: Call, kernel: Kernel, place: Place, gpu: Place, fallback: bool) -> None:
+    def __init__(self, call: Call, kernel: Kernel, place: Place, gpu: Place, advisor: Advisor) -> None:
         self._call = call
         self._layout = kernel.layout
         self._reads_signs = kernel.reads_signs
         self._aliases = kernel.aliases(call)
         self._place = place
         self._gpu = gpu
-        self._fallback = fallback
+        self._advisor = advisor
         tensors = {name: each for name, each in call.operands.items() if not isinstance(each.meta, NumberMeta)}
         self._operands = dict(call.operands)
         self._given = {name: position for position, name in enumerate(tensors)}
@@ -62,14 +63,14 @@ class Router:
         operand, position = self._operands[name], self._given[name]
         meta = operand.meta
         if operand.foreign:
-            position = self._copy_in(name, TransformKind.LAYOUT, f"the array {operand.obstacle}", position, meta)
+            position = self._copy_in(name, [self._advisor.foreign(operand)], position, meta)
             self._viewable[name] = position
         elif self._reads_signs:
             self.route.signs[position] = operand.signs
         dtype, place = override.dtype_for(meta.dtype), self._place_for(override, meta.place)
         if changes := self._changes(operand, dtype, place):
             wanted = self._buffer_meta(meta, dtype, place)
-            position = self._copy_in(name, next(iter(changes)), "; ".join(changes.values()), position, wanted)
+            position = self._copy_in(name, changes, position, wanted)
         return position
 
     def _new_output(
@@ -79,17 +80,17 @@ class Router:
         dtype = override.dtype_for(inferred.dtype)
         meta = self._buffer_meta(inferred, dtype, self._place_for(override, inferred.place))
         position = self._alias(name, meta) or self._new_buffer(meta)
-        home, reason = meta.place, ""
+        home = meta.place
         if self._call.numpy_results:
             if not dtype.has_numpy_dtype:
                 raise InvalidArgumentError(f"{name} is {dtype}, which NumPy lacks; make the first input a torch tensor")
-            home, reason = HOST, "the first input is a NumPy array"
-        elif self._fallback and not (partner is not None and partner.place == inferred.place == HOST):
-            home, reason = self._gpu, "a CPU kernel ran for a GPU call"
+            home = HOST
+        elif self._advisor.fallback and not (partner is not None and partner.place == inferred.place == HOST):
+            home = self._gpu
         if home == meta.place:
             return position, position
         moved = self._new_buffer(TensorMeta(meta.dims, dtype, home, meta.strides))
-        self._copy_out(name, TransformKind.BACKEND, f"{meta.place} to {home}: {reason}", position, moved)
+        self._copy_out(name, TransformKind.BACKEND, [self._advisor.result(meta.place, home)], position, moved)
         return position, moved
 
     def _alias(self, name: str, meta: TensorMeta) -> int | None:
@@ -112,9 +113,11 @@ class Router:
         if changes := self._changes(operand, dtype, place):
             wanted = self._buffer_meta(operand.meta, dtype, place)
             position = staged if staged != viewable and route.metas[staged] == wanted else self._new_buffer(wanted)
-            self._copy_out(name, TransformKind.WRITE_BACK, "; ".join(changes.values()), position, viewable)
+            self._copy_out(name, TransformKind.WRITE_BACK, changes, position, viewable)
         if operand.foreign:
-            self._copy_out(name, TransformKind.WRITE_BACK, f"the array {operand.obstacle}", viewable, self._given[name])
+            self._copy_out(
+                name, TransformKind.WRITE_BACK, [self._advisor.foreign(operand)], viewable, self._given[name]
+            )
         return position
 
     def _check_target(self, name: str, partner: str, inferred: TensorMeta, override: Arg) -> None:
@@ -147,30 +150,32 @@ class Router:
     def _buffer_meta(self, like: TensorMeta, dtype: DataType, place: Place) -> TensorMeta:
         return TensorMeta(like.dims, dtype, place, self._strides_for(like))
 
-    def _changes(self, operand: Operand, dtype: DataType, place: Place) -> dict[TransformKind, str]:
+    def _changes(self, operand: Operand, dtype: DataType, place: Place) -> list[Change]:
         """What stands between a tensor that torch can address and the kernel, the costliest first."""
-        meta, changes = operand.meta, {}
+        meta, changes = operand.meta, []
         if meta.place != place:
-            changes[TransformKind.BACKEND] = f"it is on {meta.place}, and the kernel needs {place}"
+            changes.append(self._advisor.place(meta.place, place))
         if meta.dtype is not dtype:
-            changes[TransformKind.DTYPE] = f"it is {meta.dtype}, and the kernel needs {dtype}"
+            changes.append(self._advisor.dtype(meta.dtype, dtype))
         if any(operand.signs) and not self._reads_signs:
-            changes[TransformKind.LAYOUT] = f"it {operand.obstacle}"
+            changes.append(self._advisor.signs(operand))
         elif self._layout is not Layout.STRIDED and not same_walk(meta.dims, meta.strides, self._strides_for(meta)):
-            changes[TransformKind.LAYOUT] = (
-                f"it has strides {meta.strides}, and the {self._layout} kernel needs {self._strides_for(meta)}"
-            )
+            changes.append(self._advisor.strides(meta, self._strides_for(meta)))
         return changes
 
     def _new_buffer(self, meta: TensorMeta) -> int:
         self.route.metas.append(meta)
         return len(self.route.metas) - 1
 
-    def _copy_in(self, name: str, kind: TransformKind, reason: str, source: int, meta: TensorMeta) -> int:
+    def _copy_in(self, name: str, changes: list[Change], source: int, meta: TensorMeta) -> int:
         target = self._new_buffer(meta)
-        self.route.before.append(Copy(Transform(name, kind, reason, self.route.metas[source], meta), source, target))
+        self.route.before.append(self._copy(name, changes[0].kind, changes, source, target))
         return target
 
-    def _copy_out(self, name: str, kind: TransformKind, reason: str, source: int, target: int) -> None:
+    def _copy_out(self, name: str, kind: TransformKind, changes: list[Change], source: int, target: int) -> None:
+        self.route.after.append(self._copy(name, kind, changes, source, target))
+
+    def _copy(self, name: str, kind: TransformKind, changes: list[Change], source: int, target: int) -> Copy:
+        reason, advice = "; ".join(each.reason for each in changes), "; and ".join(each.advice for each in changes)
         metas = self.route.metas
-        self.route.after.append(Copy(Transform(name, kind, reason, metas[source], metas[target]), source, target))
+        return Copy(Transform(name, kind, reason, metas[source], metas[target], advice), source, target)

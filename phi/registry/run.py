@@ -16,6 +16,7 @@ from phi.registry.form import CallForm
 from phi.registry.guards import warn_if_recorded
 from phi.registry.list_run import Staged, stage_lists
 from phi.registry.planner import make_plan
+from phi.registry.recorder import Recording, recorder
 
 # How many plans are tried by matcher for calls that share a form, attributes and the first tensor's dims.
 _RECENT_PLANS = 4
@@ -30,48 +31,53 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
     Inputs go by position or name, and attributes by name. A trailing underscore on `op` writes the outputs into
     their inputs. `outputs=[names]` computes only those. Several outputs come back as a named tuple, and one bare.
     """
-    entries = cache.entries
-    values = args + tuple(kwargs.values())
-    spelling = (op, *kwargs, *map(type, values))
+    recording = Recording() if recorder.logs else None
     try:
-        form = entries[spelling]
-    except (KeyError, TypeError):
-        form = None
-    if form is None:
-        form = _new_form(entries, spelling, tuple(kwargs), values)
-    numbers = form.numbers(values)
-    static = form.static_key(values)
-    if count_dispatch_modes() or jit_is_tracing():
-        warn_if_recorded(form)
+        entries = cache.entries
+        values = args + tuple(kwargs.values())
+        spelling = (op, *kwargs, *map(type, values))
+        try:
+            form = entries[spelling]
+        except (KeyError, TypeError):
+            form = None
+        if form is None:
+            form = _new_form(entries, spelling, tuple(kwargs), values)
+        numbers = form.numbers(values)
+        static = form.static_key(values)
+        if count_dispatch_modes() or jit_is_tracing():
+            warn_if_recorded(form)
 
-    if not form.all_torch:
-        if form.op.takes_lists:
-            return stage_lists(entries, form, static, values, numbers).run()
-        sources = form.adopt(values)
-        tensors = tuple([source.data if isinstance(source, DenseTensor) else source for source in sources])
-        executor = _executor(entries, form, static, values, sources)
-        return executor.execute(values, tensors, tuple([tensor.data_ptr() for tensor in tensors]), numbers)
+        if not form.all_torch:
+            if form.op.takes_lists:
+                return stage_lists(entries, form, static, values, numbers).run()
+            sources = form.adopt(values)
+            tensors = tuple([source.data if isinstance(source, DenseTensor) else source for source in sources])
+            executor = _executor(entries, form, static, values, sources)
+            return executor.execute(values, tensors, tuple([tensor.data_ptr() for tensor in tensors]), numbers)
 
-    # Reading every tensor's traits from Python would cost more than a launch, so recent plans are tried first.
-    tensors = form.pick_tensors(values)
-    try:
-        addresses = (*map(_address, tensors),)
-    except RuntimeError:
-        form.adopt(values)  # names the tensor that is sparse or without storage
-        raise
-    for tensor in tensors:
-        if tensor.is_nested:  # it would abort a matcher
-            form.adopt(values)
-    hint = (form, static, tensors[0].shape)
-    recent = entries.get(hint, ())
-    for matches, executor in recent:
-        if matches(*tensors):
-            return executor.execute(values, tensors, addresses, numbers)
+        # Reading every tensor's traits from Python would cost more than a launch, so recent plans are tried first.
+        tensors = form.pick_tensors(values)
+        try:
+            addresses = (*map(_address, tensors),)
+        except RuntimeError:
+            form.adopt(values)  # names the tensor that is sparse or without storage
+            raise
+        for tensor in tensors:
+            if tensor.is_nested:  # it would abort a matcher
+                form.adopt(values)
+        hint = (form, static, tensors[0].shape)
+        recent = entries.get(hint, ())
+        for matches, executor in recent:
+            if matches(*tensors):
+                return executor.execute(values, tensors, addresses, numbers)
 
-    executor = _executor(entries, form, static, values, form.adopt(values))
-    if matcher := tensor_matcher(tensors):
-        remember(entries, hint, ((matcher, executor), *recent[: _RECENT_PLANS - 1]))
-    return executor.execute(values, tensors, addresses, numbers)
+        executor = _executor(entries, form, static, values, form.adopt(values))
+        if matcher := tensor_matcher(tensors):
+            remember(entries, hint, ((matcher, executor), *recent[: _RECENT_PLANS - 1]))
+        return executor.execute(values, tensors, addresses, numbers)
+    finally:
+        if recording is not None:
+            recording.stop()
 
 
 def stage(op: str, arguments: dict[str, Any], present: Sequence[bool] | None = None) -> Staged:
@@ -80,13 +86,22 @@ def stage(op: str, arguments: dict[str, Any], present: Sequence[bool] | None = N
     `present` picks the indices of equally long lists that are to take part. The plan is that of all of them, so
     another choice needs no new one. Such a call may run only if its executor `leaves_out`.
     """
-    entries = cache.entries
-    values = tuple(arguments.values())
-    spelling = (op, *arguments, *map(type, values))
-    form = entries.get(spelling) or _new_form(entries, spelling, tuple(arguments), values)
-    if count_dispatch_modes() or jit_is_tracing():
-        warn_if_recorded(form)
-    return stage_lists(entries, form, form.static_key(values), values, form.numbers(values), present)
+    recording = Recording() if recorder.logs else None
+    try:
+        entries = cache.entries
+        values = tuple(arguments.values())
+        form = form_of(entries, op, arguments)
+        if count_dispatch_modes() or jit_is_tracing():
+            warn_if_recorded(form)
+        return stage_lists(entries, form, form.static_key(values), values, form.numbers(values), present, recording)
+    finally:
+        if recording is not None:
+            recording.stop()
+
+
+def form_of(entries: dict[Hashable, Any], op: str, arguments: dict[str, Any]) -> CallForm:
+    spelling = (op, *arguments, *map(type, arguments.values()))
+    return entries.get(spelling) or _new_form(entries, spelling, tuple(arguments), tuple(arguments.values()))
 
 
 def _new_form(

@@ -10,7 +10,18 @@ from typing import Any
 
 import torch
 
-_LIBRARY_FOLDERS = os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep
+from phi.core.torch_internals import frame_waiting_for_backward
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = _PACKAGE, os.path.dirname(torch.__file__) + os.sep
+
+
+def is_built_in(source: str) -> bool:
+    return source.startswith(_PACKAGE)
+
+
+def is_library_code(source: str) -> bool:
+    return source.startswith(_LIBRARY_FOLDERS)
 
 
 def _definition(function: Callable[..., Any]) -> Any:
@@ -44,10 +55,21 @@ def redefined_elsewhere(old: Callable[..., Any], new: Callable[..., Any]) -> boo
     return same_definition(old, new) and source_of(old).rpartition(":")[0] != source_of(new).rpartition(":")[0]
 
 
-def caller() -> tuple[str, int]:
-    """The "file:line" of the nearest frame outside phi and torch, and its `stacklevel` from the function that asks."""
-    frame: FrameType = sys._getframe(1)
-    level = 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame, level = frame.f_back, level + 1
+def caller(level: int = 1) -> tuple[str, int]:
+    """The "file:line" of the nearest frame outside phi and torch, and its `stacklevel` from the function that asks.
+
+    A GPU's backward pass runs on a thread with no such frame. The line is then the one that waits for that pass.
+    """
+    frame: FrameType = sys._getframe(level)
+    while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        if (outer := frame.f_back) is None:
+            frame = _outside_libraries(frame_waiting_for_backward() or frame)
+            break
+        frame, level = outer, level + 1
     return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
+
+
+def _outside_libraries(frame: FrameType) -> FrameType:
+    while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and (outer := frame.f_back) is not None:
+        frame = outer
+    return frame

@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -20,6 +21,7 @@ from phi.registry.source import caller, name_of, redefined_elsewhere, same_defin
 _lock = fork_safe_lock()
 _ops: dict[str, Op] = {}
 _kernels: dict[Op, tuple[Kernel, ...]] = {}
+_deferred: list[Callable[[], None]] = []
 
 
 def register_op(
@@ -139,15 +141,54 @@ def unregister(entry: Kernel | Op) -> None:
         cache.invalidate()
 
 
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """If the block raises, the table is as it was. No other thread sees it in between."""
+    with _lock:
+        ops, kernels = dict(_ops), dict(_kernels)
+        states = [(entry, dict(vars(entry))) for op in ops.values() for entry in (op, *kernels[op])]
+        try:
+            yield
+        except BaseException:
+            _ops.clear()
+            _ops.update(ops)
+            _kernels.clear()
+            _kernels.update(kernels)
+            for entry, state in states:
+                vars(entry).update(state)
+            cache.invalidate()
+            raise
+
+
+def before_first_lookup(work: Callable[[], None]) -> None:
+    """Put registrations off until a call or a listing needs the whole table."""
+    _deferred.append(work)
+
+
+def run_deferred() -> None:
+    with _lock:
+        while _deferred:
+            _deferred.pop(0)()
+
+
+def registered() -> dict[Op, tuple[Kernel, ...]]:
+    """What the table holds now, deferred registrations aside."""
+    with _lock:
+        return {op: _kernels[op] for op in _ops.values()}
+
+
 def list_kernels(op: str | None = None) -> list[Kernel]:
     """The kernels of one op, or of all, in the order they were registered."""
     with _lock:
+        run_deferred()
         ops = _ops.values() if op is None else [find_spelling(op)[0]]
         return [kernel for each in ops for kernel in _kernels[each]]
 
 
 def find_op(name: object) -> Op:
     with _lock:
+        if isinstance(name, str) and name not in _ops:
+            run_deferred()
         if not isinstance(name, str) or name not in _ops:
             raise NotFoundError(unknown("op", name, _ops))
         return _ops[name]
@@ -156,6 +197,7 @@ def find_op(name: object) -> Op:
 def find_spelling(name: object) -> tuple[Op, bool]:
     """The op that `name` spells, and whether it ends in the underscore that means in place."""
     with _lock:
+        run_deferred()
         known = {**_ops, **{f"{op.name}_": op for op in _ops.values() if op.inplace}}
         if isinstance(name, str) and name in known:
             return known[name], name.endswith("_")

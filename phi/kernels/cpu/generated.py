@@ -17,6 +17,7 @@ from phi.kernels.functor_call import FunctorCall
 from phi.kernels.passes import Pass, Passes, Stream
 from phi.kernels.tiling import map_leaves, summed_axes
 from phi.ops.arithmetic_schema import check_computable
+from phi.registry.compiles import loading_a_compiler
 from phi.registry.prepared import Binding, Launch, do_nothing, in_sequence
 
 # Below this many elements, waking the threads costs more than they save.
@@ -56,7 +57,7 @@ def memory_hints(numel: int, inputs: int, tiled: bool) -> tuple[bool, bool]:
 
 
 def _prepare_pass(work: Pass, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
-    with llvm_lock:
+    with loading_a_compiler(), llvm_lock:
         from phi.kernels.cpu.jit.kernel import compile_kernel  # imports llvmlite
 
     spec, positions, geometry = _loop_spec(work, binding)

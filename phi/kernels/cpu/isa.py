@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from phi.core.flags import current_flags
 from phi.core.locks import fork_safe_lock
+from phi.registry.compiles import loading_a_compiler
+from phi.registry.kernel import Unavailable
 
 
 class InstructionSet(NamedTuple):
@@ -27,7 +29,7 @@ def can_use(isa: InstructionSet) -> bool | str:
     cap = current_flags().cpu_isa
     names = [each.name for each in INSTRUCTION_SETS]
     if cap != "auto" and isa.name not in names[: ["off", *names].index(cap)]:
-        return f"the flag cpu_isa is {cap}"
+        return Unavailable(f"the flag cpu_isa is {cap}")
     return can_run(isa)
 
 
@@ -35,9 +37,9 @@ def can_run(isa: InstructionSet) -> bool | str:
     """The same, whatever the flags say."""
     features = host_features()
     if isinstance(features, str):
-        return features
+        return Unavailable(features)
     missing = [feature for feature in isa.features if feature not in features]
-    return f"this CPU lacks {', '.join(missing)}" if missing else True
+    return Unavailable(f"this CPU lacks {', '.join(missing)}") if missing else True
 
 
 def confuses_addresses() -> bool:
@@ -53,7 +55,7 @@ def confuses_addresses() -> bool:
 def host_features() -> Set[str] | str:
     """What the CPU has and the operating system allows, or a sentence that says why no code can be generated."""
     try:
-        with llvm_lock:
+        with loading_a_compiler(), llvm_lock:
             from phi.kernels.cpu.jit import llvm
 
             return llvm.start()

@@ -20,6 +20,7 @@ from phi.kernels.cpu.scalars import scalar_reader
 from phi.kernels.cpu.storage import Array
 from phi.kernels.cpu.threads import OpenMP, openmp, thread_count
 from phi.ops.merged_math import DRAW_OFFSET
+from phi.registry.compiles import loading_a_compiler
 from phi.registry.prepared import Addresses, Binding, Launch
 
 # A block's elements follow from the shapes alone, so that no sum depends on the number of threads.
@@ -47,7 +48,7 @@ class ListLaunch:
         self._fixed_columns = np.stack((sizes, firsts, bucket.seeds))
         self._runtime = openmp() if total >= THREADED_FROM else None
         if isa is not None:
-            with llvm_lock:
+            with loading_a_compiler(), llvm_lock:
                 from phi.kernels.cpu.jit.lists import compile_list_kernel  # imports llvmlite
             spec = self._spec(total)
             self._function, self._pack = compile_list_kernel(spec, isa), spec.block.pack

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from phi.core.dtype import DataType
 from phi.functor import Program
+from phi.kernels.cpu.isa import InstructionSet
 from phi.kernels.cpu.threads import OpenMP
 from phi.kernels.tiling import leaves
 
@@ -61,6 +62,21 @@ class LoopSpec(NamedTuple):
         """Packs `fixed_slots`, the rest of the header, the addresses and the numbers."""
         fixed = len(leaves(self.geometry)) + 1 + len(OpenMP._fields)
         return struct.Struct(f"{8 * fixed}sq?7x{self.pointers}P{len(self.numbers)}d")
+
+
+def traits_of(spec: LoopSpec, isa: InstructionSet) -> dict[str, str]:
+    """The same in words, for a trace."""
+    named = (*spec.inputs, *zip(spec.program.output_names, spec.outputs, strict=False))
+    return {
+        "instruction set": isa.name,
+        "loop": f"tiles over {len(leaves(spec.geometry))} sizes and strides" if spec.geometry else "flat",
+        "size": "large" if spec.prefetch else "small",
+        "in place": "yes"
+        if {each.pointer for _, each in spec.inputs} & {each.pointer for each in spec.outputs}
+        else "no",
+        **dict.fromkeys(spec.numbers, "a number"),
+        **{name: f"{each.dtype} {'summed' if any(each.summed) else each.reach.value}" for name, each in named},
+    }
 
 
 def fixed_slots(geometry: Any, units: int, runtime: OpenMP | None) -> bytes:

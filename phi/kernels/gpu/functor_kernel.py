@@ -16,7 +16,7 @@ from phi.kernels.gpu.scratch import Scratch
 from phi.kernels.gpu.torch_pow import prepare_with_torch_pow
 from phi.kernels.passes import is_flat
 from phi.kernels.variant import Variant
-from phi.registry.kernel import Overrides
+from phi.registry.kernel import Overrides, Unavailable
 from phi.registry.prepared import Binding, Launch, do_nothing
 
 PRIORITY = -10
@@ -24,7 +24,7 @@ PRIORITY = -10
 
 @functools.cache
 def triton_is_installed() -> bool | str:
-    return importlib.util.find_spec("triton") is not None or "Triton is not installed"
+    return importlib.util.find_spec("triton") is not None or Unavailable("Triton is not installed")
 
 
 def register_triton(

@@ -20,6 +20,7 @@ from phi.kernels.gpu.pointer_table import PointerTables
 from phi.kernels.gpu.torch_pow import split_at_powers
 from phi.kernels.tiling import ceil_div
 from phi.ops.merged_math import root
+from phi.registry.compiles import loading_a_compiler
 from phi.registry.prepared import Addresses
 
 # Elements or rows, and warps. The first two are the best of a sweep on an H200 for float32, bfloat16 and their mix.
@@ -64,7 +65,8 @@ class ListLaunch:
 
     def loaded(self) -> "ListLaunch":
         """Compiles. That is part of planning, so that a failure leaves no half-done step."""
-        from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
+        with loading_a_compiler():
+            from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
         device = self._bucket.binding.lead.place.device
         counts = _OWN_POINTERS + len(self._cells), len(self._numbers) + 1  # the last number is the mailed column
@@ -135,7 +137,8 @@ class ListLaunch:
 
 
 def prepare_finish(count: int, out: TensorMeta) -> Finish:
-    from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
+    with loading_a_compiler():
+        from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
     program, (block, warps) = root.trace(DataType.FLOAT64, {"total": Input(DataType.FLOAT64, False)}), _TOTAL
     spec = LoopSpec(program, ("total",), (DataType.FLOAT64,), (), (out.dtype,), (), 0, "i32", Total(block), warps)

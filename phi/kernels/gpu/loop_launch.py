@@ -18,6 +18,7 @@ from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest
 from phi.kernels.gpu.tile_geometry import choose_tiling, geometry_of, nest_of, warps_of
 from phi.kernels.passes import Pass, Passes
 from phi.kernels.tiling import ceil_div, map_leaves
+from phi.registry.compiles import loading_a_compiler
 from phi.registry.prepared import Binding, Launch
 
 # Elements and warps. The best of a sweep on an H200 for float32, bfloat16 and their mix; 2,048 elements lose up to 4%.
@@ -55,7 +56,8 @@ class LoopLaunch:
 
     def _load(self, low_bits: int, addresses: int, numbers: int) -> Launch:
         """Every binary is built before the first is launched, so a failure to compile leaves no half-done step."""
-        from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
+        with loading_a_compiler():
+            from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
         passes = self.variant(math.gcd(low_bits, VECTOR_BYTES))
         launch = self._launches[low_bits] = load_passes(passes, self._device, addresses, numbers)

@@ -24,6 +24,10 @@ class Access:
     vector: int  # elements that follow each other in memory, from a multiple of this many
     drawn: int = 0  # for random draws, how many neighbours come of the same Philox calls; 0 for memory
 
+    def __str__(self) -> str:
+        along = "/".join(("still", "linear", "strided")[axis] for axis in (self.columns, self.rows, self.layers))
+        return f"{'transposed ' * self.transposed}{along}, {self.vector} at a time"
+
 
 @dataclass(frozen=True)
 class Nest:
@@ -77,6 +81,28 @@ class LoopSpec(NamedTuple):
                 if each.vector > 1 and not each.drawn
             ]
         return [(name, at) for name in ("elements", "outputs") for at in range(len(self.pointer_groups[name]))]
+
+    @property
+    def traits(self) -> dict[str, str]:
+        """The same in words, for a trace."""
+        names = (*self.inputs[: len(self.elements) + len(self.cells)], *self.program.output_names)
+        dtypes = (*self.elements, *self.cells, *self.outputs, *self.cell_outputs)
+        nest, loop = self.shape, f"flat, in blocks of {self.shape}"
+        if isinstance(nest, Rows):  # its pointers are tables, and not the program's arguments
+            return {
+                "columns": ", ".join(each.dtype for each in (*nest.reads, *nest.writes)),
+                "inputs": str(self.inputs),
+            }
+        traits = dict.fromkeys(self.inputs, "a number") | dict(zip(names, map(str, dtypes), strict=True))
+        if isinstance(nest, Nest):
+            ranks = [len(axis[-1]) for axis in self.geometry[0]]
+            loop = f"tiles of {nest.width} x {nest.height} over {sum(ranks)} dimensions{', 64-bit' * nest.wide}"
+            for name, access in (
+                *zip(names, nest.reads, strict=False),
+                *zip(self.program.output_names, nest.writes, strict=False),
+            ):
+                traits[name] += f" {access}"
+        return {"loop": loop, "alignment": f"{self.alignment} bytes" if self.alignment > 1 else "any", **traits}
 
     def aligned_to(self, alignment: int) -> "LoopSpec":
         """One binary serves all alignments that allow no wider access."""

@@ -15,12 +15,12 @@ from phi.kernels.functor_call import View, Wrapper
 from phi.kernels.gpu.functor_kernel import register_triton
 from phi.kernels.variant import Variant
 from phi.ops.arithmetic_schema import with_dims
-from phi.registry.kernel import Condition
+from phi.registry.kernel import Condition, Unavailable
 from phi.registry.prepared import Aliases, Binding, Slot
 
 
 def strided_compute_is_on(**_: Any) -> bool | str:
-    return current_flags().use_stride_compute_kernel or "use_stride_compute_kernel is off"
+    return current_flags().use_stride_compute_kernel or Unavailable("use_stride_compute_kernel is off")
 
 
 def register_family(

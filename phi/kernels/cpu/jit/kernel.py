@@ -17,15 +17,17 @@ from phi.kernels.cpu.jit.operations import apply
 from phi.kernels.cpu.jit.team import Team
 from phi.kernels.cpu.jit.tiles import TileLoop
 from phi.kernels.cpu.jit.vector_step import VectorStep
-from phi.kernels.cpu.loop_spec import HEADER, LoopSpec
+from phi.kernels.cpu.loop_spec import HEADER, LoopSpec, traits_of
 from phi.kernels.tiling import leaves, map_leaves
+from phi.registry.compiles import compiling
 
 ENTRY = "kernel"
 
 
 @functools.lru_cache(maxsize=512)
 def compile_kernel(spec: LoopSpec, isa: InstructionSet) -> Callable[[bytes], None]:
-    return compile_for_host(functools.partial(kernel_module, spec), isa)
+    with compiling("a loop with LLVM", ("CPU", spec.program.family), traits_of(spec, isa)):
+        return compile_for_host(functools.partial(kernel_module, spec), isa)
 
 
 def compile_for_host(module_for: Callable[[Target], ir.Module], isa: InstructionSet) -> Callable[[bytes], None]:

@@ -31,8 +31,9 @@ from phi.kernels.cpu.jit.kernel import ENTRY, compile_for_host, load_header, sca
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.team import Grain, Team
 from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance
-from phi.kernels.cpu.loop_spec import HEADER, ListSpec, LoopSpec, Memory
+from phi.kernels.cpu.loop_spec import HEADER, ListSpec, LoopSpec, Memory, traits_of
 from phi.ops.merged_math import DRAW_OFFSET
+from phi.registry.compiles import compiling
 
 _SIZES, _FIRST_BLOCKS, _SEEDS, _ADDRESSES = range(4)
 _BLOCKS = Grain(share_multiple=1, smallest_share=1, chunk=1, help_from=1)  # they differ in size, so threads always help
@@ -41,7 +42,9 @@ _DRAWS_AT_ONCE = 1 << 11
 
 @functools.lru_cache(maxsize=512)
 def compile_list_kernel(spec: ListSpec, isa: InstructionSet) -> Callable[[bytes], None]:
-    return compile_for_host(functools.partial(list_module, spec), isa)
+    traits = traits_of(spec.elements, isa) | {"the scalars' inputs": ", ".join(spec.scalars.program.inputs)}
+    with compiling("a loop over lists with LLVM", ("CPU lists", spec.elements.program.family), traits):
+        return compile_for_host(functools.partial(list_module, spec), isa)
 
 
 def list_module(spec: ListSpec, target: Target) -> ir.Module:

@@ -10,12 +10,14 @@ import torch
 
 from phi.core.dtype import DataType
 from phi.core.locks import fork_safe_lock
+from phi.kernels.gpu.list_spec import Rows
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
 from phi.kernels.gpu.loops.compiler import compile_loop, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
+from phi.registry.compiles import compiling
 from phi.registry.prepared import Launch, in_sequence
 
 # The interpreter patches Triton's modules while it runs, and a binary should be built only once.
@@ -37,7 +39,9 @@ def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count:
 
 @functools.cache  # never evicted: a captured CUDA graph may still use the binary
 def _binary(spec: LoopSpec, gpu: int) -> Any:
-    with torch.cuda.device(gpu), tolerant_cache():
+    family = type(spec.shape).__name__ if isinstance(spec.shape, Rows) else "GPU", spec.program.family
+    noted = compiling("a loop with Triton", family, {"GPU": str(gpu), **spec.traits})
+    with noted, torch.cuda.device(gpu), tolerant_cache():
         binary = compile_loop(spec)
         binary[1, 1, 1]  # loads it onto the GPU, without a launch
     return binary

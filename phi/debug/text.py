@@ -1,0 +1,62 @@
+"""What the printed reports have in common."""
+
+import html
+import os
+from collections.abc import Collection, Sequence
+
+from phi.core.meta import NumberMeta, TensorMeta
+
+_UNITS = ("KiB", "MiB", "GiB", "TiB")
+
+
+class Printable:
+    """Shows the same text when it is printed, in a REPL and in a notebook."""
+
+    def text(self) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(self.text())}</pre>'
+
+
+def size(nbytes: int) -> str:
+    if nbytes < 1024:
+        return f"{nbytes} B"
+    power = min((nbytes.bit_length() - 1) // 10, len(_UNITS))
+    return f"{nbytes / 1024**power:.1f} {_UNITS[power - 1]}"
+
+
+def duration(microseconds: float) -> str:
+    for unit, factor in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= factor:
+            return f"{microseconds / factor:.2f} {unit}"
+    return f"{microseconds:.1f} us" if microseconds else "-"
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count:,} {singular if count == 1 else plural or f'{singular}s'}"
+
+
+def tensor(meta: TensorMeta) -> list[str]:
+    if isinstance(meta, NumberMeta):
+        return ["a Python number"]
+    return [f"{meta.dtype} {meta.dims}", f"strides {meta.strides}", meta.place]
+
+
+def short_path(location: str) -> str:
+    """Relative to the working folder, if it is inside."""
+    return location.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:
+    """The rows' cells lined up. A short row's last cell may run across the columns that it lacks."""
+    most = max(map(len, rows), default=0)
+    widths = [max(len(row[at]) for row in rows if len(row) == most or at < len(row) - 1) for at in range(most)]
+    padded = ([(cell.rjust if at in right else cell.ljust)(widths[at]) for at, cell in enumerate(row)] for row in rows)
+    return [(indent + "  ".join(cells)).rstrip() for cells in padded]

@@ -1,0 +1,65 @@
+import inspect
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import phi
+
+
+def copies_of(work, **options):
+    with phi.trace(torch_copies=True, **options) as trace:
+        work()
+    return [(copy.op, copy.nbytes) for copy in trace.torch_copies]
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        (lambda x: x.mT.contiguous(), [("contiguous", 480)]),
+        (lambda x: x.mT.reshape(-1), [("reshape", 480)]),
+        (lambda x: x[..., :1].expand(2, 3, 4, 10).contiguous(), [("contiguous", 960)]),
+        (lambda x: x.contiguous(memory_format=torch.channels_last), [("contiguous", 480)]),
+        (lambda x: x.to(memory_format=torch.channels_last), [("to", 480)]),
+        (lambda x: x.transpose(1, 2) @ x.transpose(1, 2).mT.contiguous(), [("contiguous", 480), ("reshape", 480)]),
+        (lambda x: (x.contiguous(), x.reshape(-1), x.mT.reshape(6, 5, 4), x.flatten(1)), []),
+        (lambda x: (x.mT.clone(), x.clone(memory_format=torch.contiguous_format), x.mT.half(), x + x), []),
+        (lambda x: (x.to_sparse().clone(), x[:0].mT.contiguous(), x.to("meta").mT.contiguous()), []),
+    ],
+)
+def test_layout_copies_are_listed_and_nothing_else(work, expected, mode):
+    with mode():
+        x = torch.ones(2, 3, 4, 5)
+        assert copies_of(lambda: work(x)) == expected
+
+
+def test_they_rank_beside_phis_with_their_line_and_only_on_request():
+    x = torch.ones(4, 6)
+    with phi.trace() as plain, phi.trace(torch_copies=True, max_events=1) as trace, phi.flags(use_stride_kernel=False):
+        phi.run("add", x.T, 1)
+        for _ in range(3):
+            line = x.T.reshape(-1) is None or f"{__file__}:{inspect.currentframe().f_lineno}"
+    summary = trace.summary()
+    assert [(each.by, each.op, each.nbytes) for each in summary.copies] == [
+        ("torch", "reshape", 288),
+        ("phi", "add", 96),
+    ]
+    assert (summary.copies[0].caller, summary.dropped_torch_copies, plain.torch_copies) == (line, 2, [])
+
+
+def test_a_model_gives_the_same_results_and_its_backward_copies_are_seen(device):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True).to(device)
+    weight, x = torch.ones(8, 3, device=device).T.requires_grad_(), torch.randn(2, 3, 8, device=device)
+
+    def gradient():
+        weight.grad = None
+        (layer(x).mT.reshape(2, 3, 8) * weight).sum().backward()
+        (weight.T @ x[0]).sum().backward()
+        return weight.grad
+
+    expected = gradient()
+    with phi.trace(torch_copies=True) as trace:
+        torch.testing.assert_close(gradient(), expected)
+    assert {copy.caller.rpartition(":")[0] for copy in trace.torch_copies} == {__file__}
+    assert {copy.node is None for copy in trace.torch_copies} == {True, False}
