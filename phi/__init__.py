@@ -1,5 +1,8 @@
 """phi: a kernel registry for tensors, on PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from phi import functor, nn, optim
 from phi import kernels as kernels  # registers the built-in ops and kernels
 from phi.core.dense_tensor import DenseTensor
@@ -12,6 +15,7 @@ from phi.core.errors import (
     NonFiniteError,
     NotFoundError,
     PhiError,
+    PluginWarning,
     UnsupportedError,
 )
 from phi.core.flags import flags, get_flags, set_flags
@@ -21,13 +25,26 @@ from phi.core.place import Backend, Place
 from phi.core.tensor_list import TensorList
 from phi.debug.explain import explain
 from phi.debug.trace import trace
+from phi.kernels.elementwise import elementwise
 from phi.registry.kernel import Arg, Kernel
 from phi.registry.key import KernelKey
 from phi.registry.op import UNCHANGED
 from phi.registry.output import OutputTensor
+from phi.registry.plugins import list_plugins
 from phi.registry.run import run
 from phi.registry.schema import Runtime
 from phi.registry.table import list_kernels, register_kernel, register_op, unregister
+
+if TYPE_CHECKING:
+    from phi import testing
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`phi.testing` is imported on first use."""
+        if name != "testing":
+            raise AttributeError(f"module 'phi' has no attribute {name!r}")
+        return importlib.import_module("phi.testing")
+
 
 __version__ = "0.1.0"
 
@@ -50,21 +67,25 @@ __all__ = [
     "OutputTensor",
     "PhiError",
     "Place",
+    "PluginWarning",
     "Runtime",
     "TensorList",
     "TensorMeta",
     "UnsupportedError",
+    "elementwise",
     "explain",
     "flags",
     "functor",
     "get_flags",
     "list_kernels",
+    "list_plugins",
     "nn",
     "optim",
     "register_kernel",
     "register_op",
     "run",
     "set_flags",
+    "testing",
     "trace",
     "unregister",
 ]

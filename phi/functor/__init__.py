@@ -21,8 +21,11 @@ from phi.functor.functions import (
     polynomial,
     power,
     round_stochastically,
+    rsqrt,
+    sigmoid,
     sqrt,
     sqrt_rounded,
+    tanh,
     where,
 )
 from phi.functor.program import Instruction, Program
@@ -53,7 +56,10 @@ __all__ = [
     "polynomial",
     "power",
     "round_stochastically",
+    "rsqrt",
+    "sigmoid",
     "sqrt",
     "sqrt_rounded",
+    "tanh",
     "where",
 ]

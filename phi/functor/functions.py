@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 
+from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.functor.complex_value import Complex
 from phi.functor.value import Operand, Value, arithmetic, condition
@@ -56,6 +57,31 @@ def fast_exp2(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     return arithmetic("log", x)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / sqrt(x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-abs(x))  # never overflows, so the far left tail keeps its digits
+    return where(x < 0, small, 1) / (1 + small)
+
+
+def tanh(x: Value) -> Value:
+    """Near 0 it is a series, since the quotient would cancel there."""
+    terms = 11 if x.instruction.dtype is DataType.FLOAT64 else 5
+    small = exp(-2 * abs(x))
+    far = (1 - small) / (1 + small)
+    return where(abs(x) < 0.25, x * polynomial(x * x, _tanh_series(terms)), where(x < 0, -far, far))
+
+
+def _tanh_series(terms: int) -> list[float]:
+    """The coefficients of the odd powers, from tanh' = 1 - tanh^2."""
+    series = [1.0]
+    for n in range(1, terms):
+        series.append(-sum(series[k] * series[n - 1 - k] for k in range(n)) / (2 * n + 1))
+    return series
 
 
 def floor(x: Value) -> Value:

@@ -39,6 +39,12 @@ class Program:
         return [name for name, _ in self.outputs]
 
     @property
+    def family(self) -> tuple[str, ...]:
+        """What the programs of one functor have in common, whatever their dtypes."""
+        math = (step.operation for step in self.instructions if step.operation not in ("input", "constant", "cast"))
+        return (*self.output_names, *math)
+
+    @property
     def element_operands(self) -> set[int]:
         """The instructions whose values the work on elements uses."""
         return {operand for step in self.instructions if step.per_element for operand in step.operands}

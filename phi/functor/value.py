@@ -15,6 +15,10 @@ _ON_INTEGERS = _COMPARISONS | {"add", "sub", "mul", "neg"}
 _ON_BOOLS = {"add": "or", "mul": "and"}
 
 
+class UntraceableError(InvalidArgumentError):
+    """A functor does what the language cannot follow, whatever its inputs' dtypes."""
+
+
 class Tracer:
     """Collects the instructions of one functor. An instruction that is already there is reused."""
 
@@ -115,6 +119,32 @@ class Value:
     def __abs__(self) -> "Value":
         return arithmetic("abs", self)
 
+    def __pos__(self) -> "Value":
+        return self
+
+    def __pow__(self, exponent: float) -> "Value":
+        """A whole exponent multiplies, and so takes a negative base. Any other goes through `sqrt`, or `log`."""
+        if not isinstance(exponent, int | float) or not math.isfinite(exponent):
+            raise UntraceableError(
+                "`**` takes a fixed, finite exponent, such as a literal or an int attribute; "
+                "for x > 0, phi.functor.exp(y * phi.functor.log(x)) takes any"
+            )
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent % 1:
+            return (
+                arithmetic("sqrt", self) if exponent == 0.5 else arithmetic("exp", arithmetic("log", self) * exponent)
+            )
+        if exponent < 2:
+            return self if exponent else self.tracer.as_value(1)
+        half = self ** (exponent // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __rpow__(self, base: float) -> "Value":
+        if not isinstance(base, int | float) or not 0 < base < math.inf:
+            raise UntraceableError("`**` with a value for its exponent takes a fixed base above 0")
+        return arithmetic("exp", self * math.log(base))
+
     def __and__(self, other: "Value") -> "Value":
         return self.tracer.emit("and", [condition(self), condition(other)], DataType.BOOL)
 
@@ -125,10 +155,10 @@ class Value:
         return self.tracer.emit("not", [condition(self)], DataType.BOOL)
 
     def __bool__(self) -> NoReturn:
-        raise InvalidArgumentError(
+        raise UntraceableError(
             "a functor is traced once for all values, so `if`, `and`, `or`, `min` and `max` cannot look at one; "
             "use phi.functor.where, &, |, phi.functor.minimum or phi.functor.maximum"
         )
 
     def __float__(self) -> NoReturn:
-        raise InvalidArgumentError("a functor's value is not a Python number; use phi.functor's functions, not math's")
+        raise UntraceableError("a functor's value is not a Python number; use phi.functor's functions, not math's")
