@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 import phi
-from tools.bench import adamw_cpu, adamw_gpu, dropout, optimizers, radam, report, startup, strided
+from tools.bench import adamw_cpu, adamw_gpu, dropout, elementwise, optimizers, radam, report, startup, strided, tracing
 from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 
@@ -20,6 +20,8 @@ SUITES: dict[str, dict[str, Suite]] = {
     "radam": {"cpu": radam.cpu_suite, "cuda": radam.gpu_suite},
     "strided": {"cpu": strided.cpu_suite, "cuda": strided.gpu_suite},
     "dropout": {"cpu": dropout.cpu_suite, "cuda": dropout.gpu_suite},
+    "elementwise": {"cpu": elementwise.cpu_suite, "cuda": elementwise.gpu_suite},
+    "tracing": {"cpu": tracing.suite, "cuda": tracing.suite},
     "startup": {"cpu": startup.cpu_suite, "cuda": startup.suite},
 }
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from phi.testing.timing import PreparedWork, Work
 from tools.bench.adamw_steps import LR, State, fused_step, new_state, phi_step
 from tools.bench.cpu_races import cpu_race, instruction_sets, size_label, thread_counts, under_each_set
 from tools.bench.results import Race
 from tools.bench.settings import Settings
-from tools.bench.timing import PreparedWork, Work
 
 IN_CACHE = (1 << 16, 1 << 20)
 SCALES = {"normal moments": 1.0, "denormal moments": 1e-39}

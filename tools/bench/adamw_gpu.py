@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import phi
+from phi.testing.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.adamw_steps import (
     BETA1,
     BETA2,
@@ -20,7 +21,6 @@ from tools.bench.adamw_steps import (
 )
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
-from tools.bench.timing import Work, copy_of, device_clock, host_clock, race
 
 SMALL_SIZES = (1024, 65_536)  # one launch, and two
 NEW_ADDRESSES = 2000

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 import phi
+from phi.testing.timing import Work, copy_of, device_clock, race
 from tools.bench.cpu_races import cpu_race, size_label, thread_counts, under_each_set
 from tools.bench.results import Race
 from tools.bench.settings import Settings
-from tools.bench.timing import Work, copy_of, device_clock, race
 
 LR = 1e-3
 BYTES_PER_ELEMENT = 28

@@ -8,14 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-
-class Timing(BaseModel):
-    """Microseconds per call: the median of the samples, and their 10th and 90th percentiles."""
-
-    name: str
-    median: float
-    low: float
-    high: float
+from phi.testing.timing import Timing
 
 
 class Race(BaseModel):

@@ -8,11 +8,11 @@ from functools import partial
 import torch
 
 import phi
+from phi.testing.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.cpu_races import cpu_race, thread_counts, under_each_set
 from tools.bench.random_layouts import COUNT, random_layouts
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
-from tools.bench.timing import Work, copy_of, device_clock, host_clock, race
 
 EAGER, COMPILED = "torch eager", "torch.compile"
 SMALL_ADD = 1024

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
+from pydantic import BaseModel
 
-import phi
-from tools.bench.results import Timing
+from phi.core.flags import flags
+from phi.core.torch_internals import keep_gpu_busy
 
 Work = Callable[[], object]
 Clock = Callable[[Work], float]
@@ -16,6 +17,15 @@ Clock = Callable[[Work], float]
 _WARM_UP_CALLS = 3
 _QUEUEING_CYCLES = 6_000_000  # about 3 ms
 _MOST_QUEUEING_CYCLES = 16 * _QUEUEING_CYCLES  # work that waits for the GPU is never all queued
+
+
+class Timing(BaseModel):
+    """Microseconds per call: the median of the samples, and their 10th and 90th percentiles."""
+
+    name: str
+    median: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ def device_clock(calls: int = 5) -> Clock:
 
     def measure(work: Work, cycles: int = _QUEUEING_CYCLES) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(cycles)  # while the calls are queued, so that nobody's host time is counted
+        keep_gpu_busy(cycles)  # while the calls are queued, so that nobody's host time is counted
         work()
         start.record()
         for _ in range(calls):
@@ -72,7 +82,7 @@ def cpu_clock(calls: int) -> Clock:
     def measure(given: Work) -> float:
         given = given if isinstance(given, PreparedWork) else PreparedWork(given)
         work, restore = given.work, given.restore
-        with phi.flags(given.flags):
+        with flags(given.flags):
             work()
             if restore is None:
                 return _wall_time(work, calls)

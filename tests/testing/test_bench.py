@@ -1,0 +1,71 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import phi
+from phi.testing import Benchmark, bench
+from tests.adam_support import adam_arguments
+from tests.support import HOST_ISAS, add_axpy_kernel
+
+
+def test_kernels_are_ranked_against_the_copy_limit(axpy):
+    quick = add_axpy_kernel(axpy, "quick", layout="STRIDED")
+    add_axpy_kernel(axpy, "doubles", dtypes="float64")
+
+    @phi.register_kernel(axpy, backend="CPU", dtypes="float32", priority=1)
+    def sleepy(x, y, alpha, out):
+        time.sleep(0.02)
+        out.data.zero_()
+
+    result = bench(quick, torch.ones(8, 4).T, np.ones((4, 8), "float32"), alpha=2.0, rounds=3)
+    assert [(each.name, each.copied_bytes) for each in result.timings] == [("quick", 0), ("sleepy", 128)]
+    assert result.timings[1].median >= 20_000
+    assert result.timings[1].share_of_copy == result.copy_limit.median / result.timings[1].median
+    assert (result.kernel, result.bytes_moved, list(result.not_timed)) == ("quick", 3 * 128, ["doubles"])
+    assert Benchmark.model_validate_json(result.model_dump_json()) == result
+    assert "plain copy" in str(result)
+
+
+def test_the_callers_tensors_and_random_state_are_never_touched(axpy):
+    seen = set()
+
+    @phi.register_kernel(axpy, backend="CPU", dtypes="float32", layout="STRIDED")
+    def vandal(x, y, alpha, out):
+        seen.add((x.strides, x.data.data_ptr() % 64, y.strides))
+        out.data.fill_(7)
+        y.data[0].fill_(7)
+
+    x, y = torch.zeros(4, 9)[:, 1::2].requires_grad_(), torch.zeros(4).expand(4, 4)
+    state = torch.get_rng_state()
+    bench(f"{axpy}_", x, y, rounds=2)
+    assert seen == {((9, 2), 4, (0, 1))}
+    assert (x.abs().sum(), y.abs().sum(), x._version) == (0, 0, 0)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_an_optimizer_in_place(device):
+    arguments = adam_arguments((64,), device)
+    before = arguments["param"].clone()
+    result = bench("adamw_", **arguments, rounds=2)
+    assert phi.explain("adamw_", **arguments).kernel.name in [each.name for each in result.timings]
+    assert torch.equal(arguments["param"], before)
+    assert 28 * 64 < result.bytes_moved < 28 * 64 + 64
+
+
+def test_arguments_are_generated_if_none_are_given(axpy):
+    result = bench("merged_norm", elements=1000, dtype="bf16", device="cpu", rounds=2)
+    assert (result.key, result.bytes_moved) == ("(merged_norm, CPU, NCHW, bfloat16)", 2 * 1005 + 4)
+    assert f"merged_norm_{HOST_ISAS[0]}" in str(result)
+    assert bench(add_axpy_kernel(axpy), elements=64, rounds=2).bytes_moved == 3 * 256
+
+
+def test_bad_input_is_refused(axpy):
+    kernel, x = add_axpy_kernel(axpy), torch.ones(2)
+    with pytest.raises(phi.NotFoundError, match="does not take the call:\n.*not float64"):
+        bench(kernel, x.double(), x)
+    with pytest.raises(phi.InvalidArgumentError, match="rounds is 1"):
+        bench(kernel, x, x, rounds=1)
+    with pytest.raises(phi.InvalidArgumentError, match="tensors were given"):
+        bench(kernel, x, x, elements=5)
