@@ -7,7 +7,7 @@ JOBS ?= 2
 # OpenMP's idle threads would spin on the cores that the other workers need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test integration lint bench install-check
+.PHONY: demo test check integration lint bench install-check
 
 demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
 	$(BIN)/python examples/train_transformer.py
@@ -16,7 +16,10 @@ test: $(READY)  ## The suite, then the GPU kernels again in Triton's interpreter
 	$(PYTEST)
 	FLAGS_emulate_gpu=1 $(PYTEST)
 
-integration: $(INTEGRATION_READY)  ## The optimizers under Accelerate, Lightning, Trainer, DDP and FSDP2
+check: $(READY)  ## `phi check` on every kernel that this machine can run
+	$(BIN)/phi check
+
+integration: $(INTEGRATION_READY)  ## The optimizers under other tools, `phi check`'s processes, and the page in Chromium
 	$(PYTEST) tests/integration
 
 lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the examples import
@@ -28,7 +31,7 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 bench: $(READY)  ## Time phi against torch on this machine
 	$(BIN)/python -m tools.bench $(ARGS)
 
-install-check: $(READY)  ## Run the demo from a wheel and from a git install, outside the checkout
+install-check: $(READY)  ## Install phi and the example plugin, and use them outside the checkout
 	$(BIN)/python -m tools.check_install
 
 $(READY): pyproject.toml constraints.txt

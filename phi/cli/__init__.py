@@ -1,0 +1,27 @@
+"""The `phi` command."""
+
+import typer
+
+from phi.cli import bench, check, doctor, explain, kernels, trace
+from phi.cli.output import reporting_errors
+
+app = typer.Typer(
+    help="See which kernel runs and what it copies; check and time kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # brackets are part of a tensor spec
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_TAKES_SPECS = {"ignore_unknown_options": True}  # such as a negative number
+
+app.command("kernels")(reporting_errors(kernels.command))
+app.command("explain", context_settings=_TAKES_SPECS)(reporting_errors(explain.command))
+app.command("trace", context_settings={"allow_interspersed_args": False})(reporting_errors(trace.command))
+app.command("check")(reporting_errors(check.command))
+app.command("bench", context_settings=_TAKES_SPECS)(reporting_errors(bench.command))
+app.command("doctor")(reporting_errors(doctor.command))
+
+
+def main() -> None:
+    app(prog_name="phi")

@@ -1,0 +1,117 @@
+"""Check kernels in other processes: side by side, and so that a crash is a finding."""
+
+import gc
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from phi.cli.loading import load, load_all
+from phi.core.errors import InvalidArgumentError
+from phi.core.place import Backend, Place
+from phi.registry.kernel import Kernel
+from phi.registry.table import list_kernels
+from phi.testing.checking import check_each
+from phi.testing.pinned import places_for
+from phi.testing.report import Failure, Report
+from phi.testing.trial import gpu_is_lost
+
+_MOST_JOBS, _MOST_THREADS = 8, 4
+
+
+class Options(NamedTuple):
+    imports: Sequence[str]
+    reference: str | None
+    rtol: float | None
+    thorough: bool | None
+
+    def reference_function(self) -> Callable[..., Any] | None:
+        if self.reference is None:
+            return None
+        module, _, name = self.reference.rpartition(":")
+        function = getattr(load(module), name, None) if module else None
+        if not callable(function):
+            raise InvalidArgumentError(f"--reference {self.reference} names no function; write it as FILE.py:FUNCTION")
+        return function  # type: ignore[no-any-return]
+
+
+def default_jobs() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_JOBS)
+
+
+def reports_of(kernels: Sequence[Kernel], options: Options, jobs: int) -> Iterator[dict[Kernel, Report]]:
+    """A batch at a time, as they finish. One op's kernels of a backend share their binaries, and so a process."""
+    batches: dict[tuple[str, bool], list[Kernel]] = {}
+    for kernel in kernels:
+        if places_for(kernel):
+            batches.setdefault((kernel.op, kernel.backend is Backend.GPU), []).append(kernel)
+        else:
+            yield {kernel: next(check_each([kernel]))}
+    waiting = sorted(batches.values(), key=lambda batch: -len(batch[0].schema.argument_names))  # the slowest first
+    while waiting:
+        with _pool(options, min(jobs, len(waiting))) as pool:
+            futures = {_submit(pool, batch, options): batch for batch in waiting}
+            for future in as_completed(futures):
+                if not isinstance(future.exception(), BrokenProcessPool):
+                    waiting.remove(futures[future])
+                    yield dict(zip(futures[future], future.result(), strict=True))
+        # A pool does not say which of its processes ended, but it starts on its batches in order.
+        suspects, waiting = waiting[:jobs], waiting[jobs:]
+        yield from _one_by_one([kernel for batch in suspects for kernel in batch], options)
+
+
+def _one_by_one(kernels: list[Kernel], options: Options) -> Iterator[dict[Kernel, Report]]:
+    while kernels:
+        with _pool(options, 1) as pool:
+            while kernels:
+                kernel = kernels.pop(0)
+                try:
+                    (report,) = _submit(pool, [kernel], options).result()
+                except BrokenProcessPool:
+                    report = None
+                yield {kernel: _crashed(kernel) if report is None else report}
+                if report is None or not report.ok:  # it may have damaged the process
+                    break
+
+
+def _crashed(kernel: Kernel) -> Report:
+    message = "it, or its reference, ended the process, as an access far out of bounds does"
+    return Report(kernel=kernel.name, failures=[Failure(kernel=kernel.name, kind="crashes", message=message)])
+
+
+@contextmanager
+def _pool(options: Options, jobs: int) -> Iterator[ProcessPoolExecutor]:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin on the other processes' cores
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start, (options.imports,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _submit(pool: ProcessPoolExecutor, kernels: list[Kernel], options: Options) -> "Future[list[Report]]":
+    return pool.submit(_check, kernels[0].op, list(map(_identity, kernels)), options)
+
+
+def _identity(kernel: Kernel) -> str:
+    return f"{kernel!r} {kernel.priority}"
+
+
+def _start(imports: Sequence[str]) -> None:
+    os.dup2(2, 1)
+    torch.set_num_threads(min(torch.get_num_threads(), _MOST_THREADS))
+    load_all(imports)
+    gc.freeze()  # generating code makes many objects, and each full collection would walk torch's too
+
+
+def _check(op: str, wanted: list[str], options: Options) -> list[Report]:
+    reference = options.reference_function()
+    kernels = [each for each in list_kernels(op) if _identity(each) in wanted]
+    if torch.cuda.is_initialized() and gpu_is_lost(Place("gpu")):
+        os._exit(1)  # an earlier kernel's fault must not be blamed on these
+    return list(check_each(kernels, reference, None, options.rtol, options.thorough))

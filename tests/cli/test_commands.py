@@ -1,0 +1,117 @@
+import json
+import shlex
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import phi
+from phi.cli import app
+from tests.support import HOST_ISAS, python
+
+SCRIPT = """
+import os, sys, torch, phi
+print(__name__, sys.argv[1:])
+os.system("echo from a child")
+x = torch.ones(4, 6)
+with phi.flags(use_stride_kernel=False):
+    phi.run("add", x.T, 1)
+if "fail" in sys.argv:
+    raise KeyError("the script's own")
+sys.exit(3)
+"""
+
+
+def run(line):
+    return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("command", ["kernels", "explain", "trace", "check", "bench", "doctor"])
+def test_each_command_has_help_and_json(command):
+    result = run(f"{command} --help")
+    assert (result.exit_code, "--json" in result.stdout) == (0, True)
+    assert f"  {command} " in run("-h").stdout
+
+
+def test_kernels():
+    rows = {line.split()[0]: line.split()[1:] for line in run("kernels").stdout.splitlines()}
+    assert rows["adamw"] == [*["f32", "f64", "f16", "bf16"] * 2, "CPU", "GPU"]
+    assert "adamw_strided_triton" in run("kernels adamw_").stdout
+    assert [each["name"] for each in json.loads(run("kernels --json").stdout)] == [k.name for k in phi.list_kernels()]
+
+
+def test_explain():
+    line = "explain add x=f32[64,32].T@gpu y=f32[64]@gpu"
+    x, y = phi.TensorMeta((32, 64), "float32", "gpu", (1, 32)), phi.TensorMeta((64,), "float32", "gpu")
+    assert run(line).stdout == f"{phi.explain('add', x, y)}\n"
+    assert json.loads(run(f"{line} --json").stdout)["kernel"]["name"] == "add_strided_triton"
+    assert run("explain add f32[2] -1").exit_code == 0
+    nothing_fits = run("explain add u8[2] u8[2]")
+    assert (nothing_fits.exit_code, "not uint8" in nothing_fits.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("explain ad f32[1] 1", "did you mean 'add'"),
+        ("explain add x=f32[2 y=1", "do not match"),
+        ("explain add f32[2] f32[3]", "do not broadcast"),
+        ("explain add f32[2]", "y is missing"),
+        ("kernels nothing_like_it", "unknown op"),
+        ("kernels -i no_such_module", "cannot load no_such_module"),
+        ("check missing.py", "no such Python file"),
+        ("check add --backend tpu", "unknown backend"),
+        ("check add -k none", "no kernel matches"),
+        ("check add --reference json", "FILE.py:FUNCTION"),
+        ("bench add --elements many", "expected a count"),
+        ("bench add --elements 0", "from 1"),
+        ("bench add --elements 2^50 --device cpu", "memory"),
+        ("bench add f32[99999999,999999] 1", "memory"),
+        ("bench add --dtype f33", "unknown dtype"),
+        ("trace missing.py", "no script"),
+        (f"trace --save out.txt {__file__}", ".html"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_traceback(line, message):
+    result = run(line)
+    errors = [each for each in result.stderr.splitlines() if not each.endswith(" ...")]
+    assert (result.exit_code, result.stdout, len(errors)) == (2, "", 1)
+    assert message in errors[0]
+
+
+def test_bench():
+    generated = json.loads(run("bench add_ --elements 2^10 --dtype bf16 --device cpu --rounds 2 --json").stdout)
+    assert (generated["op"], generated["bytes_moved"]) == ("add_", 3 * 2048)
+    given = run("bench add_reference x=f32[8,4].T y=2 --rounds 2").stdout
+    assert "with 128 B of copies" in given
+    assert f"add_strided_{HOST_ISAS[0]}" in given
+
+
+def test_doctor():
+    report = json.loads(run("doctor --json").stdout)
+    assert (report["ok"], report["versions"]["torch"], report["instruction_set"]) == (
+        True,
+        torch.__version__,
+        HOST_ISAS[0],
+    )
+    broken = phi.register_kernel("add", backend="CPU", dtypes="float32")(lambda x, y, axis, out: out.data.zero_())
+    try:
+        result = run("doctor")
+    finally:
+        phi.unregister(broken)
+    assert (result.exit_code, "cpu: FAILED" in result.stdout) == (1, True)
+
+
+def test_trace_runs_a_script_as_python_would(tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    done = python("-m", "phi", "trace", "--json", "-o", tmp_path / "t.html", script, "--lr", 3, "--help", check=False)
+    (copy,) = json.loads(done.stdout)["copies"]
+    assert (done.returncode, copy["caller"], copy["nbytes"]) == (3, f"{script}:7", 96)
+    assert "__main__ ['--lr', '3', '--help']" in done.stderr
+    assert "train.py:7" in (tmp_path / "t.html").read_text()
+
+    done = python("-m", "phi", "trace", script, "fail", "--json", check=False)
+    assert (done.returncode, "add: x (layout)" in done.stdout) == (1, True)
+    assert "KeyError" in done.stderr
+    assert "runpy" not in done.stderr
+    assert "--json goes to the script" in done.stderr

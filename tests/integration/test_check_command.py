@@ -1,0 +1,51 @@
+"""`phi check` starts processes of its own, which takes seconds."""
+
+import json
+
+from tests.support import fresh_python
+
+KERNELS = """
+import os, phi
+print("loading")
+
+@phi.register_op("twice")
+def twice(x: phi.TensorMeta):
+    return x
+
+def plain(x):
+    return 2 * x
+
+@phi.register_kernel("twice", backend="CPU", dtypes="float32")
+def good(x, out):
+    print("a stray print")
+    out.data.copy_(2 * x.data)
+
+@phi.register_kernel("twice", backend="CPU", dtypes="float64")
+def wrong(x, out):
+    out.data.copy_(3 * x.data)
+
+@phi.register_kernel("twice", backend="CPU", dtypes="float16")
+def crashing(x, out):
+    os._exit(9)
+"""
+
+
+def check(*arguments):
+    return fresh_python("-m", "phi", "check", *arguments, check=False)
+
+
+def test_a_file_is_checked_and_a_crash_is_a_finding(tmp_path):
+    (file := tmp_path / "my kernels.py").write_text(KERNELS)
+    done = check(file, "--reference", f"{file}:plain", "--json")
+    kinds = {
+        each["kernel"]: [failure["kind"] for failure in each["failures"]] for each in json.loads(done.stdout)["reports"]
+    }
+    assert (done.returncode, kinds) == (1, {"good": [], "wrong": ["wrong values"], "crashing": ["crashes"]})
+    done = check("good", "--import", file, "--reference", f"{file}:plain")
+    assert done.returncode == 0
+    assert done.stdout.splitlines()[-1].startswith("1 passed, 0 failed, 0 skipped")
+
+
+def test_checking_nothing_is_no_success():
+    done = fresh_python("-m", "phi", "check", "add", "-k", "*baseline", check=False, FLAGS_cpu_isa="off")
+    assert (done.returncode, "nothing was checked" in done.stdout) == (1, True)
