@@ -1,5 +1,6 @@
 """The import, the demo, the benchmark and the docs."""
 
+import doctest
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import phi
 from examples import fused_mlp
-from tests.support import HOST_ISAS, ROOT, fresh_python, python
+from tests.support import EMULATED, HOST_ISAS, ROOT, fresh_python, python
 from tools.bench import optimizers, report
 from tools.bench.results import Results
 
@@ -71,10 +72,23 @@ def test_performance_page_shows_the_stored_results():
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_examples_in_the_docs_run(page, tmp_path):
-    """A page's blocks run in order, and print what the page's `text` blocks show."""
-    text, script = page.read_text(encoding="utf-8"), tmp_path / "page.py"
+    run_page(page, tmp_path)
+
+
+@pytest.mark.gpu
+def test_the_guides_triton_kernel_runs(tmp_path):
+    done = run_page(ROOT / "docs" / "writing-a-kernel.md", tmp_path, FLAGS_emulate_gpu=str(EMULATED))
+    assert "was not checked" not in done.stderr
+
+
+def run_page(page, folder, **variables):
+    """A page's blocks run in order, and print what the page's `text` blocks show, where ... stands for any text."""
+    text, script = page.read_text(encoding="utf-8"), folder / "page.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), encoding="utf-8")
-    assert python(script).stdout == "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL))
+    done = python(script, **variables)
+    shown = "".join(re.findall(r"```text\n(.*?)```", text, re.DOTALL))
+    assert doctest.OutputChecker().check_output(shown, done.stdout, doctest.ELLIPSIS), done.stdout
+    return done
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

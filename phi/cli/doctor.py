@@ -86,6 +86,8 @@ def command(as_json: AsJson = False) -> None:
 
 
 def _version(package: str) -> str | None:
+    if package == "torch":
+        return str(torch.__version__)  # which also names its build
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

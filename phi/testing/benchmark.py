@@ -161,6 +161,7 @@ def _generated(kernels: Sequence[Kernel], place: Place, elements: int | None, dt
 def _check_room(arguments: Arguments, place: Place) -> None:
     """For what is still to be generated, its copy, the outputs and the plain copy."""
     metas = [each.meta() for value in arguments.values() for each in _listed(value) if isinstance(each, Sample)]
+    memory: float
     if place.device.type == "cuda":
         memory = torch.cuda.get_device_properties(place.device).total_memory
     else:
