@@ -34,12 +34,14 @@ def command(
     args, kwargs = specs.parse_call(kernels[0].schema, arguments or (), Place(device or HOST))
     places: set[Place] = set()
     args, kwargs = _sampled(args, places), dict(zip(kwargs, _sampled(list(kwargs.values()), places), strict=True))
-    if len(places) > 1:
-        raise InvalidArgumentError(f"the tensors are on {' and '.join(sorted(places))}; give them all one place")
+    if len(places | ({Place(device)} if device else set())) > 1:
+        raise InvalidArgumentError(
+            f"the tensors are on {' and '.join(sorted(places))}; give them, and --device, one place"
+        )
     target = op if op.removesuffix("_") in ops else kernels[0] if op == kernels[0].name else kernels[0].op
     options: dict[str, Any] = {
         "elements": None if elements is None else _count(elements),
-        "dtype": dtype,
+        "dtype": dtype and specs.dtype_named(dtype),
         "rounds": rounds,
     }
     with others_print_to_stderr(as_json), progress_bar(f"Timing {op}") as update:

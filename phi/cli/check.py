@@ -15,7 +15,7 @@ from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.place import Backend
 from phi.debug.text import Printable, counted
 from phi.registry.kernel import Kernel
-from phi.testing.report import Report
+from phi.testing.report import NEVER_COVERED, Report
 
 _MOST_KERNELS_IN_FULL = 12
 
@@ -28,11 +28,12 @@ class Outcome(Printable, BaseModel):
     def text(self) -> str:
         ran = [report for report in self.reports if report.status != "skipped"]
         in_full = len(ran) <= _MOST_KERNELS_IN_FULL
-        lines = [str(report) + "\n" * (not report.ok) for report in ran if in_full or not report.ok]
+        lines = [report.text(whole=False) + "\n" * (not report.ok) for report in ran if in_full or not report.ok]
         skipped = Counter(each.not_covered[0].removeprefix("everything: ") for each in self.reports if each not in ran)
         lines += [f"skipped {counted(count, 'kernel')}: {reason}" for reason, count in skipped.items()]
         if not in_full and (partly := sum(bool(report.not_covered) for report in ran)):
             lines.append(f"not all was covered for {counted(partly, 'kernel')}; `phi check OP` says what")
+        lines += [f"no check covers {NEVER_COVERED}"] * bool(ran)
         totals = Counter(report.status for report in self.reports)
         counts = ", ".join(f"{totals[status]} {status}" for status in ("passed", "failed", "skipped"))
         cases = counted(sum(report.cases for report in self.reports), "case")

@@ -20,7 +20,7 @@ from phi.registry.table import list_kernels
 
 Imports = Annotated[
     list[str] | None,
-    typer.Option("--import", "-i", metavar="FILE", help="First load this file or module, which registers kernels."),
+    typer.Option("--import", metavar="FILE", help="First load this file or module, which registers kernels."),
 ]
 
 _files: dict[Path, ModuleType] = {}

@@ -40,7 +40,11 @@ _VIEWS: dict[str, Callable[..., torch.Tensor]] = {
     "permute": lambda x, *order: x.permute(order),
     "transpose": torch.Tensor.transpose,
     "expand": lambda x, *dims: x.expand(dims),
-    "strides": lambda x, *strides: torch.empty_strided(x.shape, strides, device="meta"),
+    "strides": lambda x, *strides: _restrided(x, strides),
+    "unsqueeze": torch.Tensor.unsqueeze,
+    "squeeze": torch.Tensor.squeeze,
+    "view": lambda x, *dims: x.view(dims),
+    "reshape": lambda x, *dims: x.reshape(dims),
     "contiguous": torch.Tensor.contiguous,
     "channels_last": lambda x: _channels_last(x),
     "nhwc": lambda x: _channels_last(x),
@@ -60,9 +64,15 @@ def parse_call(op: Op, words: Sequence[str], place: Place = HOST) -> tuple[list[
                 args.append(_input(word, place))
             elif match[1] in kwargs:
                 raise InvalidArgumentError(f"{match[1]} is given twice")
+            elif match[1] == "dtype" and match[2].lower() in _MORE_DTYPES:
+                kwargs["dtype"] = dtype_named(match[2])
             else:
                 kwargs[match[1]] = _input(match[2], place) if match[1] in op.inputs else _value(match[2], place)
     return args, kwargs
+
+
+def dtype_named(name: str) -> DataType:
+    return DataType(_MORE_DTYPES.get(name.strip().lower(), name))
 
 
 def _rejoined(words: Sequence[str]) -> Iterator[str]:
@@ -126,7 +136,7 @@ def _value(text: str, place: Place) -> Any:
 
 def _tensor(dtype_name: str, sizes: str, suffixes: str, place: Place) -> TensorMeta:
     dtype, dims = (
-        DataType(_MORE_DTYPES.get(dtype_name.lower(), dtype_name)),
+        dtype_named(dtype_name),
         _integers(re.sub("[xX*\u00d7]", ",", sizes)),
     )
     check_rank(len(dims))
@@ -137,6 +147,8 @@ def _tensor(dtype_name: str, sizes: str, suffixes: str, place: Place) -> TensorM
         where, method, numbers, index = match.groups()
         if where is not None:
             place = Place(where)
+        elif method in ("cpu", "cuda", "gpu"):
+            place = Place(method + f":{numbers}" * bool(numbers))
         elif method is None:
             view = _attempt(f"[{index}]", view.__getitem__, _index(index))
         elif (function := _VIEWS.get(method) or _VIEWS.get(method.lower())) is None:
@@ -182,4 +194,9 @@ def _index(text: str) -> tuple[Any, ...]:
 def _channels_last(view: torch.Tensor) -> torch.Tensor:
     if view.ndim not in (4, 5):
         raise ValueError(f"it needs 4 or 5 dimensions, not {view.ndim}")
-    return torch.empty_strided(view.shape, channels_last(tuple(view.shape)), device="meta")
+    return _restrided(view, channels_last(tuple(view.shape)))
+
+
+def _restrided(view: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    checked = TensorMeta(view.shape, view.dtype, strides=strides)
+    return torch.empty_strided(checked.dims, checked.strides, device="meta")

@@ -1,7 +1,9 @@
 """`phi trace`."""
 
+import os
 import runpy
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import Annotated
@@ -48,12 +50,15 @@ def command(
     if given is arguments and (misplaced := _OWN_OPTIONS.intersection(given)):
         note(f"phi: {min(misplaced)} goes to the script; if it is meant for phi, put it before the script's name")
     targets = [target.resolve() for target in targets]  # the script may change the working folder
+    streams = sys.stdout, sys.stderr  # and these
 
     with (
         others_print_to_stderr(as_json),
         trace(torch_copies=torch_copies, time_gpu=time_gpu, max_events=max_events) as t,
     ):
-        code = _run(script, given)
+        code = _run(script.absolute(), given)
+        _wait_for_threads()
+    sys.stdout, sys.stderr = streams
     summary = t.summary()
     show_text(summary.model_dump_json(indent=1) if as_json else f"\n{summary.text(rows)}")
     if not (summary.calls or torch_copies):
@@ -61,7 +66,15 @@ def command(
     for target in targets:
         t.save(target)
         note(f"phi: wrote {target}")
+    if as_json and sys.stdout is sys.__stdout__:
+        os.dup2(2, 1)  # for what the script prints at exit
     raise typer.Exit(code)
+
+
+def _wait_for_threads() -> None:
+    """As Python does at exit. A plain join would wait for ever for a pool's idle workers."""
+    if any(not each.daemon and each is not threading.current_thread() for each in threading.enumerate()):
+        getattr(threading, "_shutdown", bool)()
 
 
 def _run(script: Path, arguments: list[str]) -> int:

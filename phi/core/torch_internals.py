@@ -138,6 +138,17 @@ def dispatch_mode_type() -> Any:
     return torch.utils._python_dispatch.TorchDispatchMode
 
 
+def backend_keys(tensors: Sequence[torch.Tensor]) -> Any:
+    """What `op.redispatch` takes to go straight to a kernel. None unless all are plain tensors on one CPU or GPU."""
+    try:
+        (kind,) = {tensor.device.type for tensor in tensors}
+        if any(tensor.is_neg() or tensor.is_conj() or is_lazy_zeros(tensor) for tensor in tensors):
+            return None
+        return torch._C.DispatchKeySet({"cpu": torch._C.DispatchKey.CPU, "cuda": torch._C.DispatchKey.CUDA}[kind])
+    except (AttributeError, KeyError, ValueError):
+        return None
+
+
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -12,7 +12,7 @@ from phi.core.locks import fork_safe_lock
 from phi.core.meta import TensorMeta
 from phi.core.place import place_of
 from phi.core.strides import same_walk
-from phi.core.torch_internals import dispatch_mode_type, running_autograd_node
+from phi.core.torch_internals import backend_keys, dispatch_mode_type, running_autograd_node
 from phi.registry.recorder import this_thread
 from phi.registry.source import caller
 
@@ -20,6 +20,14 @@ from phi.registry.source import caller
 _WHOLE = {f"aten::{name}" for name in ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")}
 # And these copy their operands on the way to a matrix product.
 _TAKEN_APART = {f"aten::{name}" for name in ("matmul", "linear", "einsum", "tensordot")}
+# These do so within their kernels, which are watched too if they are given a view.
+_COPY_INSIDE = {
+    f"aten::{name}"
+    for name in (
+        *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+        *("native_layer_norm", "native_layer_norm_backward", "convolution", "_convolution", "convolution_backward"),
+    )
+}
 
 _lock = fork_safe_lock()
 
@@ -63,6 +71,11 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         with self:
             torch.empty(0)  # a mode's first op imports Dynamo, which is not to be timed
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or Dynamo would give up on each compiled function that it meets, and for good."""
+        return True
+
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = function.name().partition(".")[0]
@@ -72,6 +85,9 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             with self:
                 if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
+        if name in _COPY_INSIDE and not types and (keys := _backend_of_a_view(args)) is not None:
+            with self:
+                return function.redispatch(keys, *args, **kwargs)
         start = now()
         result = function(*args, **kwargs)
         if (ends := _copy_in(name, args, kwargs, result)) and (metas := _metas_if_reordered(*ends[1:])):
@@ -85,6 +101,13 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             clones, self._clones = self._clones, {}
         for identity, copy in clones.items():
             self._report(replace(copy, op="reshape") if identity == reshaped else copy)
+
+
+def _backend_of_a_view(args: Any) -> Any:
+    tensors = [each for each in args if isinstance(each, torch.Tensor)]
+    if any(each.layout is not torch.strided or each.is_nested for each in tensors):
+        return None
+    return None if all(each.is_contiguous() for each in tensors) else backend_keys(tensors)
 
 
 def _copy_in(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[str, Any, Any] | None:

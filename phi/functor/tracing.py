@@ -51,7 +51,8 @@ class Functor:
     ) -> Program:
         """Each `Input` becomes a `Value`. Other arguments stay Python values, on which the body may branch."""
         used = tuple((name, arguments[name]) for name in self._parameters if name in arguments)
-        return _trace(self.body, compute_type, used, tuple((outputs or {}).items()))
+        spelled = repr([value for _, value in used if not isinstance(value, Input)])  # 0.0 equals -0.0
+        return _trace(self.body, compute_type, used, tuple((outputs or {}).items()), spelled)
 
 
 def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
@@ -61,7 +62,11 @@ def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
 
 @functools.lru_cache(maxsize=1024)
 def _trace(
-    body: Body, compute_type: DataType, arguments: tuple[tuple[str, Any], ...], outputs: tuple[tuple[str, Output], ...]
+    body: Body,
+    compute_type: DataType,
+    arguments: tuple[tuple[str, Any], ...],
+    outputs: tuple[tuple[str, Output], ...],
+    _: str,
 ) -> Program:
     tracer = Tracer(compute_type.real_type)
     load = _load_complex if compute_type.is_complex else _load_real

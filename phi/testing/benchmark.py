@@ -1,19 +1,14 @@
 """`bench`: a kernel's time against the op's other kernels, and against a copy of as many bytes."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from pydantic import BaseModel
 
-from phi.core.dense_tensor import DenseTensor
-from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, NotFoundError
-from phi.core.footprint import Footprint
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.debug.text import Printable, columns, duration, size
@@ -23,18 +18,15 @@ from phi.registry.kernel import Kernel
 from phi.registry.op import Op
 from phi.registry.plan import Plan
 from phi.registry.table import find_spelling, list_kernels
-from phi.testing.guessing import Guesser
+from phi.testing.bench_data import Copies, generated
 from phi.testing.pinned import NO_GPU, Pinned, has_gpu, kernels_named_by, pin
-from phi.testing.recipes import recipe_of
-from phi.testing.samples import Arguments, Sample, meta_of, with_own_seeds
+from phi.testing.references import first_line
+from phi.testing.samples import Arguments
 from phi.testing.timing import Timing, Work, copy_of, cpu_clock, device_clock, race
 
 COPY = "plain copy"
-ELEMENTS = {Backend.CPU: 1 << 24, Backend.GPU: 1 << 26}
 ROUNDS = 15
 _OPTIONS = ("elements", "dtype", "device", "rounds", "inplace")
-_COLUMNS = 4096
-_COPIES_AT_ONCE = 5
 _SAMPLE_SECONDS, _MOST_CALLS = 2e-3, 20
 
 
@@ -113,10 +105,9 @@ def bench_with(
                 zip(CallForm(op.name + "_" * inplace, tuple(kwargs), values).positions, values, strict=True)
             )
         else:
-            arguments = _generated(kernels, place, elements, dtype) | kwargs
+            arguments = generated(kernels, place, elements, dtype) | kwargs
     with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if place != HOST else []), torch.no_grad():
-        _check_room(arguments, place)
-        data = _Copies(op, arguments, place)
+        data = Copies(op, arguments, place)
         pinned = {each: pin(each, inplace, data.arguments, data.meta_of) for each in list_kernels(op.name)}
         return _raced(target if isinstance(target, Kernel) else None, pinned, data, rounds, progress)
 
@@ -131,93 +122,19 @@ def _place_for(kernels: Sequence[Kernel], device: Any) -> Place:
     return place
 
 
-def _generated(kernels: Sequence[Kernel], place: Place, elements: int | None, dtype: Any) -> Arguments:
-    kernel = next((each for each in kernels if each.backend in (place.backend, Backend.ALL_BACKEND)), kernels[0])
-    dtype = DataType(dtype or (DataType.FLOAT32 if DataType.FLOAT32 in kernel.dtypes else kernel.dtypes[0]))
-    emulated = place != HOST and place.device.type == "cpu"
-    elements = elements or (_COLUMNS if emulated else ELEMENTS[place.backend])
-    width = math.gcd(elements, _COLUMNS)
-
-    def objection(arguments: Arguments, dtype: DataType) -> str | None:
-        try:
-            key = pin(kernel, False, arguments, partial(meta_of, place=place)).plan.key
-        except Exception as error:
-            return str(error)
-        return None if key.dtype is dtype else f"the key's dtype is {key.dtype}"
-
-    recipe = recipe_of(kernel.schema) or Guesser(kernel, objection)
-    for dims in (
-        (elements // width, width),
-        (elements,),
-        (1, elements // width, width),
-        (1, 1, elements // width, width),
-    ):
-        arguments = next(iter(recipe(dims, dtype).values()), None)
-        if arguments and objection(arguments, dtype) is None:
-            return with_own_seeds(arguments)
-    raise InvalidArgumentError(f"no {dtype} arguments were found for {kernel.op}; pass them as to phi.run")
-
-
-def _check_room(arguments: Arguments, place: Place) -> None:
-    """For what is still to be generated, its copy, the outputs and the plain copy."""
-    metas = [each.meta() for value in arguments.values() for each in _listed(value) if isinstance(each, Sample)]
-    memory: float
-    if place.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(place.device).total_memory
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-    needed = _COPIES_AT_ONCE * sum(max(Footprint.of(meta).span, meta.nbytes) for meta in metas)
-    if needed > memory:
-        raise InvalidArgumentError(f"bench: it would take some {size(needed)}, more than the memory of {place}")
-
-
-class _Copies:
-    """The tensors that the kernels get, with the originals' strides and alignment."""
-
-    def __init__(self, op: Op, arguments: Arguments, place: Place) -> None:
-        self._places: dict[int, Place] = {}
-        self._spans: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.arguments = dict(arguments)
-        for name in arguments.keys() & op.inputs:
-            value = arguments[name]
-            if isinstance(value, Sequence):
-                self.arguments[name] = [self._copy(item, place) for item in value]
-            elif isinstance(value, Sample) or hasattr(value, "__dlpack__"):
-                self.arguments[name] = self._copy(value, place)
-
-    def _copy(self, source: Any, place: Place) -> torch.Tensor:
-        if isinstance(source, Sample):
-            original = source.tensor(place)
-        else:
-            view = DenseTensor(source)
-            original, place = view.data.detach().resolve_conj().resolve_neg(), view.place
-        count = Footprint.of(meta_of(original, place)).span // original.itemsize
-        offset = original.data_ptr() % 64 // original.itemsize
-        storage = original.new_empty(offset + count)
-        self._spans.append((storage[offset:], original.as_strided((count,), (1,))))
-        copy = storage.as_strided(original.shape, original.stride(), offset)
-        self._places[id(copy)] = place
-        return copy
-
-    def meta_of(self, tensor: torch.Tensor) -> TensorMeta:
-        return meta_of(tensor, self._places[id(tensor)])
-
-    def restore(self) -> None:
-        for copy, original in self._spans:
-            copy.copy_(original)
-
-
 def _raced(
     asked: Kernel | None,
     pinned: dict[Kernel, Pinned],
-    data: _Copies,
+    data: Copies,
     rounds: int,
     progress: Callable[[int, int], None] | None,
 ) -> Benchmark:
-    fitting = {kernel: each for kernel, each in pinned.items() if not each.objection}
+    data.restore()
+    problems = {kernel: each.objection or _error_of(each) for kernel, each in pinned.items()}
+    fitting = {kernel: each for kernel, each in pinned.items() if not problems[kernel]}
     mine = [kernel for kernel in (kernels_named_by(asked) if asked else pinned) if kernel in pinned]
     if fitting.keys().isdisjoint(mine):
-        reasons = "".join(f"\n  {kernel.name}: {pinned[kernel].objection}" for kernel in mine)
+        reasons = "".join(f"\n  {kernel.name}: {problems[kernel]}" for kernel in mine)
         raise NotFoundError(f"bench: {'the kernel does not take' if asked else 'no kernel takes'} the call:{reasons}")
     first = fitting[next(kernel for kernel in mine if kernel in fitting)]
     plan, names = first.plan, [kernel.name for kernel in fitting]
@@ -228,7 +145,6 @@ def _raced(
         for each in fitting
     }
 
-    data.restore()
     contestants: dict[str, Work] = {COPY: copy_of(moved, device)}
     contestants |= {labels[kernel]: each.whole_call() for kernel, each in fitting.items()}
     taken = 0
@@ -264,8 +180,16 @@ def _raced(
         bytes_moved=moved,
         copy_limit=limit,
         timings=sorted(rows, key=lambda each: each.median),
-        not_timed={k.name: each.objection for k, each in pinned.items() if each.objection and k.backend in backends},
+        not_timed={kernel.name: why for kernel, why in problems.items() if why and kernel.backend in backends},
     )
+
+
+def _error_of(pinned: Pinned) -> str | None:
+    try:
+        pinned.whole_call()()
+    except Exception as error:
+        return f"it raised {first_line(error)}"
+    return None
 
 
 def _brief(meta: TensorMeta | list[TensorMeta]) -> str:

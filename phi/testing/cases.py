@@ -1,21 +1,23 @@
 """The calls that a check makes: sizes, views and broadcasts, laid over a recipe's arguments."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from phi.core.dtype import DataType
+from phi.core.place import HOST
 from phi.core.strides import Dims, channels_last, packed, row_major
 from phi.registry.op import Op
 from phi.testing.recipes import Recipe
-from phi.testing.samples import Arguments, Sample, laid_out, map_tensors, with_own_seeds
+from phi.testing.samples import Arguments, Sample, laid_out, map_tensors, meta_of, tensors_in, with_own_seeds
 
 TAILS, EMPTIES, SCALARS, VIEWS, OFFSETS, BROADCASTS = "tails", "empties", "0-d", "views", "offsets", "broadcasts"
 IN_PLACE, OPTIONS, SOME_OUTPUTS = "in-place calls", "other arguments", "calls for some of the outputs"
-PLAIN: Dims = (5, 8)
+PLAIN: Dims = (5, 7)
+_LARGE: Dims = (256, 264)  # enough for a GPU's vector tiles
 
 # Around the widths of vectors, warps and blocks, and one past the size at which threads and many blocks come in.
 _LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 31, 33, 63, 64, 65, 127, 129, 255, 257, 1023, 1024, 4097, 70_001)
@@ -27,10 +29,16 @@ def _padded(dims: Dims, extra: int, step: int) -> Dims:
     return (*wide[:-1], step)
 
 
+def _swapped(rank: int) -> list[int]:
+    order = list(reversed(range(rank)))
+    return [*order[:1], *reversed(order[1:3]), *order[3:]]
+
+
 _VIEWS: dict[str, Callable[[Dims], tuple[Dims, int]]] = {
     "transposed": lambda dims: (packed(dims, range(len(dims))), 0),
     "every second element": lambda dims: (_padded(dims, 0, 2), 0),
     "with gaps between rows": lambda dims: (_padded(dims, 8, 1), 0),
+    "with two outer dimensions swapped": lambda dims: (packed(dims, _swapped(len(dims))), 0),
     "channels-last": lambda dims: (channels_last(dims), 0),
     "transposed, at offset 1": lambda dims: (packed(dims, range(len(dims))), 1),
     "at offset 1": lambda dims: (row_major(dims), 1),
@@ -72,7 +80,8 @@ class Case:
         """None if the recipe has none for it."""
         variants = recipe(self.dims, self.dtype)
         given = variants.get(self.variant) if self.variant else next(iter(variants.values()), None)
-        return given and map_tensors(self._changed, with_own_seeds(given))
+        wanted = {"outputs": self.outputs} if self.outputs else {}
+        return given and map_tensors(self._changed, with_own_seeds(given)) | wanted
 
     def _changed(self, name: str, tensor: Any) -> Any:
         dims = tensor.dims if isinstance(tensor, Sample) else tuple(tensor.shape)
@@ -111,31 +120,51 @@ def core_cases() -> list[Case]:
     ]
 
 
-def more_cases(op: Op, inputs: Sequence[str], variants: Sequence[str]) -> Iterator[Case]:
-    """`inputs` name the tensors of the plain call, those of its full size first."""
+def more_cases(op: Op, recipe: Recipe, dtype: DataType) -> Iterator[Case]:
+    plain = Case(OPTIONS, PLAIN)
+    found = ((each.dims, recipe(each.dims, dtype)) for each in (plain, *at_other_ranks(plain)))
+    dims, variants = next((each for each in found if each[1]), (PLAIN, {"": {}}))
+    shapes = [_shapes(arguments) for arguments in variants.values()]
+
     yield from (Case(TAILS, (length,)) for length in _LENGTHS)
-    yield from (Case(TAILS, dims) for dims in ((3, 5), (2, 3, 7), (2, 3, 4, 5), (65, 129)))
-    yield from (Case(EMPTIES, dims) for dims in ((0,), (3, 0)))
-    yield from (Case(OFFSETS, dims, "at offset 3") for dims in ((7,), (1024,)))
+    yield from (Case(TAILS, each) for each in ((3, 5), (2, 3, 7), (2, 3, 4, 5), (130, 131), (1025, 3)))
+    yield from (Case(EMPTIES, each) for each in ((0,), (3, 0)))
+    yield from (Case(OFFSETS, each, "at offset 3") for each in ((7,), (1024,)))
     yield Case(OFFSETS, (5, 8), "transposed, at offset 1")
-    yield from (Case(VIEWS, dims, "transposed") for dims in ((2, 3), (4, 4), (3, 4, 5)))
-    yield from (Case(VIEWS, dims, "every second element") for dims in ((5, 7), (1025,)))
+    yield from (Case(VIEWS, each, "transposed") for each in ((2, 3), (4, 4), (3, 4, 5)))
+    yield from (Case(VIEWS, each, "every second element") for each in ((5, 7), (1025,)))
     yield Case(VIEWS, (5, 8), "with gaps between rows")
-    yield Case(VIEWS, (2, 3, 4, 5), "channels-last")
+    yield from (Case(VIEWS, (2, 3, 4, 5), view) for view in ("channels-last", "with two outer dimensions swapped"))
     yield Case(BROADCASTS, (5, 8), "expanded from one element")
-    for at, name in enumerate(inputs if len(inputs) > 1 else ()):
-        yield Case(OFFSETS, PLAIN, "at offset 1", subject=name)
-        if at < _MOST_VIEWED_ALONE:
-            yield from (Case(VIEWS, dims, "transposed", subject=name) for dims in ((5, 7), (256, 264)))
-            yield from (Case(BROADCASTS, (5, 7), shrunk_to=shape, subject=name) for shape in _BROADCASTS)
-    if len(inputs) == 1:
-        yield Case(VIEWS, (256, 264), "transposed")
-    yield from (Case(OPTIONS, PLAIN, variant=name) for name in variants)
+    yield from _one_input_at_a_time(shapes[0], dims)
+    for variant, own in list(zip(variants, shapes, strict=True))[1:]:
+        yield replace(plain, variant=variant)
+        for name in sorted(own.keys() - shapes[0].keys()):
+            yield Case(VIEWS, PLAIN, "every second element", subject=name, variant=variant)
     if op.inplace:
-        yield from (Case(IN_PLACE, dims, inplace=True) for dims in ((17,), (4097,)))
-        yield from (Case(IN_PLACE, (5, 7), view, inplace=True) for view in ("transposed", "every second element"))
+        yield from (Case(IN_PLACE, each, inplace=True) for each in ((17,), (4097,)))
+        yield from (Case(IN_PLACE, PLAIN, view, inplace=True) for view in ("transposed", "every second element"))
     if len(op.outputs) > 1:
         yield from (Case(SOME_OUTPUTS, PLAIN, outputs=(name,)) for name in op.outputs)
+
+
+def _shapes(arguments: Arguments) -> dict[str, Dims]:
+    """Of the tensors with more than one element. A list has those of its first."""
+    firsts = {name: tensors[0] for name in arguments if (tensors := tensors_in({name: arguments[name]}))}
+    return {name: dims for name, tensor in firsts.items() if math.prod(dims := meta_of(tensor, HOST).dims) > 1}
+
+
+def _one_input_at_a_time(shapes: dict[str, Dims], full: Dims) -> Iterator[Case]:
+    if len(shapes) == 1:
+        yield Case(VIEWS, _LARGE, "transposed")
+        return
+    for at, name in enumerate(sorted(shapes, key=lambda name: shapes[name] != full)):
+        yield Case(OFFSETS, PLAIN, "at offset 1", subject=name)
+        if shapes[name] != full:
+            yield Case(VIEWS, PLAIN, "every second element", subject=name)
+        if at < _MOST_VIEWED_ALONE:
+            yield from (Case(VIEWS, dims, "transposed", subject=name) for dims in (PLAIN, _LARGE))
+            yield from (Case(BROADCASTS, PLAIN, shrunk_to=shape, subject=name) for shape in _BROADCASTS)
 
 
 def at_other_ranks(case: Case) -> Iterator[Case]:

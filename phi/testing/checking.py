@@ -4,24 +4,25 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, NotFoundError, unknown
-from phi.core.place import Backend
+from phi.core.place import HOST, Backend
 from phi.core.strides import Dims
 from phi.registry.call import naming
 from phi.registry.kernel import Kernel
 from phi.registry.op import Op
 from phi.registry.source import caller, is_built_in
 from phi.registry.table import find_spelling, list_kernels
+from phi.testing.guarded import Outputs
 from phi.testing.pinned import NO_GPU, has_gpu, kernels_named_by, places_for
 from phi.testing.recipes import Recipe
 from phi.testing.references import FunctionReference, KernelReference, Reference, reference_kernel
 from phi.testing.report import Report
-from phi.testing.samples import Arguments, map_tensors
+from phi.testing.samples import Arguments, map_tensors, tensors_in
 from phi.testing.survey import Survey
 from phi.testing.trial import Trial
 
@@ -82,20 +83,25 @@ def check_call(
     op: str,
     kernel: Kernel | str,
     arguments: Mapping[str, Any],
-    reference: Function | Kernel | None = None,
+    reference: Function | Kernel | Literal[False] | None = None,
     *,
     rtol: float | None = None,
-) -> None:
-    """One call, as `phi.run(op, **arguments)` but on this kernel and under guard. A fault is an AssertionError."""
+) -> Outputs:
+    """One call, as `phi.run(op, **arguments)` but on this kernel and under guard. A fault is an AssertionError.
+
+    With `reference=False` it compares the kernel only with itself. It returns the outputs by name, on the host.
+    """
     known = list_kernels(op)
     named = [kernel] if isinstance(kernel, Kernel) else [each for each in known if each.name == kernel]
     if not named:
         raise NotFoundError(f"{op}: {unknown('kernel', kernel, (each.name for each in known))}")
     given = map_tensors(lambda _, x: x.resolve_conj().resolve_neg() if torch.is_tensor(x) else x, arguments)
-    objections, ran = [], False
+    wants_gpu = any(torch.is_tensor(tensor) and tensor.is_cuda for tensor in tensors_in(given))
+    choices = sorted(((x, at) for x in named for at in places_for(x)), key=lambda each: (each[1] != HOST) != wants_gpu)
+    objections = []
     with _isolated():
-        for each, place in [(one, place) for one in named for place in places_for(one)]:
-            trial = Trial(each, place, _reference(each, reference), _checked(rtol))
+        for each, place in choices:
+            trial = Trial(each, place, None if reference is False else _reference(each, reference), _checked(rtol))
             pinned = trial.pin(given, find_spelling(op)[1])
             if pinned.objection:
                 objections.append(pinned.objection)
@@ -103,11 +109,10 @@ def check_call(
             verdict = trial.judge(pinned)
             if verdict.fault is not None:
                 raise AssertionError(f"{each.name}: {verdict.fault.kind}: {verdict.fault.message}")
-            if verdict.no_answer and (reference is not None or not verdict.ran):
-                raise InvalidArgumentError(f"{op}: the reference gave no answer: {verdict.no_answer}")
-            ran = True
-    if not ran:
-        raise NotFoundError(f"{op}: {named[0].name} does not take the call: {'; '.join(objections) or NO_GPU}")
+            if not verdict.ran or (reference and not verdict.compared):
+                raise InvalidArgumentError(f"{op}: {'; '.join(f'{kind} {why}' for kind, why in verdict.gaps.items())}")
+            return verdict.outputs
+    raise NotFoundError(f"{op}: {named[0].name} does not take the call: {'; '.join(objections) or NO_GPU}")
 
 
 def _reference(kernel: Kernel, given: Function | Kernel | None) -> Reference | None:

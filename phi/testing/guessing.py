@@ -2,8 +2,9 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 from phi.core.dtype import DataType
@@ -20,14 +21,20 @@ _SHAPES: tuple[Callable[[Dims], Dims], ...] = (
     lambda dims: (),
     lambda dims: dims[:1],
     lambda dims: dims[:-1],
-    lambda dims: (*dims[:-2], *dims[-1:], 3),  # the right side of a product
-    lambda dims: (3, *dims[-1:]),
-    lambda dims: (3,),
+    lambda dims: (*dims[:-2], *dims[-1:], _free(dims)),  # the right side of a product
+    lambda dims: (_free(dims), *dims[-1:]),
+    lambda dims: (_free(dims),),
 )
 _OTHER_DTYPES = (DataType.INT64, DataType.BOOL, DataType.FLOAT32, DataType.INT32, DataType.UINT8)
 _NUMBERS: dict[type, tuple[Any, ...]] = {float: (0.375, 1.75, -0.625), int: (1, 0, 2, -1, 3, 8), bool: (True, False)}
 _MOST_TRIES = 800
 _OTHER_VALUES = 2
+
+
+def _free(dims: Dims) -> int:
+    """A size that no input has, which grows with the case as far as a product can afford."""
+    last = dims[-1] if dims else 1
+    return min(last + 3, 259) if last < 2000 else 3
 
 
 class _Role(NamedTuple):
@@ -42,10 +49,13 @@ Choice = dict[str, Any]
 class Guesser:
     """A `Recipe`. `objection(arguments, dtype)` says why some arguments will not do, or returns None."""
 
-    def __init__(self, kernel: Kernel, objection: Callable[[Arguments, DataType], str | None]) -> None:
+    def __init__(
+        self, kernel: Kernel, objection: Callable[[Arguments, DataType], str | None], varies_values: bool = False
+    ) -> None:
         self._kernel, self._op, self._objection = kernel, kernel.schema, objection
+        self._varies_values = varies_values
         self._found: dict[tuple[int, DataType], dict[str, Choice]] = {}
-        self.last_objection = ""  # to the likeliest arguments, where none would do
+        self.objections: dict[int, str] = {}  # to the likeliest arguments, for each rank at which none would do
 
     def __call__(self, dims: Dims, dtype: DataType) -> dict[str, Arguments]:
         key = len(dims), dtype
@@ -53,10 +63,16 @@ class Guesser:
             probes = ((2, 3, 2, 4, 6)[5 - len(dims) :], (16,) * min(len(dims), 3) + (2,) * (len(dims) - 3))
             self._found[key] = next(filter(None, (self._search(probe, dtype) for probe in probes)), {})
         variants = {name: self._arguments(choice, dims, dtype) for name, choice in self._found[key].items()}
-        if variants and dtype.is_floating:  # where a log or a root would leave little but NaN to compare
-            positive = map_tensors(lambda _, x: replace(x, low=0.25) if x.dtype.is_floating else x, variants["plain"])
-            variants["positive values"] = positive
+        if variants and self._varies_values:
+            for name, change in _other_values(dtype).items():
+                variants[name] = map_tensors(partial(_with_values, dtype, change), variants["plain"])
         return variants
+
+    def unvaried(self, variants: Iterable[str]) -> list[str]:
+        """The optional inputs and the attributes that none of these variants changes."""
+        op, varied = self._op, {variant.removeprefix("with ").partition("=")[0] for variant in variants}
+        optional = (name for name, spec in op.inputs.items() if spec.optional and name != op.key[0])
+        return [name for name in (*optional, *op.attributes) if name not in varied]
 
     def _search(self, dims: Dims, dtype: DataType) -> dict[str, Choice]:
         def objection(choice: Choice) -> str | None:
@@ -65,7 +81,8 @@ class Guesser:
         choices = list(itertools.islice(self._choices(), _MOST_TRIES))
         plain = next((choice for choice in choices if objection(choice) is None), None)
         if plain is None:
-            self.last_objection = objection(choices[0]) or "" if choices else "no value is known for an attribute"
+            reason = objection(choices[0]) if choices else "no value is known for one of its attributes"
+            self.objections.setdefault(len(dims), reason or "")
             return {}
         found = {"plain": plain}
         for name, spec in self._op.inputs.items():
@@ -128,6 +145,25 @@ class Guesser:
     def _override(self, name: str, dtype: DataType) -> Arg:
         kernel = self._kernel
         return kernel.overrides(KernelKey(kernel.op, kernel.backend, kernel.layout, dtype))[0].get(name, Arg())
+
+
+def _other_values(dtype: DataType) -> dict[str, dict[str, Any]]:
+    if dtype.is_floating:
+        ranges = {"positive values": (0.25, 2), "negative values": (-2, -0.25), "large values": (-10, 10)}
+        return {name: {"low": low, "high": high} for name, (low, high) in ranges.items()} | {
+            "zeros and ties": {"whole": True}
+        }
+    # More digits than a float of the same width holds.
+    largest = {DataType.INT32: 2**25, DataType.INT64: 2**54}.get(dtype)
+    return {"large values": {"low": -largest, "high": largest}} if largest else {}
+
+
+def _with_values(dtype: DataType, change: dict[str, Any], _: str, sample: Sample) -> Sample:
+    return (
+        replace(sample, **change)
+        if sample.dtype is dtype or (dtype.is_floating and sample.dtype.is_floating)
+        else sample
+    )
 
 
 def _roles() -> Iterator[_Role]:

@@ -1,6 +1,5 @@
 """What a kernel's outputs are compared with: a user's function, the op's reference kernel, or the kernel itself."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
@@ -8,13 +7,14 @@ from typing import Any, Protocol
 import torch
 
 from phi.core.dtype import DataType, dtype_of
-from phi.core.errors import InvalidArgumentError
+from phi.core.errors import InvalidArgumentError, PhiError
 from phi.core.layout import Layout
 from phi.core.place import HOST, Backend, Place
 from phi.core.strides import row_major
 from phi.registry.call import item_name
 from phi.registry.kernel import Kernel, check_parameters, those_taken
 from phi.registry.op import Op
+from phi.registry.schema import REQUIRED
 from phi.registry.source import name_of
 from phi.registry.table import kernels_of
 from phi.testing.guarded import Outputs, run_guarded
@@ -27,6 +27,15 @@ _OTHER_NOISE = 0x5A
 class NoAnswer(Exception):
     """A reference cannot take a call, and the message says why."""
 
+    def __init__(self, reason: str | Exception) -> None:
+        self.raised = isinstance(reason, Exception)
+        super().__init__(f"it raised {first_line(reason)}" if isinstance(reason, Exception) else reason)
+
+
+def first_line(error: Exception) -> str:
+    kind = "" if isinstance(error, PhiError) else f"{type(error).__name__}: "
+    return kind + str(error).partition("\n")[0][:300]
+
 
 class Reference(Protocol):
     name: str
@@ -36,33 +45,44 @@ class Reference(Protocol):
 
 
 class FunctionReference:
-    """It is given float64 tensors first, and then those of the call's own dtypes."""
+    """It is given float64 tensors first, and then those of the call's own dtypes.
+
+    One that names none of the op's inputs, as torch's own functions do not, gets them by position.
+    """
 
     def __init__(self, function: Callable[..., Any], op: Op) -> None:
-        check_parameters("the reference", function, op.argument_names)
-        self.name, self.function, self._op = name_of(function), function, op
+        if not callable(function):
+            raise InvalidArgumentError(f"the reference is {function!r:.100}, which is not callable")
+        self.name, self._function, self._op = name_of(function), function, op
         self._defaults = dict.fromkeys(op.inputs) | {name: spec.default for name, spec in op.attributes.items()}
-        self._taken = those_taken(function, self._defaults)
+        described = function.forward if isinstance(function, torch.nn.Module) else function
+        try:
+            self._by_keyword = list(those_taken(described, self._defaults))
+        except ValueError:  # a built-in has no signature
+            self._by_keyword = []
+        self._by_position = [] if op.inputs.keys() & self._by_keyword else list(op.inputs)
+        if not self._by_position:
+            check_parameters("the reference", described, op.argument_names)
 
     def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
-        for name in arguments.keys() - self._taken.keys() - self._op.meta_only:
-            default = self._defaults[name]
-            is_required = default is inspect.Parameter.empty or (
-                name in self._op.inputs and not self._op.inputs[name].optional
-            )
-            if not is_required and (default is None or arguments[name] != default):
+        for name in arguments.keys() - {*self._by_keyword, *self._by_position, *self._op.meta_only}:
+            default, is_needed = self._defaults[name], name in self._op.inputs and not self._op.inputs[name].optional
+            if not is_needed and default is not REQUIRED and (default is None or arguments[name] != default):
                 raise NoAnswer(f"it does not take {name}")
-        problems = []
+        errors = []
         for widen in (True, False):
             given = self._defaults | map_tensors(lambda _, x: _plain(x, place.device, widen), arguments)  # noqa: B023
+            args = [given[name] for name in self._by_position]
+            while args and args[-1] is None:
+                args.pop()
             try:
-                outputs = self._by_name(self.function(**{name: given[name] for name in self._taken}))
+                outputs = self._by_name(self._function(*args, **{name: given[name] for name in self._by_keyword}))
             except Exception as error:
-                problems.append(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}")
+                errors.append(error)
             else:
                 yield outputs
-        if len(problems) == 2:
-            raise NoAnswer(problems[-1])
+        if len(errors) == 2:
+            raise NoAnswer(errors[-1])
 
     def _by_name(self, result: Any) -> Outputs:
         names = self._op.outputs
@@ -111,7 +131,7 @@ class KernelReference:
         except NoAnswer:
             raise
         except Exception as error:
-            raise NoAnswer(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}") from error
+            raise NoAnswer(error) from error
         if fault is not None:
             raise NoAnswer(f"it {fault.kind} itself")
         yield outputs

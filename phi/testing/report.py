@@ -7,6 +7,9 @@ from pydantic import BaseModel, computed_field
 
 from phi.debug.text import Printable, counted
 
+NEVER_COVERED = "NaN and inf, floats beyond 10 in size, and tensors of more than about 100,000 elements"
+_LONGEST_CODE = 4000
+
 
 class Failure(Printable, BaseModel):
     """One kind of fault, by its smallest case. `code` makes that call again, and raises while the fault is there."""
@@ -24,7 +27,8 @@ class Failure(Printable, BaseModel):
             return f"{self.kernel}: {self.kind}: {self.message}"
         extent = f"{counted(self.count, 'case')} in {', '.join(self.dtypes)}"
         heading = f"{self.kernel}: {self.kind} ({extent}). The smallest is {self.case}:\n  {self.message}"
-        return f"{heading}\n\n{self.code}"
+        cut = " ...\n(the failure's `code` has the rest)" * (len(self.code) > _LONGEST_CODE)
+        return f"{heading}\n\n{self.code[:_LONGEST_CODE]}{cut}"
 
 
 class Report(Printable, BaseModel):
@@ -48,14 +52,14 @@ class Report(Printable, BaseModel):
     def __bool__(self) -> bool:
         return self.ok
 
-    def text(self) -> str:
+    def text(self, whole: bool = True) -> str:
+        """Unless `whole`, without what no check covers."""
+        gaps = self.not_covered + [NEVER_COVERED] * (whole and self.cases > 0)
         against = f" against {self.reference}" if self.reference and self.cases else ""
         sections = [f"{self.kernel}: {self.status}, {counted(self.cases, 'case')}{against}"]
         sections += [f"\n{failure}" for failure in self.failures]
-        if self.not_covered:
-            notes = (
-                textwrap.fill(note, 110, initial_indent="  - ", subsequent_indent="    ") for note in self.not_covered
-            )
+        if gaps:
+            notes = (textwrap.fill(note, 110, initial_indent="  - ", subsequent_indent="    ") for note in gaps)
             sections.append("\n" * bool(self.failures) + "\n".join(("not covered:", *notes)))
         return "\n".join(sections)
 

@@ -31,6 +31,7 @@ class Sample:
     strides: Dims | None = None
     offset: int = 0
     seed: int = 0
+    whole: bool = False  # rounded, so that there are zeros and ties
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dims", tuple(self.dims))
@@ -43,7 +44,7 @@ class Sample:
         strides = self.strides or row_major(self.dims)
         stored = tuple(size if stride else min(size, 1) for size, stride in zip(self.dims, strides, strict=True))
         draw = _kept_values if math.prod(stored) <= _KEPT_ELEMENTS else _values
-        values = draw(stored, self.dtype, self.low, self.high, self.seed)
+        values = draw(stored, self.dtype, self.low, self.high, self.seed, self.whole)
         return laid_out(values, strides, self.offset, Place(device).device).expand(self.dims)
 
     def __repr__(self) -> str:
@@ -52,7 +53,7 @@ class Sample:
         return f'Sample({self.dims}, "{self.dtype}"{options})'
 
 
-def _values(dims: Dims, dtype: DataType, low: float, high: float, seed: int) -> torch.Tensor:
+def _values(dims: Dims, dtype: DataType, low: float, high: float, seed: int, whole: bool) -> torch.Tensor:
     random = np.random.default_rng(seed)
     values: Any
     if dtype.is_complex:
@@ -63,7 +64,7 @@ def _values(dims: Dims, dtype: DataType, low: float, high: float, seed: int) -> 
         lowest = math.ceil(low if dtype.is_integer and dtype.torch_dtype.is_signed else max(low, 0))
         highest = math.floor(min(high, 1) if dtype is DataType.BOOL else high)
         values = random.integers(lowest, max(highest, lowest), dims, endpoint=True)
-    return torch.from_numpy(np.asarray(values)).to(dtype.torch_dtype)
+    return torch.from_numpy(np.asarray(np.round(values) + 0 if whole else values)).to(dtype.torch_dtype)
 
 
 _kept_values = functools.lru_cache(maxsize=1024)(_values)
@@ -97,6 +98,12 @@ def map_tensors(function: Callable[[str, Any], Any], arguments: Mapping[str, Any
         return function(name, value) if is_tensor(value) else value
 
     return {name: mapped(name, value) for name, value in arguments.items()}
+
+
+def tensors_in(arguments: Mapping[str, Any]) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(lambda _, tensor: found.append(tensor), arguments)
+    return found
 
 
 def with_own_seeds(arguments: Arguments) -> Arguments:

@@ -1,30 +1,34 @@
 """Put one kernel through one call."""
 
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from phi.core.place import Place
 from phi.registry.kernel import Kernel
 from phi.registry.source import is_library_code
-from phi.testing.comparison import Comparison
+from phi.testing.comparison import Comparison, Difference, are_equal
 from phi.testing.guarded import Fault, Kind, Outputs, run_guarded
 from phi.testing.pinned import Pinned, pin, tensors_of
-from phi.testing.references import KernelReference, NoAnswer, Reference
+from phi.testing.references import KernelReference, NoAnswer, Reference, first_line
 from phi.testing.samples import Arguments, map_tensors, materialised, meta_of
 
+NO_ANSWER = "the reference gave no answer"
 _HINT = "; if the op is not meant for such arguments, raise in its shape inference"
 
 
-class Verdict(NamedTuple):
-    ran: bool
+@dataclass
+class Verdict:
+    ran: bool = True
     fault: Fault | None = None
-    no_answer: str = ""  # why the reference was not compared with
-    expected: Outputs | None = None
-    uncompared: tuple[str, ...] = ()  # outputs that the reference lacks
+    outputs: Outputs = field(default_factory=dict)
+    compared: bool = False  # with the trial's reference
+    difference: Difference | None = None
+    gaps: dict[str, str] = field(default_factory=dict)  # what could not be seen, and why
 
 
 class Trial:
@@ -44,46 +48,65 @@ class Trial:
         arguments = materialised(dict(zip(pinned.form.positions, pinned.values, strict=True)))
         given = tensors_of(pinned.form, tuple(arguments.values()))
         arguments.pop("outputs", None)
-        narrowed = {each.argument.partition("[")[0]: each.target.dtype for each, *_ in pinned.plan.route.before}
+        # The reference gets the values that the kernel gets, after any override has rounded them.
+        dtypes = {copy.argument.partition("[")[0]: copy.target.dtype for copy, *_ in pinned.plan.route.before}
         seen = map_tensors(
-            lambda name, x: x.to(narrowed[name].torch_dtype).to(x.dtype) if name in narrowed else x, arguments
+            lambda name, x: x.to(dtypes[name].torch_dtype).to(x.dtype) if name in dtypes else x, arguments
         )
-
-        kept, key = (
-            {} if kept is None else kept,
-            (key, *(each for each in narrowed.items() if each[1] is not pinned.plan.key.dtype)),
-        )
+        kept = {} if kept is None else kept
+        key = key, *(each for each in dtypes.items() if each[1] is not pinned.plan.key.dtype)
         if key not in kept:
-            kept[key] = self._compared_with(self.reference, seen) if self.reference else ""
-        comparison, no_answer = (None, kept[key]) if isinstance(kept[key], str) else (kept[key], "")
-        dims = {name: meta.dims for name, meta in pinned.plan.outputs.items() if hasattr(meta, "dims")}
-        if doubtful and comparison is not None and not comparison.fits_dims_of(dims):
-            return Verdict(False, no_answer="its results have other dims than the op's")
+            kept[key] = self.reference and self._compared_with(self.reference, seen)
+        answer: Comparison | NoAnswer | None = kept[key]
+
+        verdict, refused = Verdict(), isinstance(answer, NoAnswer) and answer.raised
+        if isinstance(answer, NoAnswer):
+            verdict.gaps[NO_ANSWER] = str(answer)
+        elif doubtful and answer is not None and not answer.fits_dims_of(pinned.plan.outputs):
+            return Verdict(False, gaps={NO_ANSWER: "its results have other dims than the op's"})
+        if doubtful and refused:
+            return Verdict(False, gaps=verdict.gaps)
         try:
-            outputs, fault = run_guarded(pinned, given)
+            verdict.outputs, verdict.fault = run_guarded(pinned, given)
         except Exception as error:
-            if "it raised" in no_answer or (doubtful and comparison is None):
-                return Verdict(False, no_answer=no_answer or f"the kernel raised {type(error).__name__}")
-            outputs, fault = {}, Fault(Kind.RAISES, _described(error))
+            if refused or (doubtful and not isinstance(answer, Comparison)):
+                return Verdict(
+                    False, gaps={"the kernel raised, and no reference says that it should not": first_line(error)}
+                )
+            verdict.fault = Fault(Kind.RAISES, _described(error))
 
-        against = ""
-        if fault is None and comparison is None:
-            itself = self._compared_with(KernelReference(self.kernel, self.place), seen)
-            comparison, against = None if isinstance(itself, str) else itself, " from its own result on plain copies"
-        if fault is None and comparison is not None:
-            wrong = comparison.difference(outputs, pinned.plan.key.dtype)
-            fault = Fault(Kind.WRONG, wrong.replace(" is expected", f" is expected{against}")) if wrong else None
-        if fault is not None and doubtful and len({tensor.shape for tensor in given}) > 1:
-            fault = fault._replace(message=fault.message + _HINT)
-        expected = None if against or comparison is None else comparison.expected
-        uncompared = () if expected is None else tuple(name for name in outputs if name not in expected)
-        return Verdict(True, fault, no_answer, expected, uncompared)
+        if verdict.fault is None and isinstance(answer, Comparison):
+            self._compare(verdict, answer, pinned)
+        elif verdict.fault is None:
+            self._compare_with_itself(verdict, pinned, given, seen)
+        if verdict.fault is not None and doubtful and len({tensor.shape for tensor in given}) > 1:
+            verdict.fault = verdict.fault._replace(message=verdict.fault.message + _HINT)
+        return verdict
 
-    def _compared_with(self, reference: Reference, arguments: Arguments) -> Comparison | str:
+    def _compare(self, verdict: Verdict, answer: Comparison, pinned: Pinned) -> None:
+        for name in verdict.outputs:
+            if name in answer.names:
+                verdict.compared = True
+            else:
+                verdict.gaps[f"the reference gave no {name.partition('[')[0]}"] = ""
+        verdict.difference = answer.difference(verdict.outputs, pinned.plan.key.dtype)
+        if verdict.difference is not None:
+            verdict.fault = Fault(Kind.WRONG, verdict.difference.message)
+
+    def _compare_with_itself(self, verdict: Verdict, pinned: Pinned, given: Sequence[Any], seen: Arguments) -> None:
+        """On plain copies, and amid other noise."""
+        answer = self._compared_with(KernelReference(self.kernel, self.place), seen)
+        if isinstance(answer, Comparison) and (difference := answer.difference(verdict.outputs, pinned.plan.key.dtype)):
+            if are_equal(run_guarded(pinned, given)[0], verdict.outputs):
+                verdict.fault = Fault(Kind.WRONG, f"{difference.message}, against its own result on plain copies")
+            else:
+                verdict.gaps["its results differ from run to run, which is a race unless it is random"] = ""
+
+    def _compared_with(self, reference: Reference, arguments: Arguments) -> Comparison | NoAnswer:
         try:
             return Comparison(reference, arguments, self.place, self.rtol)
         except NoAnswer as reason:
-            return str(reason)
+            return reason
 
 
 def gpu_is_lost(place: Place) -> bool:

@@ -10,12 +10,17 @@ from phi.cli import app
 from tests.support import HOST_ISAS, python
 
 SCRIPT = """
-import os, sys, torch, phi
+import atexit, concurrent.futures, os, sys, time, torch, phi
 print(__name__, sys.argv[1:])
 os.system("echo from a child")
 x = torch.ones(4, 6)
 with phi.flags(use_stride_kernel=False):
     phi.run("add", x.T, 1)
+atexit.register(print, "at exit")
+pool = concurrent.futures.ThreadPoolExecutor()
+pool.submit(lambda: (time.sleep(0.2), print("late"), phi.run("add", x, 1)))
+os.chdir("/")
+sys.stdout = open(os.devnull, "w") if "fail" in sys.argv else sys.stdout
 if "fail" in sys.argv:
     raise KeyError("the script's own")
 sys.exit(3)
@@ -45,7 +50,7 @@ def test_explain():
     x, y = phi.TensorMeta((32, 64), "float32", "gpu", (1, 32)), phi.TensorMeta((64,), "float32", "gpu")
     assert run(line).stdout == f"{phi.explain('add', x, y)}\n"
     assert json.loads(run(f"{line} --json").stdout)["kernel"]["name"] == "add_strided_triton"
-    assert run("explain add f32[2] -1").exit_code == 0
+    assert run("explain add f32[2] -inf").exit_code == run("explain cast f32[2] dtype=i8").exit_code == 0
     nothing_fits = run("explain add u8[2] u8[2]")
     assert (nothing_fits.exit_code, "not uint8" in nothing_fits.stdout) == (1, True)
 
@@ -58,7 +63,7 @@ def test_explain():
         ("explain add f32[2] f32[3]", "do not broadcast"),
         ("explain add f32[2]", "y is missing"),
         ("kernels nothing_like_it", "unknown op"),
-        ("kernels -i no_such_module", "cannot load no_such_module"),
+        ("kernels --import no_such_module", "cannot load no_such_module"),
         ("check missing.py", "no such Python file"),
         ("check add --backend tpu", "unknown backend"),
         ("check add -k none", "no kernel matches"),
@@ -68,6 +73,7 @@ def test_explain():
         ("bench add --elements 2^50 --device cpu", "memory"),
         ("bench add f32[99999999,999999] 1", "memory"),
         ("bench add --dtype f33", "unknown dtype"),
+        ("bench add f32[8]@cpu 1 --device gpu", "one place"),
         ("trace missing.py", "no script"),
         (f"trace --save out.txt {__file__}", ".html"),
     ],
@@ -107,6 +113,7 @@ def test_trace_runs_a_script_as_python_would(tmp_path):
     done = python("-m", "phi", "trace", "--json", "-o", tmp_path / "t.html", script, "--lr", 3, "--help", check=False)
     (copy,) = json.loads(done.stdout)["copies"]
     assert (done.returncode, copy["caller"], copy["nbytes"]) == (3, f"{script}:7", 96)
+    assert json.loads(done.stdout)["calls"] == 2
     assert "__main__ ['--lr', '3', '--help']" in done.stderr
     assert "train.py:7" in (tmp_path / "t.html").read_text()
 

@@ -63,3 +63,38 @@ def test_a_model_gives_the_same_results_and_its_backward_copies_are_seen(device)
         torch.testing.assert_close(gradient(), expected)
     assert {copy.caller.rpartition(":")[0] for copy in trace.torch_copies} == {__file__}
     assert {copy.node is None for copy in trace.torch_copies} == {True, False}
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: x.softmax(-1),
+        lambda x: x.log_softmax(-1),
+        lambda x: torch.nn.functional.layer_norm(x, (5,)),
+        lambda x: torch.nn.functional.conv2d(x, torch.ones(2, 3, 1, 1, device=x.device)),
+    ],
+)
+def test_copies_inside_torchs_kernels_are_seen(layer, where):
+    x = torch.randn(2, 3, 5, 4, device=where).mT.requires_grad_()
+
+    def both_ways():
+        result = layer(x)
+        return result, *torch.autograd.grad(result, x, result.mT.contiguous().mT.detach())
+
+    expected = both_ways()
+    with phi.trace(torch_copies=True) as trace:
+        torch.testing.assert_close(both_ways(), expected)
+    assert (trace.torch_copies[0].source.strides, trace.torch_copies[0].node) == (x.stride(), None)
+
+
+def test_a_compiled_function_stays_compiled():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(1) or graph(*args)
+
+    doubled = torch.compile(lambda x: x * 2, backend=backend, fullgraph=True)
+    with phi.trace(torch_copies=True):
+        doubled(torch.ones(2))
+    assert (doubled(torch.ones(2)).tolist(), runs) == ([2, 2], [1, 1])

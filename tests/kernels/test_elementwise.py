@@ -98,6 +98,11 @@ def test_a_float_attribute_costs_no_compile_and_others_may_be_branched_on():
         shaped(x, gain=-1)
 
 
+def test_a_fixed_attribute_keeps_the_sign_of_zero():
+    divided = phi.elementwise("divided")(lambda x, *, by=None: x / by if by is not None else x)
+    assert [divided(torch.ones(1), by=zero).item() for zero in (0.0, -0.0)] == [math.inf, -math.inf]
+
+
 def test_functions_call_each_other_and_give_gradients():
     plain = phi.elementwise(swish)
     phi.elementwise("gated")(lambda x, gate: plain(gate, beta=2) * x)

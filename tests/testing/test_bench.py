@@ -65,6 +65,10 @@ def test_bad_input_is_refused(axpy):
     kernel, x = add_axpy_kernel(axpy), torch.ones(2)
     with pytest.raises(phi.NotFoundError, match="does not take the call:\n.*not float64"):
         bench(kernel, x.double(), x)
+    raising = phi.register_kernel(axpy, backend="CPU", dtypes="float32", priority=1)(lambda x, y, alpha, out: 1 / 0)
+    with pytest.raises(phi.NotFoundError, match="it raised ZeroDivisionError"):
+        bench(raising, x, x)
+    assert "ZeroDivisionError" in bench(kernel, x, x, rounds=2).not_timed["<lambda>"]
     with pytest.raises(phi.InvalidArgumentError, match="rounds is 1"):
         bench(kernel, x, x, rounds=1)
     with pytest.raises(phi.InvalidArgumentError, match="tensors were given"):

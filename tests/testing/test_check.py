@@ -135,7 +135,7 @@ def fails_on_empties(x, y, alpha, out):
 
 
 BROKEN = {
-    ignores_a_transpose: (WRONG, "(2, 2), transposed"),
+    ignores_a_transpose: (WRONG, "(2, 2), "),
     ignores_steps: (WRONG, "(2,), every second element"),
     ignores_the_offset: (WRONG, "(1,), at offset"),
     ignores_broadcasting: (WRONG, "y "),
@@ -161,15 +161,15 @@ def test_a_broken_kernel_is_caught_and_its_code_fails_until_it_is_fixed(op, body
     kernel = register(op, body)
     register(op, right, priority=1)  # which the registry would choose
     report = check(kernel, reference)
-    (failure,) = report.failures
-    assert (report.ok, report.status, failure.kind) == (False, "failed", kind)
+    (failure,) = (each for each in report.failures if each.kind == kind)
+    assert (report.ok, report.status) == (False, "failed")
     assert smallest in failure.case
     assert failure.code in str(report)
-    with pytest.raises(AssertionError, match=kind):
-        exec(failure.code, {"reference": reference})
+    with pytest.raises(AssertionError, match=None if kind == WRONG else kind):
+        exec(failure.code, {})
     phi.unregister(kernel)
     register(op, right, name=body.__name__)
-    exec(failure.code, {"reference": reference})
+    exec(failure.code, {})
 
 
 @pytest.mark.parametrize("layout", ["STRIDED", "ALL_LAYOUT", "NHWC"])
@@ -233,8 +233,8 @@ def test_it_says_what_it_could_not_cover(op):
     [
         ({"when": lambda: "never"}, reference, "no case could run: the kernel declines them (never)"),
         ({}, lambda x: x.no_such_method(), "no_such_method"),
-        ({}, lambda x, y: {"result": x + y}, "it gave none of out"),
-        ({}, lambda x, y: None, "it gave none of out"),
+        ({}, lambda x, y: {"result": x + y}, "the reference gave no out"),
+        ({}, lambda x, y: None, "the reference gave no out"),
     ],
 )
 def test_a_check_that_saw_nothing_does_not_pass(op, options, given, message):
@@ -315,7 +315,7 @@ def test_arguments_can_be_supplied_where_they_cannot_be_guessed(define_op):
             lambda image: image.sum(-1),
             arguments=lambda dims, dtype, make=make: {"image": make((*dims, 11), dtype)},
         ).failures
-        with pytest.raises(AssertionError, match=WRONG):
+        with pytest.raises(AssertionError):
             exec(failure.code, {})
 
 
@@ -361,3 +361,83 @@ def test_an_elementwise_op_passes_as_a_whole():
     with phi.flags(cpu_isa="off"):
         report = check(masked, lambda x, mask, low: torch.where(mask, x, low))
     assert (report.ok, report.cases > 100) == (True, True), report
+
+
+def unary(define_op, math, dtypes="float32", infer=lambda x: x):
+    @define_op()
+    def one_input(x: phi.TensorMeta):
+        return infer(x)
+
+    options = {"backend": "CPU", "layout": "STRIDED", "dtypes": dtypes}
+    return phi.register_kernel(one_input.name, **options)(lambda x, out: out.data.copy_(math(x.data)))
+
+
+def merges_outer_dimensions(x):
+    return (
+        x.as_strided(x.shape, (*x.stride()[:-3], x.shape[-2] * x.stride(-2), *x.stride()[-2:]))
+        if x.ndim > 2 and x.stride(-1) == 1
+        else x
+    )
+
+
+@pytest.mark.parametrize(
+    ("math", "expected", "dtype", "case"),
+    [
+        (torch.relu, lambda x: x.clamp(0, 6), "float32", "large values"),
+        (lambda x: x / x.abs(), torch.sign, "float32", "zeros and ties"),
+        (lambda x: x > 1, lambda x: x >= 1, "float32", "zeros and ties"),
+        (lambda x: x.double() + 1, lambda x: x + 1, "int64", "large values"),
+        (merges_outer_dimensions, torch.clone, "float32", "outer dimensions swapped"),
+    ],
+)
+def test_faults_that_need_certain_values_or_views(define_op, math, expected, dtype, case):
+    (failure,) = check(unary(define_op, math, dtype), expected).failures
+    assert case in failure.case
+    with pytest.raises(AssertionError):
+        exec(failure.code, {})
+
+
+def test_no_false_alarm_for_wrapping_ties_randomness_or_torchs_own_functions(define_op):
+    assert check(unary(define_op, lambda x: x * 100, "uint8"), lambda x: x.long() * 100).ok
+    assert check(unary(define_op, torch.nn.functional.silu, "float16"), torch.nn.SiLU()).ok
+    report = check(unary(define_op, lambda x: x * torch.rand(x.shape)))
+    assert (report.ok, "differ from run to run" in str(report)) == (True, True)
+
+    def rows(x):
+        if not x.dims or not x.dims[-1]:
+            raise phi.InvalidArgumentError("no rows")
+        return phi.TensorMeta(x.dims[:-1], "int64")
+
+    last_of_ties = unary(define_op, lambda x: x.shape[-1] - 1 - x.flip(-1).argmax(-1), infer=rows)
+    assert check(last_of_ties, lambda x: x.argmax(-1)).ok
+
+
+def test_ranks_at_which_the_reference_fails_are_reported(define_op):
+    report = check(unary(define_op, torch.clone), lambda x: torch.dot(x, x) * 0 + x)
+    assert any(note.startswith("rank 2, 3, 4: the reference fails on them") for note in report.not_covered)
+
+
+def test_an_optional_input_is_tried_as_a_view_and_a_product_at_many_widths(define_op):
+    @define_op()
+    def linear(x: phi.TensorMeta, weight: phi.TensorMeta, bias: phi.TensorMeta | None):
+        (rows, inner), (also, width) = x.dims, weight.dims
+        if inner != also or (bias and bias.dims != (width,)):
+            raise phi.InvalidArgumentError("no")
+        return phi.TensorMeta((rows, width), x.dtype)
+
+    @phi.register_kernel(linear.name, backend="CPU", layout="STRIDED", dtypes="float32")
+    def kernel(x, weight, bias, out):
+        out.data[:, :128] = (x.data @ weight.data + (0 if bias is None else flat(bias.data)))[:, :128]
+
+    failures = check(kernel, lambda x, weight, bias: x @ weight + (0 if bias is None else bias)).failures
+    assert {each.kind: "bias" in each.case for each in failures} == {UNWRITTEN: False, WRONG: True}
+
+
+def test_the_code_stays_short_for_a_large_case_of_supplied_tensors(op):
+    def arguments(dims, dtype):
+        return {"x": torch.randn(dims, dtype=dtype), "y": torch.randn(dims, dtype=dtype)}
+
+    (failure,) = check(register(op, is_wrong_after_one_block), reference, arguments=arguments).failures
+    assert len(failure.code) < 800
+    with pytest.raises(AssertionError):
+        exec(failure.code, {})
