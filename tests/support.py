@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import threading
 from contextlib import contextmanager
 
 import torch
@@ -68,6 +69,18 @@ def add_axpy_kernel(op, name="axpy_kernel", seen=None, **options):
 
     kernel.__name__ = kernel.__qualname__ = name
     return phi.register_kernel(op, **{"backend": "CPU", "dtypes": ["float32"], **options})(kernel)
+
+
+def trace_with_names(op, name):
+    """A trace of the `axpy` fixture in which a kernel, a reason, a file and a thread all have this name."""
+    add_axpy_kernel(op, name=name)
+    add_axpy_kernel(op, name="rival", layout="STRIDED", priority=1, when=lambda **_: name)
+    code = compile("phi.run(op, x.T, x)", name, "exec")
+    thread = threading.Thread(target=exec, args=(code, {"phi": phi, "op": op, "x": torch.ones(2, 2)}), name=name)
+    with phi.trace() as trace:
+        thread.start()
+        thread.join()
+    return trace
 
 
 def python(*arguments, check=True, **variables):

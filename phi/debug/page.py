@@ -4,16 +4,16 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from phi.core.strides import same_walk
 from phi.debug.records import TensorRecord
 from phi.debug.stride_picture import pattern_name, stride_pictures
 from phi.debug.summary import CallSite, CompileRecord, CopySite, Summary
-from phi.debug.text import counted, duration, short_path, size
+from phi.debug.text import counted, duration, short_path, size, visible
+from phi.debug.timeline_data import TimelineData
 from phi.debug.torch_copies import TorchCopy
 from phi.registry.event import Event, Times
 from phi.registry.plan import TransformKind
@@ -23,13 +23,6 @@ if TYPE_CHECKING:
 
 MAX_COPY_ROWS = 50
 MAX_TABLE_ROWS = 100
-MAX_LANES = 32
-# Calls of ever new shapes share no text. Past this many bytes of it, a call keeps only its name and its line.
-MAX_DETAIL_BYTES = 1_000_000
-_COPIES_PER_CALL = 6
-_PARTS = (*Times._fields, "torch", None)  # None is a pause, in which another call runs
-
-Fact = tuple[str, str]
 
 
 def page(trace: "Trace") -> str:
@@ -63,21 +56,12 @@ def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _visible(text: str) -> str:
-    """With escapes for what a browser would drop or obey, such as lone surrogates and changes of direction."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
 def _text(text: str) -> str:
-    return html.escape(_visible(text))
+    return html.escape(visible(text))
 
 
 def _code(text: str) -> str:
     return f"<code>{_text(text)}</code>"
-
-
-def _time(microseconds: float) -> str:
-    return duration(microseconds).replace("us", "µs")
 
 
 def _remark(text: str) -> str:
@@ -108,10 +92,10 @@ def _totals(summary: Summary) -> str:
         "calls": f"{summary.calls:,}",
         "copies": f"{sum(each.count for each in summary.copies):,}",
         "bytes copied": size(summary.copied_bytes),
-        "time in calls": _time(sum(spent.values())),
+        "time in calls": duration(sum(spent.values())),
     }
     tiles = "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items())
-    split = "".join(f'<li class="{part}">{part} <b>{_time(time)}</b></li>' for part, time in spent.items())
+    split = "".join(f'<li class="{part}">{part} <b>{duration(time)}</b></li>' for part, time in spent.items())
     notes = "".join(f'<p class="note">{_text(note[:1].upper() + note[1:])}.</p>' for note in summary.notes())
     return (
         f'<header><h1>phi trace</h1><dl class="totals">{tiles}</dl>'
@@ -194,9 +178,9 @@ def _call_sites(sites: Sequence[CallSite]) -> str:
         spent = site.microseconds
         counts = {"fell back": site.fallbacks, "aliased": site.aliased_outputs}
         tags = "".join(f' <span class="tag">{count:,} {what}</span>' for what, count in counts.items() if count)
-        total = f"<b>{_time(sum(spent.values()))}</b>{_bar(spent.items(), longest)}"
+        total = f"<b>{duration(sum(spent.values()))}</b>{_bar(spent.items(), longest)}"
         names = _text(site.op), _code(site.kernel) + tags, _code(short_path(site.caller))
-        return [total, f"{site.count:,}", *map(_time, spent.values()), *names]
+        return [total, f"{site.count:,}", *map(duration, spent.values()), *names]
 
     table = _table(["total", "calls", *Times._fields], ["op", "kernel", "called at"], map(row, sites[:MAX_TABLE_ROWS]))
     return table + _left_out(len(sites) - MAX_TABLE_ROWS, "quicker call site")
@@ -208,7 +192,7 @@ def _compiles(summary: Summary) -> str:
 
     def row(built: CompileRecord) -> list[str]:
         names = _text(built.cause), _text(built.what), _code(built.kernel), _code(short_path(built.caller))
-        return [_time(built.microseconds), *names]
+        return [duration(built.microseconds), *names]
 
     shown = summary.compiles[:MAX_TABLE_ROWS]
     table = _table(["time"], ["cause", "built", "kernel", "called at"], map(row, shown))
@@ -222,7 +206,7 @@ def _compiles(summary: Summary) -> str:
 def _timeline(start_ns: int, events: Sequence[Event], torch_copies: Sequence[TorchCopy]) -> str:
     if not events and not torch_copies:
         return _remark("The trace holds no events.")
-    data = json.dumps(_TimelineData(start_ns, events, torch_copies).fields(), separators=(",", ":"))
+    data = json.dumps(TimelineData(start_ns, events, torch_copies).fields(), separators=(",", ":"))
     data = data.replace("<", "\\u003c")  # or a name could end the script element
     names = {part: part for part in Times._fields} | ({"torch": "torch's copy"} if torch_copies else {})
     legend = "".join(f'<li class="{part}">{name}</li>' for part, name in names.items())
@@ -239,76 +223,3 @@ Click a call to keep its details, and double-click to zoom to it.</p>
 <div id="selected" class="details" aria-live="polite" hidden></div><div id="tip" class="details" hidden></div>
 </div>
 <script type="application/json" id="data">{data}</script>"""
-
-
-class _TimelineData:
-    """Calls that differ only in their times share a kind, and kinds share their strings.
-
-    A kind is its parts in order, and then the labels and values of its facts, as indices into `strings`.
-    In a lane each call is its kind, the nanoseconds since the previous one began, and those of each part.
-    """
-
-    def __init__(self, start_ns: int, events: Sequence[Event], torch_copies: Sequence[TorchCopy]) -> None:
-        self._strings: dict[str, int] = {}
-        self._kinds: dict[tuple[tuple[int, ...], tuple[int, ...]], int] = {}
-        self._facts: dict[Hashable, tuple[int, ...]] = {}
-        self._lanes: dict[tuple[str, bool], list[int]] = {}
-        self._latest_starts: dict[tuple[str, bool], int] = {}
-        self._detail_bytes = 0
-        self._origin = min((start_ns, *(event.laps[1] for event in events)))  # a call may begin before its trace
-        for event in events:
-            key = id(event.plan), event.caller, event.compiles, *event.aliases.items()
-            if key not in self._facts:
-                self._describe(key, event.op + "_" * event.inplace, event.caller, _call_facts(event))
-            laps = list(event.laps)  # another thread may still add to them
-            self._add((event.thread, False), key, laps[:-2:2], laps[1::2])
-        for copy in torch_copies:
-            copy_key = copy.op, copy.caller, copy.source, copy.target, copy.node
-            if copy_key not in self._facts:
-                self._describe(copy_key, f"torch's {copy.op}", copy.caller, _torch_copy_facts(copy))
-            self._add((copy.thread, True), copy_key, ["torch"], [copy.start_ns, copy.end_ns])
-
-    def fields(self) -> dict[str, Any]:
-        threads = list(dict.fromkeys(thread for thread, _ in self._lanes))
-        lanes = [
-            {"name": _visible(thread) + ": torch's copies" * by_torch, "calls": calls}
-            for (thread, by_torch), calls in sorted(self._lanes.items(), key=lambda item: threads.index(item[0][0]))
-        ]
-        strings = list(map(_visible, self._strings))
-        return {"parts": _PARTS, "strings": strings, "kinds": list(self._kinds), "lanes": lanes}
-
-    def _describe(self, key: Hashable, name: str, caller: str, details: Iterable[Fact]) -> None:
-        if self._detail_bytes > MAX_DETAIL_BYTES:
-            details = [("details", "left out, to keep the page small")]
-        facts = [("name", name), ("called at", short_path(caller)), *details]
-        texts = [text for fact in facts for text in fact]
-        self._detail_bytes += sum(5 + len(text) * (text not in self._strings) for text in texts)
-        self._facts[key] = tuple(self._strings.setdefault(text, len(self._strings)) for text in texts)
-
-    def _add(self, lane: tuple[str, bool], key: Hashable, parts: Sequence[str | None], times: Sequence[int]) -> None:
-        if lane not in self._lanes and len(self._lanes) >= MAX_LANES:
-            lane = "(other threads)", lane[1]
-        kind = self._kinds.setdefault((tuple(map(_PARTS.index, parts)), self._facts[key]), len(self._kinds))
-        calls = self._lanes.setdefault(lane, [])
-        calls += kind, times[0] - self._latest_starts.get(lane, self._origin)
-        calls += (end - start for start, end in pairwise(times))
-        self._latest_starts[lane] = times[0]
-
-
-def _call_facts(event: Event) -> Iterator[Fact]:
-    yield "kernel", event.kernel.name
-    if event.fallback:
-        yield "fallback", "a CPU kernel ran for a GPU call"
-    transforms = event.plan.transforms
-    for each in transforms[:_COPIES_PER_CALL]:
-        yield "copied", f"{each.argument} ({each.kind}, {size(each.nbytes)}): {each.reason}"
-    if len(transforms) > _COPIES_PER_CALL:
-        yield "copied", f"and {len(transforms) - _COPIES_PER_CALL:,} more"
-    if event.aliases:
-        yield "aliases", "; ".join(f"{output} is a view of {source}" for output, source in event.aliases.items())
-    for built in event.compiles:
-        yield "compiled", f"{built.what}, in {_time(built.microseconds)}: {built.cause}"
-
-
-def _torch_copy_facts(copy: TorchCopy) -> Iterator[Fact]:
-    yield "copied", f"{copy.source.dtype} {copy.source.dims}, {size(copy.nbytes)}: {copy.reason}"

@@ -36,7 +36,12 @@ def duration(microseconds: float) -> str:
     for unit, factor in (("s", 1e6), ("ms", 1e3)):
         if microseconds >= factor:
             return f"{microseconds / factor:.2f} {unit}"
-    return f"{microseconds:.1f} us" if microseconds else "-"
+    return f"{microseconds:.1f} µs" if microseconds else "-"
+
+
+def visible(text: str) -> str:
+    """With escapes for what a browser would drop or obey, such as lone surrogates and changes of direction."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:

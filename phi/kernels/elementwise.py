@@ -1,8 +1,7 @@
 """`@phi.elementwise`: a whole op, with all of its kernels, from one function over scalars."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, overload
 
 from phi.core.dtype import FLOAT_TYPES, DataType
@@ -15,7 +14,7 @@ from phi.kernels.scalar_function import ScalarFunction
 from phi.kernels.strided.family import register_family, restated
 from phi.ops.arithmetic_schema import check_computable, check_integer_fits, in_order_of
 from phi.registry.call import naming
-from phi.registry.kernel import DataTypes, as_dtypes
+from phi.registry.kernel import DataTypes, Kernel, as_dtypes
 from phi.registry.key import promoted_dtype
 from phi.registry.op import Op
 from phi.registry.prepared import Binding
@@ -99,7 +98,9 @@ def _register(name: str, math: ScalarFunction, dtypes: tuple[DataType, ...], gra
 
 
 class _Caller:
-    def __init__(self, op: str, function: Function, kernels: list[Any]) -> None:
+    """Runs the op; or on a functor's values, its math. `kernels` are those that were made from it."""
+
+    def __init__(self, op: str, function: Function, kernels: list[Kernel]) -> None:
         self._op, self._function, self.kernels = op, function, kernels
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -125,13 +126,14 @@ def _gives_a_condition(functor: Functor, math: ScalarFunction, arguments: dict[s
             traced[name] = Input(value.dtype, not isinstance(value, NumberMeta))
         elif name in math.numbers:
             traced[name] = Input(DataType.FLOAT64, False)
-        else:
-            with contextlib.suppress(TypeError):
-                hash(value)
-                continue
+        elif not _is_hashable(value):
             raise InvalidArgumentError(f"{name} is a {type(value).__name__}, which can change; annotate it as a tuple")
     program = functor.trace(dtype.arithmetic_type, traced)
     return program.instructions[program.outputs[0][1]].dtype is DataType.BOOL
+
+
+def _is_hashable(value: object) -> bool:
+    return all(map(_is_hashable, value)) if isinstance(value, tuple) else isinstance(value, Hashable)
 
 
 def _over_the_output(binding: Binding) -> Binding:

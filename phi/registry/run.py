@@ -34,7 +34,7 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
     recording = Recording() if recorder.logs else None
     try:
         entries = cache.entries
-        values = args + tuple(kwargs.values())
+        values = (*args, *kwargs.values()) if kwargs else args
         spelling = (op, *kwargs, *map(type, values))
         try:
             form = entries[spelling]

@@ -34,6 +34,7 @@ class Verdict:
 class Trial:
     def __init__(self, kernel: Kernel, place: Place, reference: Reference | None, rtol: float | None) -> None:
         self.kernel, self.place, self.reference, self.rtol = kernel, place, reference, rtol
+        self._is_random = False  # once seen, since a small call may repeat itself by chance
 
     def pin(self, arguments: Arguments, inplace: bool = False) -> Pinned:
         return pin(self.kernel, inplace, arguments, partial(meta_of, place=self.place))
@@ -97,10 +98,11 @@ class Trial:
         """On plain copies, and amid other noise."""
         answer = self._compared_with(KernelReference(self.kernel, self.place), seen)
         if isinstance(answer, Comparison) and (difference := answer.difference(verdict.outputs, pinned.plan.key.dtype)):
-            if are_equal(run_guarded(pinned, given)[0], verdict.outputs):
-                verdict.fault = Fault(Kind.WRONG, f"{difference.message}, against its own result on plain copies")
-            else:
+            self._is_random = self._is_random or not are_equal(run_guarded(pinned, given)[0], verdict.outputs)
+            if self._is_random:
                 verdict.gaps["its results differ from run to run, which is a race unless it is random"] = ""
+            else:
+                verdict.fault = Fault(Kind.WRONG, f"{difference.message}, against its own result on plain copies")
 
     def _compared_with(self, reference: Reference, arguments: Arguments) -> Comparison | NoAnswer:
         try:

@@ -14,7 +14,7 @@ from phi.core.strides import channels_last, row_major
 from phi.debug import page as page_module
 from phi.debug.page import page
 from phi.debug.stride_picture import pattern_name, stride_pictures
-from tests.support import add_axpy_kernel
+from tests.support import add_axpy_kernel, trace_with_names
 
 
 def timeline_data(text):
@@ -87,14 +87,7 @@ def test_a_cast_shows_strides_only_if_they_offend(axpy, layout, y, expected):
 
 def test_names_stay_text(axpy, tmp_path):
     name = "</script><!--<script><img src=x>\"'&amp;{0}$1\u2028\ud800"
-    shown = name.replace("\u2028\ud800", r"\u2028\ud800")
-    add_axpy_kernel(axpy, name=name)
-    add_axpy_kernel(axpy, name="rival", layout="STRIDED", priority=1, when=lambda **_: name)
-    code = compile("phi.run(op, x.T, x)", name, "exec")
-    thread = threading.Thread(target=exec, args=(code, {"phi": phi, "op": axpy, "x": torch.ones(2, 2)}), name=name)
-    with phi.trace() as trace:
-        thread.start()
-        thread.join()
+    shown, trace = name.replace("\u2028\ud800", r"\u2028\ud800"), trace_with_names(axpy, name)
     trace.save(tmp_path / "page.html")
     text = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert [text.count(each) for each in ("<script", "</script", "<img", "<!--", "\u2028")] == [2, 2, 0, 0, 0]
@@ -117,8 +110,8 @@ def test_a_repeated_call_adds_only_its_times(axpy):
 
 def test_lanes_and_details_are_bounded(axpy, monkeypatch):
     add_axpy_kernel(axpy)
-    monkeypatch.setattr(page_module, "MAX_LANES", 2)
-    monkeypatch.setattr(page_module, "MAX_DETAIL_BYTES", 0)
+    monkeypatch.setattr("phi.debug.timeline_data.MAX_LANES", 2)
+    monkeypatch.setattr("phi.debug.timeline_data.MAX_DETAIL_BYTES", 0)
     with phi.trace() as trace:
         for length in range(2, 6):
             x = torch.ones(length, length)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 import time
 
 import pytest
@@ -11,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import phi
 from phi.registry.event import Compile, Event
-from tests.support import add_axpy_kernel
+from tests.support import add_axpy_kernel, trace_with_names
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
@@ -203,14 +202,7 @@ def test_both_colour_schemes_fit_a_phone(show, compile_then_quick_calls):
 
 def test_names_stay_text(show, axpy):
     name = "</script><script>ran=1</script><!--<img src=x onerror=ran=1>\"'&amp;${ran=1}{0}\u2028\ud800"
-    shown = name.replace("\u2028\ud800", r"\u2028\ud800")
-    add_axpy_kernel(axpy, name=name)
-    add_axpy_kernel(axpy, name="rival", layout="STRIDED", priority=1, when=lambda **_: name)
-    code = compile("phi.run(op, x.T, x)", name, "exec")
-    thread = threading.Thread(target=exec, args=(code, {"phi": phi, "op": axpy, "x": torch.ones(2, 2)}), name=name)
-    with phi.trace() as trace:
-        thread.start()
-        thread.join()
+    shown, trace = name.replace("\u2028\ud800", r"\u2028\ud800"), trace_with_names(axpy, name)
     # Without the policy, which would hide a mistake in the escaping.
     tab = show(trace, bypass_csp=True, viewport={"width": 340, "height": 700})
     tab.click("#next")

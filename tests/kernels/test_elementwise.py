@@ -98,6 +98,16 @@ def test_a_float_attribute_costs_no_compile_and_others_may_be_branched_on():
         shaped(x, gain=-1)
 
 
+def test_coefficients_come_as_a_tuple():
+    @phi.elementwise
+    def series(x, *, terms: tuple[float, ...], unused=None):
+        return fn.polynomial(x, terms)
+
+    assert series(torch.tensor([2.0]), terms=[1, 2, 3]).item() == 17
+    with pytest.raises(phi.InvalidArgumentError, match="unused is a list"):
+        series(torch.ones(1), terms=(1, 2), unused=[])
+
+
 def test_a_fixed_attribute_keeps_the_sign_of_zero():
     divided = phi.elementwise("divided")(lambda x, *, by=None: x / by if by is not None else x)
     assert [divided(torch.ones(1), by=zero).item() for zero in (0.0, -0.0)] == [math.inf, -math.inf]

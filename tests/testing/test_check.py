@@ -400,7 +400,7 @@ def test_faults_that_need_certain_values_or_views(define_op, math, expected, dty
 def test_no_false_alarm_for_wrapping_ties_randomness_or_torchs_own_functions(define_op):
     assert check(unary(define_op, lambda x: x * 100, "uint8"), lambda x: x.long() * 100).ok
     assert check(unary(define_op, torch.nn.functional.silu, "float16"), torch.nn.SiLU()).ok
-    report = check(unary(define_op, lambda x: x * torch.rand(x.shape)))
+    report = check(unary(define_op, torch.nn.functional.dropout))
     assert (report.ok, "differ from run to run" in str(report)) == (True, True)
 
     def rows(x):
