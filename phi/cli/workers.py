@@ -112,6 +112,9 @@ def _start(imports: Sequence[str]) -> None:
 def _check(op: str, wanted: list[str], options: Options) -> list[Report]:
     reference = options.reference_function()
     kernels = [each for each in list_kernels(op) if _identity(each) in wanted]
-    if torch.cuda.is_initialized() and gpu_is_lost(Place("gpu")):
-        os._exit(1)  # an earlier kernel's fault must not be blamed on these
-    return list(check_each(kernels, reference, None, options.rtol, options.thorough))
+    reports, checking = [], check_each(kernels, reference, None, options.rtol, options.thorough)
+    for _ in kernels:
+        if torch.cuda.is_initialized() and gpu_is_lost(Place("gpu")):
+            os._exit(1)  # an earlier kernel's fault must not be blamed on this one
+        reports.append(next(checking))
+    return reports

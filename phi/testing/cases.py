@@ -167,6 +167,16 @@ def _one_input_at_a_time(shapes: dict[str, Dims], full: Dims) -> Iterator[Case]:
             yield from (Case(BROADCASTS, PLAIN, shrunk_to=shape, subject=name) for shape in _BROADCASTS)
 
 
+def share_of(cases: list[Case], turn: int, turns: int) -> list[Case]:
+    """Views that differ only in size go together, since they need the same binary."""
+    groups: dict[object, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(replace(case, dims=(1,) * len(case.dims)) if case.view or case.inplace else case, []).append(
+            case
+        )
+    return [case for group in list(groups.values())[turn::turns] for case in group]
+
+
 def at_other_ranks(case: Case) -> Iterator[Case]:
     """For an op that refuses the case's rank."""
     dims = case.dims

@@ -47,6 +47,9 @@ class Survey:
 
     def report(self) -> Report:
         name, reference, coverage = self._kernel.name, self._trial.reference, self._coverage
+        if gpu_is_lost(self._trial.place):
+            message = "an earlier fault has broken the GPU's context; `phi check` gives each kernel a new one"
+            return Report(kernel=name, failures=[Failure(kernel=name, kind=Kind.UNCHECKED, message=message)])
         try:
             for case in self._cases():
                 self._take(case)
@@ -67,7 +70,7 @@ class Survey:
         dtypes = self._kernel.dtypes
         for turn, dtype in enumerate(dtypes):
             more = list(cases.more_cases(self._kernel.schema, self._recipe, dtype))
-            share = more if self._thorough else more[turn :: len(dtypes)]
+            share = more if self._thorough else cases.share_of(more, turn, len(dtypes))
             yield from (replace(case, dtype=dtype) for case in (*cases.core_cases(), *share))
 
     def _take(self, case: Case) -> None:

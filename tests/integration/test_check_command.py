@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import fresh_python
 
 KERNELS = """
@@ -49,3 +51,32 @@ def test_a_file_is_checked_and_a_crash_is_a_finding(tmp_path):
 def test_checking_nothing_is_no_success():
     done = fresh_python("-m", "phi", "check", "add", "-k", "*baseline", check=False, FLAGS_cpu_isa="off")
     assert (done.returncode, "nothing was checked" in done.stdout) == (1, True)
+
+
+WILD = """
+import phi, triton, triton.language as tl
+
+@phi.register_op("negate")
+def negate(x: phi.TensorMeta):
+    return x
+
+@triton.jit
+def negated(x, out, count, shift):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out + shift + at, -tl.load(x + at, at < count), at < count)
+
+@phi.register_kernel("negate", backend="GPU", dtypes="float32")
+def wild(x, out):
+    negated[(triton.cdiv(x.numel, 128),)](x.data, out.data, x.numel, 1 << 42)
+
+@phi.register_kernel("negate", backend="GPU", dtypes="float32", priority=1)
+def good(x, out):
+    negated[(triton.cdiv(x.numel, 128),)](x.data, out.data, x.numel, 0)
+"""
+
+
+@pytest.mark.cuda
+def test_an_illegal_access_is_blamed_on_its_own_kernel(tmp_path):
+    (file := tmp_path / "wild.py").write_text(WILD)
+    wild, good = json.loads(check(file, "--reference", "torch:neg", "--json").stdout)["reports"]
+    assert ("illegal memory access" in wild["failures"][0]["message"], good["status"]) == (True, "passed")
