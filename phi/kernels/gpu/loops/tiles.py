@@ -89,12 +89,21 @@ def _task_of(block: tl.tensor, axes: tl.tuple, nest: tl.constexpr) -> tl.tuple:
 @triton.jit
 def _load_inputs(elements: tl.tuple, axes: tl.tuple, at: tl.tuple, nest: tl.constexpr, fixed: tl.constexpr) -> tl.tuple:
     """Those that are `fixed` throughout a task, or the others; with 0 for the rest. Draws have a fixed seed."""
+    # Triton computes in the layout of the last load. Were that a transposed one, all else would be transposed twice.
+    transposed: tl.tuple = ()
+    for i in tl.static_range(len(elements)):
+        if _is_fixed(nest, i) == fixed and access_of(nest, i).transposed and not access_of(nest, i).drawn:
+            transposed += (load_tile(elements[i], axes, at, i, nest),)
+        else:
+            transposed += (tl.full((), 0, tl.int32),)
     inputs: tl.tuple = ()
     for i in tl.static_range(len(elements)):
         if _is_fixed(nest, i) != fixed:
             inputs += (tl.full((), 0, tl.int32),)
         elif access_of(nest, i).drawn:
             inputs += ((tl.load(elements[i]), tl.load(elements[i] + 1)),)
+        elif access_of(nest, i).transposed:
+            inputs += (transposed[i],)
         else:
             inputs += (load_tile(elements[i], axes, at, i, nest),)
     return inputs
