@@ -1,6 +1,7 @@
 """What changes between steps is noticed, and nothing is kept that the user has let go of."""
 
 import gc
+import sys
 import tracemalloc
 import weakref
 
@@ -152,6 +153,7 @@ def test_ten_thousand_steps_leak_nothing(place):
             params[0].grad = pool[4 * number : 4 * number + 4]  # at an address that no step has seen
             optimizer.step()
         gc.collect()
+        sys._clear_type_cache()  # which fills, slowly and up to a limit, with names that NumPy looks up
         return len(gc.get_objects()), torch.cuda.memory_allocated() if place == "cuda" else 0
 
     before = steps(range(100))
