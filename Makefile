@@ -7,14 +7,17 @@ JOBS ?= 2
 # OpenMP's idle threads would spin on the cores that the other workers need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test check integration lint bench install-check
+.PHONY: demo test test-slow check integration lint bench install-check
 
 demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
 	$(BIN)/python examples/train_transformer.py
 
-test: $(READY)  ## The suite, then the GPU kernels again in Triton's interpreter
-	$(PYTEST)
+test: $(READY)  ## The quick tests, then the GPU kernels again in Triton's interpreter
+	$(PYTEST) -m "not slow"
 	FLAGS_emulate_gpu=1 $(PYTEST)
+
+test-slow: $(READY)  ## The tests that run whole programs: the docs, the demo, the benchmark, forks and other GPUs' compilers
+	$(PYTEST) -m slow
 
 check: $(READY)  ## `phi check` on every kernel that this machine can run
 	$(BIN)/phi check

@@ -15,6 +15,7 @@ from tools.bench.results import Results
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_compilers_are_loaded_only_when_a_call_needs_them():
     script = """
 import sys, phi
@@ -27,6 +28,7 @@ for cap in ("off", "auto"):
     assert fresh_python("-c", script).stdout.splitlines() == ["[]", "['llvmlite']"]
 
 
+@pytest.mark.slow
 def test_demo_learns_and_follows_torch():
     output = python(ROOT / "examples" / "train_transformer.py", "--steps", 40).stdout
     assert f"Kernel: adamw_{'triton' if torch.cuda.is_available() else HOST_ISAS[0]}" in output
@@ -49,6 +51,7 @@ def benchmark(device, path, *options):
     return results
 
 
+@pytest.mark.slow
 def test_cpu_benchmark_writes_json(tmp_path):
     results = benchmark("cpu", tmp_path / "run.json")
     tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32"}
@@ -68,6 +71,7 @@ def test_performance_page_shows_the_stored_results():
     assert report.PAGE.read_text(encoding="utf-8") == report.updated_page()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )

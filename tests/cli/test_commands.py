@@ -108,6 +108,7 @@ def test_doctor():
     assert (result.exit_code, "cpu: FAILED" in result.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_trace_runs_a_script_as_python_would(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     done = python("-m", "phi", "trace", "--json", "-o", tmp_path / "t.html", script, "--lr", 3, "--help", check=False)

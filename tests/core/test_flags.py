@@ -102,6 +102,7 @@ def test_a_name_alone_sets_nothing():
         phi.set_flags("forbid_copies")
 
 
+@pytest.mark.slow
 def test_emulation_warns_if_triton_came_first():
     pytest.importorskip("triton")
     assert "import phi first" in fresh_python("-c", "import triton, phi", FLAGS_emulate_gpu="1").stderr

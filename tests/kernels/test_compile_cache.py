@@ -58,6 +58,7 @@ def results_of(processes, device, cache):
         return set(pool.map(step, range(processes)))
 
 
+@pytest.mark.slow
 def test_four_processes_on_the_cpu(tmp_path):
     assert len(results_of(4, "cpu", tmp_path)) == 1
 
@@ -72,6 +73,7 @@ def test_four_processes_on_the_gpu(tmp_path):
     assert len(results) == 1
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_triton_cache_gives_the_same_binary(tmp_path):
     pytest.importorskip("triton")
     assert python("-c", COMPILES, TRITON_CACHE_DIR=str(tmp_path)).stdout.strip() == "None"

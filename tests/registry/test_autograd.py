@@ -269,6 +269,7 @@ def test_a_gradient_op_that_does_not_fit_is_named(define_op):
         torch.autograd.grad(phi.run(forward(half.name), x, plain).sum(), x, create_graph=True)
 
 
+@pytest.mark.slow
 def test_users_ops_may_take_the_built_in_names():
     script = """
 import torch, phi

@@ -103,6 +103,7 @@ def test_a_users_kernel_just_above_the_reference_wins():
         phi.unregister(kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cap", ["avx512", "baseline"])
 def test_needs_no_compiler_and_writes_no_file(cap, tmp_path):
     empty = dict.fromkeys(("PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME"), str(tmp_path))
@@ -111,6 +112,7 @@ def test_needs_no_compiler_and_writes_no_file(cap, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [

@@ -56,6 +56,7 @@ def test_threads_that_help_each_other_step_each_element_once():
             assert_state(arguments, expected)
 
 
+@pytest.mark.slow
 @on_linux
 def test_runs_on_torchs_own_threads_and_keeps_them():
     """NumPy makes the arrays, so that phi's first call is what starts the pool."""
@@ -80,6 +81,7 @@ print(len(pool - before), tasks() == pool)
     assert fresh_python("-c", script).stdout.split() == ["23", "True"]
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_smaller_team_than_asked_for_does_all_the_work():
     script = """
@@ -158,6 +160,7 @@ print(sum(not same_bits(each, result) for each in loader))
 """
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_forked_child_can_run_a_kernel():
     assert python("-c", FORKS).stdout.split() == ["0"] * 4
