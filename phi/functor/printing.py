@@ -1,9 +1,6 @@
 """Print a program as a small Python function, for Triton or NumPy to run."""
 
-import hashlib
-import linecache
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from phi.functor.program import Program
 
@@ -40,14 +37,3 @@ def print_function(program: Program, inputs: Sequence[str], templates: Mapping[s
     skip = "False" if program.skip is None else f"v{program.skip}"
     lines.append(f"    return {skip}, ({''.join(f'v{index}, ' for _, index in program.outputs)})")
     return "\n".join(lines) + "\n"
-
-
-def define_function(source: str, namespace: Mapping[str, Any]) -> Callable[..., Any]:
-    """Compile printed source so that `inspect` finds it again, which Triton and tracebacks need."""
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    filename = f"<phi functor {digest}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = {**namespace, "__name__": f"phi_functor_{digest}"}
-    exec(compile(source, filename, "exec"), scope)
-    function: Callable[..., Any] = scope["functor"]
-    return function

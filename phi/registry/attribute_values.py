@@ -21,12 +21,13 @@ SAFE_AS_KEYS = (
     BuiltinFunctionType,
 )
 CONTAINERS = (tuple, list, set, dict)
+_NAMES = frozenset({str})  # as in `outputs=`
 
 
-def frozen(value: object) -> Hashable:
+def frozen(value: Any) -> Hashable:
     """A cache key that tells apart what `==` does not: 1, 1.0 and True, or 0.0 and -0.0."""
     kind: Any = type(value)
-    if isinstance(value, SAFE_AS_KEYS):
+    if (kind is tuple and _NAMES.issuperset(map(type, value))) or issubclass(kind, SAFE_AS_KEYS):
         return kind, value
     if isinstance(value, float | complex | np.generic):
         return kind, np.asarray(value).tobytes()

@@ -50,7 +50,8 @@ class CallForm:
         self.pick_tensors = picker(self.positions[argument] for argument in self.tensor_names)
         kinds = {given[argument] for argument in self.tensor_names}
         self.pick_lists = picker(self.positions[argument] for argument in self.list_names)
-        self.all_torch = bool(kinds) and kinds <= {torch.Tensor, torch.nn.Parameter} and not self.op.takes_lists
+        all_torch = bool(kinds) and kinds <= {torch.Tensor, torch.nn.Parameter} and not self.op.takes_lists
+        self.torch_lead = self.positions[self.tensor_names[0]] if all_torch else None  # if a shortcut can serve it
         self.result_kind = kind_of_results(given[self.tensor_names[0]] if self.tensor_names else torch.Tensor)
 
     def numbers(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -73,7 +74,7 @@ class CallForm:
         """The op's own check, which also sees the key's dtype."""
         if check := self.op.check_number:
             try:
-                for name, number in zip(self.number_names, numbers, strict=True):
+                for name, number in zip(self.number_names, numbers):  # noqa: B905  (strict= costs time)
                     check(name, number, dtype)
             except InvalidArgumentError as error:
                 raise InvalidArgumentError(f"{self.name}: {error}") from error.__cause__
@@ -159,7 +160,8 @@ class CallForm:
                 self.tensor_names.append(name)
             else:
                 self.number_metas[name] = NumberMeta((), number[1])
-                self._number_types[name] = spec.number or Annotated[Any, AfterValidator(number[2])]
+                converted = kind if kind is number[2] else Annotated[Any, AfterValidator(number[2])]
+                self._number_types[name] = spec.number or converted
 
     def _sort_attributes(self, given: Mapping[str, type]) -> None:
         defaults, static = {}, ["outputs"] if "outputs" in given else []
@@ -180,10 +182,12 @@ class CallForm:
         self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(self._number_types.values())))
         self._default_numbers = tuple(defaults.values())
         self._plain_numbers = all(_is_plain(annotation, given[name]) for name, annotation in self._number_types.items())
-        pick = picker(self.positions[name] for name in static)
+        safe = [name for name in static if issubclass(given[name], SAFE_AS_KEYS)]
+        pick = picker(self.positions[name] for name in safe)
         self.static_key: Callable[[tuple[Any, ...]], Hashable] = pick
-        if not all(issubclass(given[name], SAFE_AS_KEYS) for name in static):
-            self.static_key = lambda values: frozen(pick(values))
+        if len(safe) < len(static):
+            pick_others = picker(self.positions[name] for name in static if name not in safe)
+            self.static_key = lambda values: (pick(values), *map(frozen, pick_others(values)))
         inexact = (DataType.FLOAT64, DataType.COMPLEX128)
         if any(meta.dtype in inexact for name, meta in self.number_metas.items() if name in self.op.key):
             attributes = self.static_key  # beside integers, such a number promotes to the default dtype

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from phi.core.allocation import allocate
+from phi.core.allocation import allocator
 from phi.core.dense_tensor import wrap
 from phi.core.meta import TensorMeta
 from phi.registry.attribute_values import CONTAINERS, snapshot
@@ -42,15 +42,16 @@ class PreparedInvocation:
     def __init__(self, prepare: prepared, form: CallForm, call: Call, plan: Plan) -> None:
         binding = binding_of(form, call, plan)
         self.launch: Launch = prepare(binding)
-        self._outputs = tuple(binding.outputs.values())
+        written = sorted(binding.outputs.values(), key=lambda slot: slot.position)
+        self.new = [(at, allocator(meta)) for at, meta in written if at >= len(form.tensor_names)]
         self._aliases = plan.route.aliases
 
     def __call__(self, tensors: list[Any], numbers: tuple[Any, ...]) -> None:
         for position, source in self._aliases.items():
             tensors[position] = tensors[source].detach()
-        for position, meta in self._outputs:
+        for position, allocate in self.new:
             if tensors[position] is None:
-                tensors[position] = allocate(meta)
+                tensors[position] = allocate()
         self.launch(tensors, tuple([0 if tensor is None else tensor.data_ptr() for tensor in tensors]), numbers)
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import torch
-
 from phi.core.dense_tensor import DenseTensor
 from phi.core.flags import current_flags
 from phi.core.foreign_array import ForeignArray
@@ -17,11 +15,10 @@ from phi.registry.guards import warn_if_recorded
 from phi.registry.list_run import Staged, stage_lists
 from phi.registry.planner import make_plan
 from phi.registry.recorder import Recording, recorder
+from phi.registry.shortcut import MISS, shortcut_to
 
-# How many plans are tried by matcher for calls that share a form, attributes and the first tensor's dims.
+# How many plans are tried by shortcut for calls that share a form, attributes and the first tensor's dims.
 _RECENT_PLANS = 4
-
-_address = torch.Tensor.data_ptr
 
 
 @graph_break
@@ -35,46 +32,39 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
         entries = cache.entries
         values = (*args, *kwargs.values()) if kwargs else args
-        spelling = (op, *kwargs, *map(type, values))
         try:
-            form = entries[spelling]
+            form = entries[op, *kwargs, *map(type, values)]
         except (KeyError, TypeError):
             form = None
         if form is None:
-            form = _new_form(entries, spelling, tuple(kwargs), values)
-        numbers = form.numbers(values)
+            form = _new_form(entries, op, tuple(kwargs), values)
+        numbers = form.numbers(values) if form.number_names else ()
         static = form.static_key(values)
         if count_dispatch_modes() or jit_is_tracing():
             warn_if_recorded(form)
-
-        if not form.all_torch:
+        if form.torch_lead is None:
             if form.op.takes_lists:
                 return stage_lists(entries, form, static, values, numbers).run()
-            sources = form.adopt(values)
-            tensors = tuple([source.data if isinstance(source, DenseTensor) else source for source in sources])
-            executor = _executor(entries, form, static, values, sources)
-            return executor.execute(values, tensors, tuple([tensor.data_ptr() for tensor in tensors]), numbers)
+            return _execute(*_planned(entries, form, static, values), values, numbers)
 
         # Reading every tensor's traits from Python would cost more than a launch, so recent plans are tried first.
-        tensors = form.pick_tensors(values)
         try:
-            addresses = (*map(_address, tensors),)
+            hint = form, static, values[form.torch_lead].shape
         except RuntimeError:
-            form.adopt(values)  # names the tensor that is sparse or without storage
+            form.adopt(values)  # names the tensor that has no dims
             raise
-        for tensor in tensors:
-            if tensor.is_nested:  # it would abort a matcher
-                form.adopt(values)
-        hint = (form, static, tensors[0].shape)
         recent = entries.get(hint, ())
-        for matches, executor in recent:
-            if matches(*tensors):
-                return executor.execute(values, tensors, addresses, numbers)
+        for shortcut in recent:
+            if (result := shortcut(values, numbers)) is not MISS:
+                return result
 
-        executor = _executor(entries, form, static, values, form.adopt(values))
-        if matcher := tensor_matcher(tensors):
-            remember(entries, hint, ((matcher, executor), *recent[: _RECENT_PLANS - 1]))
-        return executor.execute(values, tensors, addresses, numbers)
+        executor, tensors = _planned(entries, form, static, values)
+        if matches := tensor_matcher(tensors):
+            shortcut = shortcut_to(executor, matches)
+            remember(entries, hint, (shortcut, *recent[: _RECENT_PLANS - 1]))
+            if (result := shortcut(values, numbers)) is not MISS:
+                return result
+        return _execute(executor, tensors, values, numbers)
     finally:
         if recording is not None:
             recording.stop()
@@ -100,25 +90,21 @@ def stage(op: str, arguments: dict[str, Any], present: Sequence[bool] | None = N
 
 
 def form_of(entries: dict[Hashable, Any], op: str, arguments: dict[str, Any]) -> CallForm:
-    spelling = (op, *arguments, *map(type, arguments.values()))
-    return entries.get(spelling) or _new_form(entries, spelling, tuple(arguments), tuple(arguments.values()))
+    known = entries.get((op, *arguments, *map(type, arguments.values())))
+    return known or _new_form(entries, op, tuple(arguments), tuple(arguments.values()))
 
 
-def _new_form(
-    entries: dict[Hashable, Any], spelling: tuple[Any, ...], keywords: tuple[str, ...], values: tuple[Any, ...]
-) -> CallForm:
-    form = CallForm(spelling[0], keywords, values)
-    remember(entries, spelling, form)
+def _new_form(entries: dict[Hashable, Any], op: str, keywords: tuple[str, ...], values: tuple[Any, ...]) -> CallForm:
+    form = CallForm(op, keywords, values)
+    remember(entries, (op, *keywords, *map(type, values)), form)
     return form
 
 
-def _executor(
-    entries: dict[Hashable, Any],
-    form: CallForm,
-    static: Hashable,
-    values: tuple[Any, ...],
-    sources: list[DenseTensor | ForeignArray],
-) -> Executor:
+def _planned(
+    entries: dict[Hashable, Any], form: CallForm, static: Hashable, values: tuple[Any, ...]
+) -> tuple[Executor, tuple[Any, ...]]:
+    """The call's executor, by its full key; and its tensors."""
+    sources = form.adopt(values)
     key = (static, form, *map(_traits, sources))
     executor: Executor | None = entries.get(key)
     if executor is None:
@@ -127,7 +113,11 @@ def _executor(
             call = form.describe(values, sources)
             executor = Executor(form, call, make_plan(call, flags), flags)
         remember(entries, key, executor)
-    return executor
+    return executor, tuple([source.data if isinstance(source, DenseTensor) else source for source in sources])
+
+
+def _execute(executor: Executor, tensors: tuple[Any, ...], values: tuple[Any, ...], numbers: tuple[Any, ...]) -> Any:
+    return executor.execute(values, tensors, tuple([tensor.data_ptr() for tensor in tensors]), numbers)
 
 
 def _traits(source: DenseTensor | ForeignArray) -> Hashable:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from phi.core.printed_code import define_function
 from phi.functor import Program
-from phi.functor.printing import OPERATORS, define_function, print_function
+from phi.functor.printing import OPERATORS, print_function
 
 NumpyFunction = Callable[[Sequence[Any]], tuple[Any, tuple[Any, ...]]]
 
@@ -50,7 +51,9 @@ def _where(test: Any, if_true: Any, if_false: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def numpy_function(program: Program) -> NumpyFunction:
     """Takes `program.inputs` in order, elements in the compute type; returns the skip condition and the outputs."""
-    function = define_function(print_function(program, list(program.inputs), _TEMPLATES), {"np": np, "where": _where})
+    function = define_function(
+        "functor", print_function(program, list(program.inputs), _TEMPLATES), {"np": np, "where": _where}
+    )
     if all(step.operation in _NEVER_WARNS_ON_PYTHON_FLOATS and not step.per_element for step in program.instructions):
         return function
     return np.errstate(all="ignore")(function)  # NaN and inf are results here, as in torch

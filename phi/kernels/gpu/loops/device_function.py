@@ -6,8 +6,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from phi.core.printed_code import define_function
 from phi.functor import Program
-from phi.functor.printing import OPERATORS, define_function, print_function
+from phi.functor.printing import OPERATORS, print_function
 
 _TEMPLATES = {
     **OPERATORS,
@@ -52,4 +53,4 @@ _IN_PTX = {
 @functools.cache
 def device_function(program: Program, inputs: tuple[str, ...], has_ptx: bool = False) -> Any:
     templates = _TEMPLATES | _IN_PTX if has_ptx else _TEMPLATES
-    return triton.jit(define_function(print_function(program, inputs, templates), {"tl": tl}))
+    return triton.jit(define_function("functor", print_function(program, inputs, templates), {"tl": tl}))
