@@ -24,13 +24,17 @@ class Layout(StrEnum):
         return found
 
 
+# A tensor has the first of these that fits it.
+FIXED_ORDERS = {Layout.NCHW: row_major, Layout.NHWC: channels_last}
 _TORCH_NAMES = {"CONTIGUOUS_FORMAT": "NCHW", "CHANNELS_LAST": "NHWC", "CHANNELS_LAST_3D": "NHWC"}
 
 
 @functools.lru_cache(maxsize=4096)
 def layout_of(dims: Dims, strides: Dims) -> Layout:
-    if same_walk(dims, strides, row_major(dims)):
-        return Layout.NCHW
-    if same_walk(dims, strides, channels_last(dims)):
-        return Layout.NHWC
-    return Layout.STRIDED
+    fitting = (layout for layout, order in FIXED_ORDERS.items() if same_walk(dims, strides, order(dims)))
+    return next(fitting, Layout.STRIDED)
+
+
+def strides_in(layout: Layout, dims: Dims) -> Dims:
+    """What a kernel of this layout is handed, unless it is STRIDED."""
+    return FIXED_ORDERS[Layout.NCHW if layout is Layout.ALL_LAYOUT else layout](dims)

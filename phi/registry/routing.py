@@ -2,10 +2,10 @@
 
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
-from phi.core.layout import Layout
+from phi.core.layout import Layout, strides_in
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import HOST, Backend, Place
-from phi.core.strides import Dims, channels_last, packed_like, row_major, same_walk
+from phi.core.strides import Dims, packed_like, same_walk
 from phi.registry.advice import Advisor, Change
 from phi.registry.call import Call, Operand
 from phi.registry.kernel import Arg, Kernel
@@ -145,7 +145,7 @@ class Router:
     def _strides_for(self, meta: TensorMeta) -> Dims:
         if self._layout is Layout.STRIDED:
             return packed_like(meta.dims, meta.strides)
-        return channels_last(meta.dims) if self._layout is Layout.NHWC else row_major(meta.dims)
+        return strides_in(self._layout, meta.dims)
 
     def _buffer_meta(self, like: TensorMeta, dtype: DataType, place: Place) -> TensorMeta:
         return TensorMeta(like.dims, dtype, place, self._strides_for(like))

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from phi.core.flags import Flags
-from phi.core.layout import Layout
+from phi.core.layout import FIXED_ORDERS, Layout
 from phi.core.place import Backend
 from phi.registry.call import Call
 from phi.registry.kernel import Kernel
 from phi.registry.key import KernelKey
 from phi.registry.plan import Candidate
 
-_LAYOUT_ORDER = (Layout.STRIDED, Layout.NCHW, Layout.NHWC, Layout.ALL_LAYOUT)
+_LAYOUT_ORDER = (Layout.STRIDED, *FIXED_ORDERS, Layout.ALL_LAYOUT)
 
 
 def select(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) -> list[Candidate]:
@@ -49,7 +49,7 @@ def _mismatch(kernel: Kernel, key: KernelKey, flags: Flags) -> str | None:
 
 
 def _is_last_resort(kernel: Kernel, key: KernelKey) -> bool:
-    return kernel.layout in (Layout.NCHW, Layout.NHWC) and kernel.layout is not key.layout
+    return kernel.layout in FIXED_ORDERS and kernel.layout is not key.layout
 
 
 def _rank(kernel: Kernel, key: KernelKey) -> tuple[bool, float, int, bool]:
