@@ -30,11 +30,13 @@ def exp(x: Expr) -> Expr:
     form = _FORMATS[x.element]
     limit = 1.25 * form.bias * math.log(2)  # past which every result is 0 or inf
     clamped = select(x > limit, limit, select(x < -limit, -limit, x))
-    n = floor(clamped * (1 / math.log(2)) + 0.5)
-    r = (clamped - n * _LN2_HIGH) - n * _LN2_LOW
+    rounder = 2.0**form.fraction_bits + 2 * form.bias  # leaves n in the last bits, with the biases of two exponents
+    in_last_bits = clamped.intrinsic("fmuladd", 1 / math.log(2), rounder)
+    n = in_last_bits - rounder
+    r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, clamped))
     series = (r * r).intrinsic("fmuladd", _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms)]), r)
-    half = floor(n * 0.5)  # 2^n itself may be out of range when the result is not
-    return select(x != x, x, (series + 1) * _power_of_two(half) * _power_of_two(n - half))
+    half = in_last_bits.bits() >> 1  # 2^n itself may be out of range when the result is not
+    return (series + 1) * _with_exponent(half, x) * _with_exponent(in_last_bits.bits() - half, x)
 
 
 def fast_exp2(x: Expr) -> Expr:
@@ -42,9 +44,10 @@ def fast_exp2(x: Expr) -> Expr:
     form = _FORMATS[x.element]
     clamped = select(x > form.bias + 1, form.bias + 1, select(x < -form.bias, -form.bias, x))
     rounder = 2.0**form.fraction_bits + form.bias
-    n = (clamped + rounder) - rounder
+    in_last_bits = clamped + rounder
+    n = in_last_bits - rounder
     series = _polynomial(clamped - n, [math.log(2) ** k / math.factorial(k) for k in range(form.exp_terms)])
-    return series * _power_of_two(n)
+    return series * _with_exponent(in_last_bits.bits(), x)
 
 
 def log(x: Expr) -> Expr:
@@ -70,7 +73,6 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _power_of_two(n: Expr) -> Expr:
-    form = _FORMATS[n.element]
-    in_last_bits = n + (2.0**form.fraction_bits + form.bias)
-    return (in_last_bits.bits() << form.fraction_bits).to("bitcast", n.element)
+def _with_exponent(biased: Expr, like: Expr) -> Expr:
+    """A power of two. Only the last bits of `biased` count."""
+    return (biased << _FORMATS[like.element].fraction_bits).to("bitcast", like.element)
