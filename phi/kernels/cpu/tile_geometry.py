@@ -31,6 +31,7 @@ _STACK_BYTES = 1 << 16  # for a thread's staged tiles and running sums
 _NARROWEST_BUFFER = 64  # its rows are padded
 SUM_BYTES = 8
 _MOST_TASKS = 256
+_QUICK_SUM = 1 << 17  # one thread adds up so many elements sooner than it wakes the others and adds their sums
 
 
 class Dimension(NamedTuple):
@@ -69,7 +70,8 @@ def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Seque
         ceil_div(length(iteration, dims[:1]), extent) * length(iteration, dims[1:])
         for dims, extent in zip(axes, (*tile, 1), strict=True)
     )
-    return with_steps(Tiling(axes, tile, tiles), summed, _MOST_TASKS)
+    quick = len(inputs) == 1 and iteration.numel <= _QUICK_SUM
+    return with_steps(Tiling(axes, tile, tiles), summed, 1 if quick else _MOST_TASKS)
 
 
 def reach_of(axes: Axes, stream: Stream) -> Reach:
@@ -106,7 +108,8 @@ def _tile(
     stack = sum(stream.dtype.itemsize for stream in staged) + SUM_BYTES * summed.count((False, False, True))
     area = min(_TILE_ELEMENTS, _power_of_two_within(_STACK_BYTES // max(stack, 1)))
 
-    widest = _WIDEST_STAGED if staged else _WIDEST_SUMMED if any(map(any, summed)) and rows > 1 else area
+    sums_each_column = any(any(each) and not each[COLUMNS] for each in summed)
+    widest = _WIDEST_STAGED if staged else _WIDEST_SUMMED if sums_each_column and rows > 1 else area
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if any(each[ROWS] for each in summed) and any(each[LAYERS] for each in summed):
         widest = min(widest, max(area // min(rows, TERMS), _SHORT_ROW))

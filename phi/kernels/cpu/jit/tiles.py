@@ -1,6 +1,6 @@
 """The tile loop: any functor over any views, with each output summed over the axes that it lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from phi.kernels.cpu.jit.draws import DrawCache
 from phi.kernels.cpu.jit.expression import Expr, counting, folding, select, stack_memory
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.staging import Window, copy_elements, copy_transposing
-from phi.kernels.cpu.jit.sums import Sums
+from phi.kernels.cpu.jit.sums import GROUP, Sums
 from phi.kernels.cpu.jit.team import Grain, Team
 from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance, store_vector
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
@@ -116,6 +116,8 @@ class TileLoop:
                 copy_elements(buffer, view, select(self._zero == view.row_step, 1, tile.height), tile.width, size)
         with counting(self._zero, tile.height) as row:
             self._run_row(tile, row)
+            for sums in self._sums.values():
+                sums.end_row(row, tile.height)
         for memory in self._spec.outputs:
             if memory not in self._sums:
                 self._unstage(memory, tile)
@@ -127,6 +129,7 @@ class TileLoop:
             if memory.reach is Reach.DENSE:
                 starts[memory] = draws.run(starts[memory], tile.width)
         across = [memory for memory, sums in self._sums.items() if sums.over_columns]
+        prefetch = self._prefetcher(tile, starts)
 
         def run_vector(column: Expr, totals: list[Expr], mask: Expr | None) -> list[Expr]:
             terms = step.emit(starts, column, mask)
@@ -141,14 +144,21 @@ class TileLoop:
         def run_whole_vector(column: Expr, totals: list[Expr]) -> list[Expr]:
             if may_repeat:
                 column = column.intrinsic("smin", tile.width - step.lanes)
-            if self._spec.prefetch:
-                self._prefetch(tile, starts, column)
+            prefetch(column)
             return run_vector(column, totals, None)
 
         # A masked store is slow, so a row's last vector overlaps the one before, where that changes nothing.
         may_repeat = not self._sums and {memory for _, memory in self._spec.inputs}.isdisjoint(self._spec.outputs)
         tail = select(tile.width < step.lanes, 0, tile.width) if may_repeat else tile.width & -step.lanes
-        totals = folding(zero, tail, step.lanes, [self._sums[memory].zeros for memory in across], run_whole_vector)
+        by_row, group = [self._sums[memory] for memory in across], GROUP * step.lanes
+
+        def run_group(first: Expr, totals: list[Expr]) -> list[Expr]:
+            end, empty = (first + group).intrinsic("smin", tail), [sums.empty_group for sums in by_row]
+            groups = folding(first, end, step.lanes, empty, run_whole_vector)
+            return [sums.plus(total, each) for sums, total, each in zip(by_row, totals, groups, strict=True)]
+
+        stride, body = (group, run_group) if across else (step.lanes, run_whole_vector)
+        totals = folding(zero, tail, stride, [sums.zeros for sums in by_row], body)
         totals = folding(
             tail,
             tile.width,
@@ -159,19 +169,26 @@ class TileLoop:
         for memory, total in zip(across, totals, strict=True):
             self._sums[memory].add(row, zero, total)
 
-    def _prefetch(self, tile: Tile, starts: dict[Memory, Expr], column: Expr) -> None:
-        """Further along the row, and near its end in the next one."""
+    def _prefetcher(self, tile: Tile, starts: dict[Memory, Expr]) -> Callable[[Expr], None]:
+        """Further along the row, and near its end in the next one. All but that choice is worked out once for a row."""
         dense = [
             memory for memory in starts if memory.reach is Reach.DENSE and not (memory.drawn or any(memory.summed))
         ]
-        if dense:
-            ahead = column + tile.width.intrinsic("smin", prefetch_distance(dense))
-            wraps = (ahead >= tile.width) & (tile.height > 1)
-            rows = {
-                memory: starts[memory].at(select(wraps, column.like(tile.views[memory].row_step), 0))
-                for memory in dense
-            }
-            self._step.prefetch(rows, ahead - select(wraps, tile.width, 0))
+        if not (dense and self._spec.prefetch):
+            return lambda _: None
+        ahead = tile.width.intrinsic("smin", prefetch_distance(dense))
+        wraps_at = select(tile.height > 1, tile.width - ahead, tile.width)
+        in_this_row = {memory: starts[memory].at(ahead * memory.dtype.itemsize) for memory in dense}
+        in_the_next = {
+            memory: start.at(ahead.like(tile.views[memory].row_step) - tile.width * memory.dtype.itemsize)
+            for memory, start in in_this_row.items()
+        }
+
+        def prefetch(column: Expr) -> None:
+            wraps = column >= wraps_at
+            self._step.prefetch({each: select(wraps, in_the_next[each], in_this_row[each]) for each in dense}, column)
+
+        return prefetch
 
     def _write_sums(self, memory: Memory, tile: Tile) -> None:
         sums, step, zero = self._sums[memory], self._step, self._zero
