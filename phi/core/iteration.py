@@ -22,11 +22,12 @@ class Loop(StrEnum):
 
 
 class Iteration(NamedTuple):
-    """No size is 1, and no two neighbouring dimensions could be one."""
+    """No size is 1, and no two neighbouring dimensions could be one, unless it is `folded`."""
 
     sizes: Dims
     strides: tuple[Dims, ...]  # of each operand; 0 where an input is broadcast, or an output is summed
     crossing: Dims  # the dimensions in the order of the largest operand that has another fastest one, if any has
+    folded: bool = False  # a few rows, which are the second dimension, are to be taken as one long row
 
     @property
     def numel(self) -> int:

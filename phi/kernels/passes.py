@@ -44,6 +44,8 @@ class Pass(NamedTuple):
 
 Tiler = Callable[[Iteration, Sequence[Stream], Sequence[Stream]], Tiling]
 """A backend's choice, given the inputs and the outputs."""
+Folder = Callable[[Iteration, Sequence[Stream], Sequence[Stream]], int]
+"""Likewise, how many rows to take as one. It must divide their number."""
 
 
 def streams_of(program: Program, binding: Binding) -> tuple[Dims, Streams, Streams]:
@@ -91,9 +93,11 @@ def has_draws(inputs: Iterable[Stream]) -> bool:
 class Passes:
     """Where several tasks have terms of one sum, each leaves its own, and a later pass adds them in a fixed order."""
 
-    def __init__(self, programs: Sequence[Program], binding: Binding, tiler: Tiler) -> None:
+    def __init__(
+        self, programs: Sequence[Program], binding: Binding, tiler: Tiler, folder: Folder = lambda *_: 1
+    ) -> None:
         self.passes: list[Pass] = []
-        self._tiler = tiler
+        self._tiler, self._folder = tiler, folder
         self._place = binding.lead.place
         self._offsets: list[int] = []  # of each buffer of partial sums, the latest first
         self.scratch_bytes = 0
@@ -118,10 +122,17 @@ class Passes:
         if _fits_flat_loop(iteration, inputs):
             self.passes.append(Pass(program, inputs, outputs, iteration, None))
             return
+        totals = outputs
+        if (rows := self._folder(iteration, list(inputs.values()), list(outputs.values()))) > 1:
+            inputs, totals = _folded(inputs, rows), _folded(outputs, rows)
+            outputs = {name: _apart_by_row(total) for name, total in totals.items()}
+            width, height, *rest = iteration.sizes
+            strides = tuple(stream.strides for stream in (*outputs.values(), *inputs.values()))
+            iteration = Iteration((width, rows, height // rows, *rest), strides, (), folded=True)
         tiling = self._tiler(iteration, list(inputs.values()), list(outputs.values()))
         tasks = {name: _tasks_with_terms(tiling, output) for name, output in outputs.items()}
         dtypes = {name: program.instructions[index].dtype for name, index in program.outputs}
-        shared = [name for name in outputs if max(tasks[name]) > 1]
+        shared = [name for name in outputs if max(tasks[name]) > 1 or outputs[name] != totals[name]]
         scratch = sum(
             math.prod((*own_sizes(iteration.sizes, outputs[name].strides), *tasks[name], dtypes[name].itemsize))
             for name in shared
@@ -129,11 +140,12 @@ class Passes:
         alike = {name for name in shared if tasks[name] == tasks[shared[0]]}
         widest = max((stream.dtype.itemsize for stream in inputs.values()), default=8)
         if scratch > max(_SCRATCH_SHARE * iteration.numel * widest, _SMALL_SCRATCH) and alike != outputs.keys():
-            self._add_apart(program, iteration.sizes, inputs, outputs, alike)
+            self._add_apart(program, iteration.sizes, inputs, totals, alike)
             return
         written, later = dict(outputs), []
         for name in shared:
-            written[name], finish = self._partial_sums(iteration, outputs[name], tasks[name], dtypes[name])
+            kept = own_sizes(iteration.sizes, outputs[name].strides)
+            written[name], finish = self._partial_sums(kept, totals[name], tasks[name], dtypes[name])
             later.append(finish)
         strides = tuple(stream.strides for stream in (*written.values(), *inputs.values()))
         self.passes.append(Pass(program, inputs, written, iteration._replace(strides=strides), tiling))
@@ -148,10 +160,9 @@ class Passes:
             self._add(part, dims, read, {name: stream for name, stream in outputs.items() if name in names})
 
     def _partial_sums(
-        self, iteration: Iteration, output: Stream, tasks: Dims, dtype: DataType
+        self, kept: Dims, output: Stream, tasks: Dims, dtype: DataType
     ) -> tuple[Stream, tuple[Program, Dims, Streams, Streams]]:
-        """A buffer with a gapless copy of the output for each task, and the arguments of the pass that sums it."""
-        kept = own_sizes(iteration.sizes, output.strides)
+        """A buffer with the `kept` sizes, gapless, for each task, and the arguments of the pass that sums it."""
         dims, strides, elements = (*kept, *tasks), [], 1
         for size in dims:
             strides.append(elements if size > 1 else 0)
@@ -163,6 +174,20 @@ class Passes:
         program = Program((Instruction("input", (), dtype, True, "partial"),), (("total", 0),))
         inputs = {"partial": Stream(partial.position, dtype, tuple(strides))}
         return partial, (program, dims, inputs, {"total": output._replace(strides=(*output.strides, 0, 0, 0))})
+
+
+def _folded(streams: Streams, rows: int) -> Streams:
+    """With the second dimension split in two, of which the faster has so many rows."""
+    return {
+        name: stream._replace(strides=(*stream.strides[:2], rows * stream.strides[1], *stream.strides[2:]))
+        for name, stream in streams.items()
+    }
+
+
+def _apart_by_row(total: Stream) -> Stream:
+    """A sum over rows leaves partial sums for each row of a fold. They get their strides with their buffer."""
+    across, down, *rest = total.strides
+    return total._replace(strides=(across, down or across, *rest))
 
 
 def _tasks_with_terms(tiling: Tiling, output: Stream) -> Dims:

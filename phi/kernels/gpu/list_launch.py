@@ -23,8 +23,9 @@ from phi.ops.merged_math import root
 from phi.registry.compiles import loading_a_compiler
 from phi.registry.prepared import Addresses
 
-# Elements or rows, and warps. The first two are the best of a sweep on an H200 for float32, bfloat16 and their mix.
+# Elements or rows, and warps. The first three are the best of a sweep on an H200 for float32, bfloat16 and their mix.
 _STEPPING = 1024, 4
+_DRAWING = 512, 2
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16
@@ -47,7 +48,8 @@ class ListLaunch:
 
         self._powers = powers = split_at_powers(bucket.scalars)
         self._slots = [*bucket.slots, *(powers.names if powers else ())]
-        sizes, (block, warps) = bucket.flat_sizes(), _SUMMING if bucket.summed else _STEPPING
+        sizes = bucket.flat_sizes()
+        block, warps = _SUMMING if bucket.summed else _DRAWING if bucket.drawn else _STEPPING
         firsts, self._blocks = first_blocks(sizes, block)
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[0]
         fixed_columns = [sizes, firsts, *[bucket.seeds] * bucket.drawn]

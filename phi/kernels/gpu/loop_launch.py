@@ -15,7 +15,7 @@ from phi.core.place import HOST
 from phi.functor import Program
 from phi.kernels.cpu.scalars import item_reader
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest
-from phi.kernels.gpu.tile_geometry import choose_tiling, geometry_of, nest_of, warps_of
+from phi.kernels.gpu.tile_geometry import choose_tiling, geometry_of, nest_of, rows_to_fold, warps_of
 from phi.kernels.passes import Pass, Passes
 from phi.kernels.tiling import ceil_div, map_leaves
 from phi.registry.compiles import loading_a_compiler
@@ -36,7 +36,7 @@ class LoopLaunch:
         slots = {name: slot for program in programs for name in program.inputs if (slot := binding.inputs.get(name))}
         on_host = {name: slot for name, slot in slots.items() if slot.meta.place == HOST}
         by_value = {**binding.numbers, **{name: len(binding.numbers) + index for index, name in enumerate(on_host)}}
-        work = Passes(programs, binding, choose_tiling)
+        work = Passes(programs, binding, choose_tiling, rows_to_fold)
         self.passes = [_loop_pass(each, binding, by_value) for each in work.passes]
         self._pick_vectorized = picker({position for each in self.passes for position in each.vectorized})
         self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None

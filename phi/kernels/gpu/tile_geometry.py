@@ -34,44 +34,77 @@ _ONE_ROW = 1024, 1
 _ROW_TILE = 256, 8
 _SQUARE_TILE = 64, 64
 _SUM_TILE = 128, 16
-_NARROW_SUM_TILE = 32, 64  # gives more tasks, for fewer than _FEW_ELEMENTS
-_FEW_ELEMENTS = 1 << 22
+_NARROW_SUM_TILES = {1 << 20: (16, 128), 1 << 22: (64, 32)}  # which give more tasks, for up to so many elements
+_ONE_SUMMED_ROW = 4096, 1
 _ELEMENTS_PER_WARP = 512
 _FEWEST_WARPS = 4
 # An axis takes more dimensions until it is this long. Each costs a division, and saves masked lanes.
 _LONG_AXIS = 1024
 _SQUARE_AXIS = 128
 _MOST_TASKS = 1 << 13
+# So many steps take the GPU less time than a second launch takes the host.
+_STEPS_TO_SAVE_A_PASS = 16
+# Long tasks are best if they fill a large GPU just once. A longer sum in one register would lose accuracy.
+_ONE_WAVE, _MOST_STEPS_IN_A_WAVE = range(368, 529), 64
 # Philox makes a loop over half types wait for its instructions, and not for memory. Tasks of a few tiles share their
 # set-up, once there are enough tasks to fill the GPU; and a small tile leaves registers for a sum.
-_DRAWN_STEPS, _ENOUGH_TASKS = 4, 1 << 12
+_DRAWN_STEPS, _ENOUGH_TASKS = 8, 1 << 12
 _DRAWN_AXIS = 256
 _DRAWN_SUM_TILE = 64, 16
 # Where rows start within a Philox block, a group of draws takes one call more than it fills.
 _SKEWED_SUM_TILE, _MOST_SKEWED_DRAWS = (128, 8), 16
 
 
+def rows_to_fold(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> int:
+    """Rows of an odd width start anywhere within a vector. A few of them together are a whole number of vectors."""
+    if len(iteration.sizes) < 2 or iteration.crossing or _is_small(iteration, inputs):
+        return 1
+    (width, height, *_), streams = iteration.sizes, (*inputs, *outputs)
+    gapless_or_a_row = all(each.strides[:2] == (1, width) or not each.strides[1] for each in streams)
+    if not gapless_or_a_row or any(each.position < 0 for each in inputs):
+        return 1
+    vector = _shortest_vector(streams)
+    rows = math.gcd(vector // math.gcd(width, vector), height)
+    # Without a sum, short rows are joined anyway. With one, each partial sum must still stand for enough terms.
+    pays = width >= _LONG_AXIS if all(each.strides[1] for each in outputs) else 2 * height >= rows * TERMS
+    return rows if pays and height > rows and 2 * width * rows % vector == 0 else 1
+
+
 def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
     crossing, strides = iteration.crossing, [output.strides for output in outputs]
     busy = has_draws(inputs) and _shortest_vector((*inputs, *outputs)) >= DRAWS_PER_BLOCK and not _is_skewed(iteration)
     second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _DRAWN_AXIS if busy else _LONG_AXIS)
-    axes = choose_axes(iteration, strides, 0, second, run)
+    axes = choose_axes(iteration, strides, 0, second, math.prod(iteration.sizes[:2]) if iteration.folded else run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
     tile = _tile(iteration, inputs, lengths, summed)
     tiling = Tiling(axes, tile, tuple(map(ceil_div, lengths, (*tile, 1))))
-    if busy and not crossing and not any(map(any, summed)):
+    if not any(map(any, summed)):
+        if crossing or not (busy or iteration.folded):
+            return tiling
         steps = min(max(math.prod(tiling.tiles) // _ENOUGH_TASKS, 1), _DRAWN_STEPS)
         return tiling._replace(along=ROWS if tiling.tiles[ROWS] >= steps else COLUMNS, steps=steps)
     if all(map(any, summed)):
-        return with_steps(tiling, summed, _MOST_TASKS)
-    # Beside a full-size output short tasks are best, and a square tile is fastest alone. Wide types can afford that.
-    alone = crossing and all(stream.dtype.itemsize >= 4 for stream in inputs)
-    return with_steps(tiling, summed, math.prod(tiling.tiles), TERMS // 2 if alone else TERMS)
+        short = with_steps(tiling, summed, _MOST_TASKS)
+    else:
+        # Beside a full-size output a square tile is fastest alone. Wide types can afford that.
+        alone = crossing and all(stream.dtype.itemsize >= 4 for stream in inputs)
+        short = with_steps(tiling, summed, math.prod(tiling.tiles), TERMS // 2 if alone else TERMS)
+    return short if crossing or has_draws(inputs) else _with_longer_tasks(short)
+
+
+def _with_longer_tasks(short: Tiling) -> Tiling:
+    """Where that saves the pass over partial sums, or leaves one wave of tasks."""
+    tiles = short.tiles[short.along]
+    if tiles <= _STEPS_TO_SAVE_A_PASS:
+        return short._replace(steps=tiles)
+    shares = max(_ONE_WAVE[-1] * tiles // math.prod(short.tiles), 1)
+    long = short._replace(steps=max(ceil_div(tiles, shares), short.steps))
+    return long if long.steps <= _MOST_STEPS_IN_A_WAVE and math.prod(long.tasks) in _ONE_WAVE else short
 
 
 def _is_skewed(iteration: Iteration) -> bool:
-    return iteration.sizes[0] % DRAWS_PER_BLOCK != 0
+    return iteration.sizes[0] % DRAWS_PER_BLOCK != 0 and not iteration.folded
 
 
 def _is_small(iteration: Iteration, inputs: Iterable[Stream]) -> bool:
@@ -82,14 +115,15 @@ def _tile(
     iteration: Iteration, inputs: Sequence[Stream], lengths: Sequence[int], summed: Sequence[tuple[bool, ...]]
 ) -> tuple[int, int]:
     if lengths[ROWS] == 1:
-        return _ONE_ROW
+        return _ONE_SUMMED_ROW if len(inputs) == 1 and all(map(any, summed)) else _ONE_ROW
     if _is_small(iteration, inputs):
         return _SMALL_TILE
     columns, rows, layers = map(any, zip(*summed, strict=True))
+    narrow = next((tile for most, tile in _NARROW_SUM_TILES.items() if iteration.numel <= most), None)
     if rows and has_draws(inputs) and not iteration.crossing:
         width, height = _SKEWED_SUM_TILE if _is_skewed(iteration) else _DRAWN_SUM_TILE
-    elif rows and not columns and iteration.numel < _FEW_ELEMENTS:
-        width, height = _NARROW_SUM_TILE
+    elif rows and not columns and narrow:
+        width, height = narrow
     else:
         width, height = _SQUARE_TILE if iteration.crossing else _SUM_TILE if rows or layers else _ROW_TILE
     area = width * height
@@ -117,7 +151,12 @@ def nest_of(work: Pass, tiling: Tiling) -> Nest:
     # A sum of one tile takes the binary that loops, but for square tiles, which that would slow.
     along = tiling.along if tiling.steps > 1 or (any(sum_types) and (small or not iteration.crossing)) else -1
     reads, writes = (tuple(_access(iteration, tiling, stream, small, shortest) for stream in group) for group in groups)
-    if not iteration.crossing and along != ROWS and any(each.vector > 1 for each in reads + writes):
+    if (
+        not iteration.crossing
+        and not iteration.folded
+        and along != ROWS
+        and any(each.vector > 1 for each in reads + writes)
+    ):
         # Each thread reads a broadcast row from the cache, which beats passing it through shared memory each time.
         reads = tuple(replace(each, rows=GENERAL) if each.rows == STILL != each.columns else each for each in reads)
     columns, rows = (
@@ -183,11 +222,12 @@ def _access(iteration: Iteration, tiling: Tiling, stream: Stream, small: bool, s
     if stream.drawn or stream.dtype.itemsize == 1:
         vector = min(vector, shortest)
     jumps = (*(stride for dim, stride in enumerate(strides) if dim not in runs[fastest]), *stream.task_strides)
-    whole = math.gcd(length(iteration, runs[fastest]), *jumps) % vector == 0
-    access = Access(columns, rows, layers, transposed, vector if whole else 1)
+    common = math.gcd(length(iteration, runs[fastest]), *jumps, vector)
+    whole = common == vector
+    access = Access(columns, rows, layers, transposed, common if whole or iteration.folded else 1)
     if not stream.drawn:
         return access
-    if not whole and runs[fastest] == axes[fastest]:
+    if not whole and not iteration.folded and runs[fastest] == axes[fastest]:
         for_each_thread = math.prod(tiling.tile) // (32 * _FEWEST_WARPS)
         return replace(access, drawn=min(for_each_thread, _MOST_SKEWED_DRAWS, tiling.tile[fastest]))
     return replace(access, drawn=access.vector)
