@@ -9,7 +9,19 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 import phi
-from tools.bench import adamw_cpu, adamw_gpu, dropout, elementwise, optimizers, radam, report, startup, strided, tracing
+from tools.bench import (
+    adamw_cpu,
+    adamw_gpu,
+    dropout,
+    elementwise,
+    optimizers,
+    radam,
+    report,
+    sizes,
+    startup,
+    strided,
+    tracing,
+)
 from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 
@@ -21,6 +33,7 @@ SUITES: dict[str, dict[str, Suite]] = {
     "strided": {"cpu": strided.cpu_suite, "cuda": strided.gpu_suite},
     "dropout": {"cpu": dropout.cpu_suite, "cuda": dropout.gpu_suite},
     "elementwise": {"cpu": elementwise.cpu_suite, "cuda": elementwise.gpu_suite},
+    "sizes": {"cpu": sizes.cpu_suite, "cuda": sizes.gpu_suite},
     "tracing": {"cpu": tracing.suite, "cuda": tracing.suite},
     "startup": {"cpu": startup.cpu_suite, "cuda": startup.suite},
 }
