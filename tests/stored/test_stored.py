@@ -1,0 +1,89 @@
+"""What users have stored keeps opening, and goes on as it would have."""
+
+import copy
+
+import pytest
+import torch
+
+import phi
+from tests.optim_support import params_of, widened
+from tests.stored.add import CHECKPOINTS, FOLDER
+
+
+def read(name):
+    return torch.load(FOLDER / f"{name}.pt", weights_only=True)
+
+
+def stepped_by_torch(kind, checkpoint, params, grads, max_grad_norm=None):
+    """Each param and its state after one step of torch's plain optimizer in float64, from the master if it has one."""
+    checkpoint = copy.deepcopy(checkpoint)
+    wide = [widened(checkpoint["state"][at].pop("master_param", param)) for at, param in enumerate(params)]
+    optimizer = kind([{"params": [wide[at] for at in group["params"]]} for group in checkpoint["param_groups"]])
+    optimizer.load_state_dict(checkpoint)
+    for param, grad in zip(wide, grads, strict=True):
+        param.grad = widened(grad)
+    if max_grad_norm:
+        torch.nn.utils.clip_grad_norm_(wide, max_grad_norm)
+    optimizer.step()
+    return [{"param": param, "master_param": param, **optimizer.state[param]} for param in wide]
+
+
+def assert_follows(optimizer, expected):
+    """A half type may be one unit off, since it may round at random."""
+    for param, right in zip(params_of(optimizer), expected, strict=True):
+        for key, got in {"param": param, **optimizer.state[param]}.items():
+            rtol, atol = (1e-12, 1e-12) if got.dtype is torch.float64 else (2e-6 + torch.finfo(got.dtype).eps, 2e-7)
+            torch.testing.assert_close(widened(got), widened(right[key]), rtol=rtol, atol=atol)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_checkpoint_loads_whole_and_goes_on(device, name):
+    stored = read(name)
+    checkpoint, params = stored["checkpoint"], [param.to(device, copy=True) for param in stored["params"]]
+    groups = [{"params": [params[at] for at in group["params"]]} for group in checkpoint["param_groups"]]
+    optimizer = getattr(phi.optim, stored["optimizer"])(groups)
+    optimizer.load_state_dict(read(name)["checkpoint"])
+
+    loaded = optimizer.state_dict()
+    torch.testing.assert_close(loaded["state"], checkpoint["state"], rtol=0, atol=0, check_device=False)
+    for group, saved in zip(loaded["param_groups"], checkpoint["param_groups"], strict=True):
+        assert {key: group[key] for key in saved} == saved
+
+    for param, grad in zip(params, stored["grads"], strict=True):
+        param.grad = grad.to(device)
+    optimizer.step()
+    torchs = getattr(torch.optim, stored["optimizer"])
+    assert_follows(optimizer, stepped_by_torch(torchs, checkpoint, stored["params"], stored["grads"]))
+
+    for at, param in enumerate(params):
+        now, then = {"param": param, **optimizer.state[param]}, {"param": stored["next_params"][at]}
+        then |= stored["next_state"][at]
+        assert {key: now[key].dtype for key in now} == {key: then[key].dtype for key in then}
+        # Other random bits would round a third of these the other way. Another backend's last bits may tip one.
+        halves = [key for key in now if now[key].dtype.itemsize == 2]
+        assert [key for key in halves if (now[key].cpu() != then[key]).sum() > 1] == []
+
+
+@pytest.fixture
+def whole_objects():
+    return torch.load(FOLDER / "whole_objects.pt", weights_only=False)
+
+
+@pytest.mark.parametrize(("at", "name"), list(enumerate(["AdamW", "Adam", "RAdam"])))
+def test_a_pickled_optimizer_goes_on(whole_objects, at, name):
+    optimizer = whole_objects["optimizers"][at]
+    assert (type(optimizer), optimizer.max_grad_norm) == (getattr(phi.optim, name), 0.5)
+    (param,) = params_of(optimizer)
+    assert (optimizer.state[param]["step"], optimizer.param_groups[0]["lr"]) == (7, 0.1)
+    param.grad = torch.arange(6.0)
+    expected = stepped_by_torch(getattr(torch.optim, name), optimizer.state_dict(), [param], [param.grad], 0.5)
+    optimizer.step()
+    assert_follows(optimizer, expected)
+
+
+def test_a_pickled_module_runs_and_its_weights_load(whole_objects):
+    module, new = whole_objects["module"], phi.nn.FusedDropoutActBias(4, "relu")
+    new.load_state_dict({"bias": torch.tensor([-2.0, -1, 0, 1])})
+    assert (module.p, module.training) == (0.25, True)
+    assert module.eval()(torch.ones(4)).tolist() == new.eval()(torch.ones(4)).tolist() == [0, 0, 1, 2]
