@@ -7,7 +7,7 @@ JOBS ?= 2
 # OpenMP's idle threads would spin on the cores that the other workers need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-slow check integration lint bench install-check
+.PHONY: demo test test-slow check integration lint docs bench install-check
 
 demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
 	$(BIN)/python examples/train_transformer.py
@@ -30,6 +30,9 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)  ## Rewrite docs/reference.md from the registry
+	$(BIN)/python -m tools.reference
 
 bench: $(READY)  ## Time phi against torch on this machine
 	$(BIN)/python -m tools.bench $(ARGS)

@@ -8,11 +8,12 @@ import torch
 
 import phi
 from examples import fused_mlp
-from tests.support import EMULATED, HOST_ISAS, ROOT, fresh_python, python
+from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
+from tools import reference
 from tools.bench import optimizers, report
 from tools.bench.results import Results
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
@@ -71,9 +72,24 @@ def test_performance_page_shows_the_stored_results():
     assert report.PAGE.read_text(encoding="utf-8") == report.updated_page()
 
 
+def test_reference_page_shows_the_registry():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "it is stale: run `make docs`"
+
+
+def test_reference_page_ignores_flags_and_users_registrations(axpy):
+    plain = reference.page()
+    add_axpy_kernel(axpy)
+    kernel = phi.register_kernel("contiguous", backend="CPU", layout="NHWC", dtypes="float32")(lambda x, out: None)
+    try:
+        with phi.flags(cpu_isa="off", use_stride_kernel=False, disabled_kernels="*_triton"):
+            assert reference.page() == plain
+    finally:
+        phi.unregister(kernel)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
 )
 def test_examples_in_the_docs_run(page, tmp_path):
     run_page(page, tmp_path)
@@ -95,8 +111,25 @@ def run_page(page, folder, **variables):
     return done
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)", prose_of(page)) if not leads_somewhere(link)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\|.*?\]\((.*?)\)", prose_of(ROOT / "README.md"), re.MULTILINE)
+    assert {ROOT / path for path in listed} == set(PAGES) - {ROOT / "README.md"}

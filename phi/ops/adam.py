@@ -47,6 +47,7 @@ def adam(
     use_global_beta_pow: bool = False,
     amsgrad: bool = False,
 ) -> tuple[Inferred, ...]:
+    """One Adam step on one tensor, without weight decay."""
     if amsgrad and moment2_max is None:
         raise InvalidArgumentError("amsgrad=True needs moment2_max")
     moments = {"moment1": moment1, "moment2": moment2, "moment2_max": moment2_max}
@@ -89,6 +90,7 @@ def adamw(
     use_global_beta_pow: bool = False,
     amsgrad: bool = False,
 ) -> tuple[Inferred, ...]:
+    """One Adam step on one tensor, with decoupled weight decay."""
     inputs = param, grad, learning_rate, moment1, moment2, moment2_max, beta1_pow, beta2_pow, master_param, skip_update
     outputs: tuple[Inferred, ...] = adam(
         *inputs, multi_precision=multi_precision, use_global_beta_pow=use_global_beta_pow, amsgrad=amsgrad

@@ -35,6 +35,7 @@ def lined_up(x: Dims, y: Dims, axis: int) -> tuple[Dims, Dims, Dims]:
 
 
 def binary(x: TensorMeta, y: TensorMeta, *, axis: int = -1) -> TensorMeta:
+    """The sum, difference or product of `x` and `y`, which broadcast and promote."""
     check_computable(x=x.dtype, y=y.dtype)
     x_dims, y_dims, dims = lined_up(x.dims, y.dims, axis)
     views = (x, y) if axis == -1 else (with_dims(x, x_dims), with_dims(y, y_dims))
@@ -42,6 +43,7 @@ def binary(x: TensorMeta, y: TensorMeta, *, axis: int = -1) -> TensorMeta:
 
 
 def binary_grad(x: TensorMeta, y: TensorMeta, dout: TensorMeta, *, axis: int = -1) -> Gradients:
+    """The gradients of `x` and `y`, each summed over the dimensions along which it was broadcast."""
     check_tensor(dout=dout)
     check_computable(x=x.dtype, y=y.dtype, dout=dout.dtype)
     x_dims, y_dims, dims = lined_up(x.dims, y.dims, axis)

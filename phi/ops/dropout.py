@@ -59,6 +59,7 @@ def forward_op(
     quant_max_bound: Bound = 127.0,
     quant_min_bound: Bound = -127.0,
 ) -> tuple[TensorMeta, TensorMeta | None, TensorMeta | None]:
+    """`dropout(activation(src + bias))`. `act_method` is "gelu", "fast_gelu", "relu" or "identity"."""
     check_tensor(src=src, bias=bias, dequant_out_scale=dequant_out_scale, seed_offset=seed_offset)
     check_dtype("src", src, *FLOAT_TYPES, DataType.INT32)
     _check_columns("bias", bias, src, *FLOAT_TYPES)
@@ -90,6 +91,7 @@ def gradient_op(
     is_upscale_in_train: bool = True,
     is_test: bool = False,
 ) -> tuple[TensorMeta, TensorMeta | None]:
+    """The gradients of `src` and `bias`. In training it needs the mask, or the pair from which to draw it again."""
     check_tensor(dout=dout, src=src, bias=bias, mask=mask, seed_offset=seed_offset)
     check_dtype("src", src, *FLOAT_TYPES)
     _check_like_src("dout", dout, src, *FLOAT_TYPES)

@@ -30,6 +30,7 @@ def radam(
     epsilon: NotNegative = 1e-8,
     multi_precision: bool = False,
 ) -> tuple[Inferred, ...]:
+    """One step of rectified Adam on one tensor, without weight decay."""
     check_step(param, grad, learning_rate, master_param, multi_precision, moment1=moment1, moment2=moment2)
     state = dict(zip(_SCALAR_STATE, (beta1_pow, beta2_pow, rho), strict=True))
     for name, meta in state.items():

@@ -44,12 +44,14 @@ def _check_fits(name: str, number: Any, dtype: DataType) -> None:
 
 @register_op("scale", inplace={"out": "x"}, grad="scale_grad", check_number=_check_fits, yields=True)
 def scale_op(x: TensorMeta, *, scale: Number = 1.0, bias: Number = 0.0, bias_after_scale: bool = True) -> TensorMeta:
+    """`x * scale + bias`, or `(x + bias) * scale`, in `x`'s dtype."""
     check_tensor(x=x)
     return in_order_of([x], x.dims, x.dtype)
 
 
 @register_op("scale_grad", outputs="dx", check_number=_check_fits, yields=True)
 def scale_grad_op(dout: TensorMeta, *, scale: Number = 1.0) -> TensorMeta:
+    """`dout * conj(scale)`."""
     check_tensor(dout=dout)
     return in_order_of([dout], dout.dims, dout.dtype)
 

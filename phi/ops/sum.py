@@ -25,6 +25,7 @@ def summed_dims(dims: Dims, axis: Axes, keepdim: bool) -> Dims:
 
 @register_op("sum", grad="sum_grad", yields=True)
 def sum_op(x: TensorMeta, *, axis: Axes = None, dtype: DataTypeName | None = None, keepdim: bool = False) -> TensorMeta:
+    """The sum of `x` over one axis, several, or all."""
     check_tensor(x=x)
     dtype = dtype or (x.dtype if x.dtype.is_floating or x.dtype.is_complex else DataType.INT64)
     check_computable(dtype=dtype)
@@ -33,6 +34,7 @@ def sum_op(x: TensorMeta, *, axis: Axes = None, dtype: DataTypeName | None = Non
 
 @register_op("sum_grad", outputs="dx", key="dout", meta_only="x", yields=True)
 def sum_grad_op(x: TensorMeta, dout: TensorMeta, *, axis: Axes = None, keepdim: bool = False) -> TensorMeta:
+    """`dout`, repeated along the axes that were summed."""
     check_tensor(x=x, dout=dout)
     check_computable(x=x.dtype)
     if dout.dims != (dims := summed_dims(x.dims, axis, keepdim)):
