@@ -6,6 +6,7 @@ from phi.kernels.cpu.pool import register_pool
 from phi.kernels.variant import DENSE, Variant
 from phi.ops import OPTIMIZERS
 from phi.registry.kernel import Arg
+from phi.registry.table import find_op
 
 _INPUTS = {"learning_rate": Arg(("float64", "float32", *HALF_TYPES))}
 # Idle weights' moments decay into denormals, which are many times slower. Their root, 1e-19, is lost beside this.
@@ -14,7 +15,8 @@ FLUSH = FlushRule("epsilon", at_least=1e-12)
 
 def register_optimizers(variant: Variant) -> None:
     for op, functor in OPTIMIZERS.items():
-        register_pool(op, functor, _INPUTS, FLUSH, variant=variant)
+        flush = FLUSH if "epsilon" in find_op(op).attributes else None
+        register_pool(op, functor, _INPUTS, flush, variant=variant)
 
 
 register_optimizers(DENSE)

@@ -23,7 +23,7 @@ def _register(op: str, functor: Functor, variant: Variant) -> None:
         return {
             **{name: Arg(("float32", "bfloat16", key.dtype)) for name in schema.outputs if name.startswith("moment")},
             **dict.fromkeys(scalars, Arg(("float32", "float64"), backend="UNDEFINED")),
-            "master_param_out": Arg("float32"),
+            **{name: Arg("float32") for name in schema.outputs if name == "master_param_out"},
         }
 
     register_triton(op, functor, FLOAT_TYPES, variant, inputs=inputs, outputs=outputs)
