@@ -10,7 +10,7 @@ import phi
 from examples import fused_mlp
 from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
 from tools import reference
-from tools.bench import optimizers, report
+from tools.bench import optimizers, report, targets
 from tools.bench.results import Results
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,7 +55,7 @@ def benchmark(device, path, *options):
 @pytest.mark.slow
 def test_cpu_benchmark_writes_json(tmp_path):
     results = benchmark("cpu", tmp_path / "run.json")
-    tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32"}
+    tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32", "Mid sizes"}
     tables |= {"Dropout, 1 x 4096 float32", *optimizers.TABLES, "`@phi.elementwise`, 45 x 45 float32", None}
     assert {race.table for race in results.races} == tables
     assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in report.to_markdown(results)
@@ -68,8 +68,23 @@ def test_gpu_benchmark_writes_json(tmp_path):
     assert "share of copy" in report.to_markdown(results)
 
 
-def test_performance_page_shows_the_stored_results():
-    assert report.PAGE.read_text(encoding="utf-8") == report.updated_page()
+def test_the_docs_show_the_stored_results():
+    assert [path.name for path, text in report.generated_files().items() if path.read_text("utf-8") != text] == []
+
+
+@pytest.mark.parametrize(("run", "of_its_kind"), [("h200", targets.ON_GPU), ("xeon", targets.ON_CPU)])
+def test_every_target_finds_its_races(run, of_its_kind):
+    results = Results.model_validate_json((ROOT / "docs" / "benchmarks" / f"{run}.json").read_bytes())
+    assert [target.work for target in of_its_kind if not target.measured(results)] == []
+
+
+def test_a_shortfall_is_marked():
+    times = {"peer": 10, "phi a": 4, "phi b": 8}
+    timings = [{"name": name, "median": time, "low": time, "high": time} for name, time in times.items()]
+    results = Results(machine="", software="", races=[{"title": "race", "timings": timings}])
+    bounds = [("speed", 1.25), ("speed", 1.3), ("time", 0.8), ("time", 0.7)]
+    shown = [targets.Target("", *bound, targets.Ratio("race", "peer")).measured(results) for bound in bounds]
+    assert shown == ["1.25x to 2.50x", "**1.25x to 2.50x**", "0.40x to 0.80x", "**0.40x to 0.80x**"]
 
 
 def test_reference_page_shows_the_registry():

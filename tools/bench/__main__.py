@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--elements", type=int, help="of the large tensors; default: 2^27 on a GPU, 2^25 on a CPU")
     parser.add_argument("--rounds", type=int, default=30, help="samples of each contestant; default: %(default)s")
     parser.add_argument(
-        "--update-docs", action="store_true", help="measure nothing; rebuild docs/performance.md from docs/benchmarks"
+        "--update-docs", action="store_true", help="measure nothing; rebuild the docs' figures from docs/benchmarks"
     )
     arguments = parser.parse_args()
     if arguments.rounds < 2 or (arguments.elements is not None and arguments.elements < 1):
@@ -68,7 +68,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     if arguments.update_docs:
-        report.PAGE.write_text(report.updated_page(), encoding="utf-8")
+        for path, text in report.generated_files().items():
+            path.write_text(text, encoding="utf-8")
         return
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     device = arguments.device
@@ -85,6 +86,8 @@ def main() -> None:
         # After each suite, so that a run which is cut off leaves what it has.
         arguments.json.write_text(results.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
     console.print(Markdown(report.to_markdown(results)))
+    if arguments.elements is None:  # the targets are for the default sizes
+        console.print(Markdown(report.targets_table({"measured; bold falls short": results})))
     console.print(f"Wrote {arguments.json}", markup=False)
 
 

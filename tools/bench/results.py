@@ -31,6 +31,10 @@ class Results(BaseModel):
     races: list[Race] = []
     facts: list[Fact] = []
 
+    @property
+    def on_gpu(self) -> bool:
+        return "Triton" in self.software
+
     @classmethod
     def for_device(cls, device: torch.device) -> "Results":
         software = f"Python {platform.python_version()}, torch {torch.__version__}"

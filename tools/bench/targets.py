@@ -1,0 +1,91 @@
+"""The speed that phi sets out to reach, and how a run compares."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tools.bench.results import Results
+
+
+class Ratio(NamedTuple):
+    """phi's speed against a peer's. Each field is a pattern: for a race's full name, and for contestants' names."""
+
+    race: str
+    peer: str
+    ours: str = "phi"
+
+    def speeds(self, results: Results) -> Iterator[float]:
+        for race in results.races:
+            if re.match(self.race, f"{race.table}: {race.title}" if race.table else race.title):
+                peers = [each for each in race.timings if re.match(self.peer, each.name)]
+                ours = [each for each in race.timings if re.match(self.ours, each.name)]
+                yield from (peer.median / each.median for peer in peers for each in ours)
+
+
+class Target(NamedTuple):
+    work: str
+    kind: Literal["speed", "share", "time"]  # as a multiple of the peer's, or a share of it
+    bound: float
+    ratio: Ratio
+
+    @property
+    def wanted(self) -> str:
+        number = f"{self.bound:.0%}" if self.kind == "share" else f"{self.bound:g}x"
+        return {"speed": number, "share": f"{number} of a copy", "time": f"at most {number} the time"}[self.kind]
+
+    def measured(self, results: Results) -> str:
+        """The range over its races; bold if the worst falls short, and empty if none ran."""
+        figures = [1 / speed if self.kind == "time" else speed for speed in self.ratio.speeds(results)]
+        if not figures:
+            return ""
+        low, high = min(figures), max(figures)
+        text = " to ".join(dict.fromkeys(f"{x:.1%}" if self.kind == "share" else f"{x:.2f}x" for x in (low, high)))
+        return text if (high <= self.bound if self.kind == "time" else low >= self.bound) else f"**{text}**"
+
+
+STEP, CLIPPED, RADAM = "A step of `AdamW`: ", "A step of `AdamW` with clipping: ", "A step of `RAdam`: "
+_COPY, _FUSED, _EAGER, _COMPILED = "plain copy", "torch .?fused", "torch eager", "torch.compile"
+_VIEWS, _BOTH_WAYS = "Views .*: ", "Dropout, forward and backward: "
+_CPU_ADAMW = "`adamw_`: "
+
+ON_GPU = (
+    Target("`adamw_` and `radam_`, 2^27 elements", "share", 0.96, Ratio("`(adamw|radam)_`, [0-9]", _COPY)),
+    Target("`AdamW`, GPT-2, against fused", "speed", 1.4, Ratio(STEP + "GPT", _FUSED)),
+    Target("its kernels", "share", 0.94, Ratio("GPU time of `AdamW` on GPT-2, float32$", _COPY)),
+    Target("`AdamW`, ResNet-50", "speed", 3, Ratio(STEP + "ResNet", _FUSED)),
+    Target("`AdamW`, 448 tensors", "speed", 4, Ratio(STEP + "448", _FUSED)),
+    Target("with clipping, GPT-2", "speed", 2.3, Ratio(CLIPPED + "GPT", "torch")),
+    Target("with clipping, the others", "speed", 4, Ratio(CLIPPED + "(ResNet|448)", "torch")),
+    Target("`RAdam`, GPT-2, against foreach", "speed", 4, Ratio(RADAM + "GPT", "torch")),
+    Target("`RAdam`, the others", "speed", 8, Ratio(RADAM + "(ResNet|448)", "torch")),
+    Target("`x + d.T`, `contiguous(d.T)`, `x + row`", "share", 0.9, Ratio(_VIEWS + r"`(.*d\.T|x . row)", _COPY)),
+    Target("NCHW + NHWC", "share", 0.85, Ratio(_VIEWS + "NCHW", _COPY)),
+    Target("`x + d`, against eager", "speed", 0.98, Ratio(_VIEWS + "`x . d`", _EAGER)),
+    Target("`multiply_grad`", "share", 0.78, Ratio(_VIEWS + "`multiply_grad", _COPY)),
+    Target("the same, against compiled", "speed", 1, Ratio(_VIEWS + "`multiply_grad", _COMPILED)),
+    Target("dropout forward, bfloat16, against eager", "speed", 3, Ratio("Dropout, forward, .*bfloat16", _EAGER)),
+    Target("the same, against compiled", "speed", 2.5, Ratio("Dropout, forward, .*bfloat16", _COMPILED)),
+    Target("dropout forward, float32", "share", 0.92, Ratio("Dropout, forward, .*float32", _COPY)),
+    Target("forward and backward, against eager", "speed", 2, Ratio(_BOTH_WAYS, _EAGER, "phi.nn$")),
+    Target("the same, against compiled", "speed", 1, Ratio(_BOTH_WAYS, _COMPILED, "phi.nn$")),
+    Target("dropout at other widths, against eager", "speed", 1.5, Ratio("Dropout at other widths", _EAGER)),
+    Target("`@phi.elementwise`, dense", "share", 0.93, Ratio(r"`@phi.elementwise`(?!.*\.T)", _COPY)),
+    Target("the same, transposed", "share", 0.85, Ratio(r"`@phi.elementwise`.*\.T", _COPY)),
+    Target("host time of a small `add`", "time", 1.6, Ratio("Host time of one `add`", "`torch")),
+    Target("host time of a small `adamw_`", "time", 1.25, Ratio("Host time of one `adamw_`", "torch")),
+    Target("a small call in a trace", "time", 3, Ratio("Host time of one traced", "no trace", "in a trace")),
+)
+ON_CPU = (
+    Target("`adamw_`, 2^25 float32, against fused", "speed", 1, Ratio(_CPU_ADAMW + "2.25, float32", _FUSED)),
+    Target("the same in bfloat16", "speed", 1.3, Ratio(_CPU_ADAMW + "2.25, all bfloat16", _FUSED)),
+    Target("2^16 and 2^20 float32", "speed", 1.15, Ratio(_CPU_ADAMW + "2.(16|20), float32, [0-9]", _FUSED)),
+    Target("denormal moments, against normal ones", "time", 1.1, Ratio("`adamw_` on idle.*phi", "normal", "denormal")),
+    Target("`radam_`, against foreach", "speed", 5, Ratio("`radam_`: ", "torch")),
+    Target("`AdamW`, both models, against fused", "speed", 1, Ratio(STEP, _FUSED)),
+    Target("the same, against torch's default", "speed", 4, Ratio(STEP, "torch's default")),
+    Target("`x + d.T`, against eager", "speed", 2, Ratio(_VIEWS + r"`x \+ d\.T", _EAGER)),
+    Target("`multiply_grad`", "speed", 1.5, Ratio(_VIEWS + "`multiply_grad", _EAGER)),
+    Target("`x + d`", "speed", 0.95, Ratio(_VIEWS + r"`x \+ d`", _EAGER)),
+    Target("dropout, forward and backward", "speed", 3, Ratio("Dropout, .*: forward and backward", _EAGER)),
+    Target("a small call in a trace", "time", 3, Ratio("Host time of one traced", "no trace", "in a trace")),
+)
