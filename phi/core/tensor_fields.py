@@ -48,7 +48,7 @@ def tensor_fields() -> TensorFields | None:
     try:
         with torch.inference_mode(False), torch.device("cpu"):
             return _find()
-    except (AttributeError, OSError, RuntimeError, ValueError):
+    except (AttributeError, OSError, RuntimeError, TypeError, ValueError):
         return None
 
 
@@ -90,7 +90,21 @@ def _find() -> TensorFields:
         8 * word for word in (*places, words.index(probe.untyped_storage()._cdata), autograd, counter, grad, version)
     ]
     addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
-    return TensorFields._make([*offsets, without[grad], *addresses])
+    fields = TensorFields._make([*offsets, without[grad], *addresses])
+    _try_functions(fields, probe)
+    return fields
+
+
+def _try_functions(fields: TensorFields, probe: torch.Tensor) -> None:
+    """Call them as generated code will: with a tensor's id for its hash, and expecting a borrowed reference."""
+    word, address = ctypes.c_void_p, ctypes.c_void_p()
+    get_data_ptr = ctypes.PYFUNCTYPE(ctypes.c_int32, word, word)(fields.get_data_ptr)
+    _require(get_data_ptr(id(probe) + fields.impl, ctypes.byref(address)) == 0 and address.value == probe.data_ptr())
+
+    get_hashed_item = ctypes.PYFUNCTYPE(word, word, word, word)(fields.get_hashed_item)
+    state = {probe: (item := object())}
+    references = sys.getrefcount(item)
+    _require(get_hashed_item(id(state), id(probe), id(probe)) == id(item) and sys.getrefcount(item) == references)
 
 
 def _impl(tensor: Any) -> int:

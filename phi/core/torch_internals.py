@@ -1,33 +1,106 @@
-"""Every use of a private torch interface, each with a public fallback where torch has one."""
+"""Every use of a private torch interface, each with a fallback. docs/internals.md lists them.
+
+Each is tried once, at import, on tensors that no caller sees. Those of CUDA are only looked up: a call would start it.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
-from operator import is_
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter, is_
 from types import FrameType, NoneType
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
-import torch.fx.traceback
-import torch.utils._python_dispatch
 from torch.autograd import forward_ad
 
+from phi.core.errors import UnsupportedError
 from phi.core.picking import picker
 
+with suppress(ImportError):
+    import torch.utils._python_dispatch
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+unusable: list[str] = []
+"""The names in `torch` that are missing or have changed, so that their fallbacks are in use."""
+
+
+def _private(name: str, fallback: Any, works: Callable[[Any], object] = callable) -> Any:
+    with suppress(Exception):  # a changed interface can fail in any way
+        found = attrgetter(name)(torch)
+        if works(found):
+            return found
+    unusable.append(name)
+    return fallback
+
+
+def _refuse(feature: str) -> NoReturn:
+    raise UnsupportedError(f"{feature} needs an interface that torch {torch.__version__} lacks; use another torch")
+
+
+def _gives(kind: type) -> Callable[[Any], bool]:
+    return lambda function: type(function()) is kind
+
+
+def _sample(dims: tuple[int, ...] = (2, 2), strides: tuple[int, ...] = (4, 2), dtype: Any = torch.float32) -> Any:
+    return torch.empty_strided(dims, strides, dtype=dtype, device="cpu")
+
+
+with torch.inference_mode(False):
+    _PLAIN, _COMPLEX = _sample(), _sample(strides=(2, 1), dtype=torch.complex64)
+    _NEGATED = _COMPLEX.conj().imag  # like _PLAIN in all else
+with torch.inference_mode():
+    _WITHOUT_AUTOGRAD = _sample()
 
 
 def _public_stream(index: int) -> int:
     return torch.cuda.current_stream(index).cuda_stream
 
 
-current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
-current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-is_capturing: Callable[[], bool] = getattr(
-    torch._C, "_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+def _burn_cycles(cycles: int) -> None:
+    square = torch.zeros(2048, 2048, dtype=torch.float32, device="cuda")
+    for _ in range(1 + cycles // 500_000):  # about what a product takes on a fast GPU
+        torch.mm(square, square)
+
+
+current_stream: Callable[[int], int] = _private("_C._cuda_getCurrentRawStream", _public_stream)
+current_gpu: Callable[[], int] = _private("_C._cuda_getDevice", torch.cuda.current_device)
+is_capturing: Callable[[], bool] = _private("_C._cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing)
+keep_gpu_busy: Callable[[int], None] = _private("cuda._sleep", _burn_cycles)
+
+
+def _counts_a_write(increment: Callable[[Sequence[torch.Tensor]], None]) -> bool:
+    before = _PLAIN._version
+    increment((_PLAIN, _WITHOUT_AUTOGRAD))
+    return bool(_PLAIN._version == before + 1)
+
+
+increment_versions: Callable[[Sequence[torch.Tensor]], None] = _private(
+    "_C._increment_version", torch.autograd.graph.increment_version, _counts_a_write
 )
-increment_versions: Callable[[Sequence[torch.Tensor]], None] = getattr(
-    torch._C, "_increment_version", torch.autograd.graph.increment_version
-)
+_has_versions = _private("Tensor._version", None, lambda _: type(_PLAIN._version) is int) is not None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    if not _has_versions:
+        _refuse("reading a tensor's version")
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _guard(guards_type: Any, *tensors: torch.Tensor) -> Callable[..., bool]:
+    check: Callable[..., bool] = guards_type(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+def _tells_tensors_apart(guards_type: Any) -> bool:
+    with torch.inference_mode(False):
+        unlike = _sample((2, 1)), _sample(strides=(2, 4)), _sample(dtype=torch.int32), torch.nn.Parameter(_PLAIN, False)
+        matches = _guard(guards_type, _PLAIN)
+        return matches(_sample()) is True and not any(map(matches, (*unlike, _NEGATED)))
+
+
+_guards_type = _private("_C._dynamo.guards.TensorGuards", None, _tells_tensors_apart)
 
 
 def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
@@ -38,6 +111,10 @@ def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | Non
 
     The test aborts the process on a tensor that has no dims or strides, so rule out nested and sparse ones first.
     """
+    # The guard leaves out the dispatch keys that the thread has turned off. Within `__torch_dispatch__` those include
+    # a lazy negation's and conjugation's, so a test must neither be made there nor pass there.
+    if _guards_type is None or (is_like_plain := _guard(_guards_type, _PLAIN))(_NEGATED):
+        return None
     identities = list(map(id, tensors))
     if len(set(identities)) < len(tensors):  # the guard itself refuses a tensor that comes twice
         first_of: dict[int, int] = {}
@@ -45,20 +122,23 @@ def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | Non
         repeated, distinct = picker(firsts), picker(sorted(set(firsts)))
         matches = tensor_matcher(distinct(tuple(tensors)))
         return matches and (lambda *given: all(map(is_, given, repeated(given))) and matches(*distinct(given)))
-    try:
-        dynamo: Any = torch._C._dynamo
-        guards = dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    except (AttributeError, TypeError):
-        return None
-    return cast(Callable[..., bool], guards.check)
+    if torch.is_inference_mode_enabled() or is_like_plain(_WITHOUT_AUTOGRAD):  # else autograd's keys fail it there
+        return partial(_guard(_guards_type, _NEGATED, *tensors), _NEGATED)
+    return _guard(_guards_type, *tensors)
+
+
+def _allocates(allocate: Callable[..., torch.Tensor]) -> bool:
+    made = allocate((2, 3), (1, 2), torch.float16)
+    return made.is_cpu and (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.float16)
+
+
+_allocate_on_cpu = _private("_C._dynamo.guards._empty_strided_cpu", None, _allocates)
+_allocate_on_gpu = _allocate_on_cpu and _private("_C._dynamo.guards._empty_strided_cuda", None)  # they share their code
 
 
 def direct_allocator(device: torch.device) -> Callable[..., torch.Tensor] | None:
     """`torch.empty_strided(dims, strides, dtype)` without the dispatcher, as Inductor calls it; on the current GPU."""
-    if device.type == "cuda" and not torch.cuda.is_initialized():
-        return None
-    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-    return getattr(guards, f"_empty_strided_{device.type}", None)
+    return {"cpu": _allocate_on_cpu, "cuda": _allocate_on_gpu if torch.cuda.is_initialized() else None}.get(device.type)
 
 
 def extension_library() -> str:
@@ -66,13 +146,19 @@ def extension_library() -> str:
     return torch._C.__file__
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _is_zero_at_null(tensor: torch.Tensor) -> bool:
+    try:
+        if type(tensor) is not torch.Tensor or not tensor.numel() or not tensor.untyped_storage().nbytes():
+            return False
+        return tensor.data_ptr() == tensor.storage_offset() * tensor.element_size() and not tensor.any()
+    except RuntimeError:  # it has no storage or no values
+        return False
 
 
-def is_lazy_zeros(tensor: torch.Tensor) -> bool:
-    """Some of autograd's formulas give zeros that have no memory."""
-    return bool(getattr(tensor, "_is_zerotensor", bool)())
+is_lazy_zeros: Callable[[torch.Tensor], bool] = _private(
+    "Tensor._is_zerotensor", _is_zero_at_null, lambda test: test(_PLAIN) is False
+)
+"""Some of autograd's formulas give zeros that have no memory."""
 
 
 def is_wrapper_type(kind: type[torch.Tensor]) -> bool:
@@ -80,19 +166,32 @@ def is_wrapper_type(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+_has_dual_level = _private("autograd.forward_ad._current_level", None, lambda level: type(level) is int) is not None
+
+
 def forward_ad_may_be_on() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0
+    if _has_dual_level:
+        return forward_ad._current_level >= 0
+    return forward_ad.unpack_dual(_PLAIN).primal is not _PLAIN  # within a level it is a view
 
 
-func_transform_is_on: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
-count_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", int)
-jit_is_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", bool)
+def _make_fx_is_tracing() -> bool:
+    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return getattr(proxy_tensor, "get_proxy_mode", NoneType)() is not None
+
+
+func_transform_is_on: Callable[[], bool] = _private("_C._are_functorch_transforms_active", bool, _gives(bool))
+count_dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack", _make_fx_is_tracing, _gives(int))
+jit_is_tracing: Callable[[], bool] = _private(
+    "_C._is_tracing",
+    torch.jit.is_tracing,  # type: ignore[attr-defined]
+    _gives(bool),
+)
 
 
 def is_recording_a_graph() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is at work. Both see only the ops of torch's dispatcher."""
-    proxy_tensor = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return jit_is_tracing() or getattr(proxy_tensor, "get_proxy_mode", NoneType)() is not None
+    return jit_is_tracing() or _make_fx_is_tracing()
 
 
 def ops_are_watched() -> bool:
@@ -111,13 +210,23 @@ def step_is_observed(optimizer: Any) -> bool:
         return True
 
 
+def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
+    """Take back what torch sets for fused=True. With it Lightning refuses to clip, and Accelerate misses skips."""
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def _opens_a_range(range_type: Callable[[str], Any]) -> bool:
+    with range_type("phi::import"):
+        return True
+
+
 # `profiler_state[PROFILER_IS_ON]` is read on every call, and costs a third of a function call.
 PROFILER_IS_ON = "_is_profiler_enabled"
 profiler_state: dict[str, Any] = vars(torch.autograd.profiler)
-if PROFILER_IS_ON not in profiler_state:
+if _private("autograd.profiler._is_profiler_enabled", None, lambda is_on: type(is_on) is bool) is None:
     profiler_state = {PROFILER_IS_ON: False}
-profiler_range: Callable[[str], Any] = getattr(
-    torch._C._profiler, "_RecordFunctionFast", torch.profiler.record_function
+profiler_range: Callable[[str], Any] = _private(
+    "_C._profiler._RecordFunctionFast", torch.profiler.record_function, _opens_a_range
 )
 
 
@@ -127,42 +236,65 @@ def frame_waiting_for_backward() -> FrameType | None:
     return waiting[0] if len(waiting) == 1 else None
 
 
+_current_node = _private("_C._current_autograd_node", NoneType, lambda get: get() is None or get().name())
+
+
 def running_autograd_node() -> str | None:
     """The name of the node whose backward this thread is in."""
-    node = getattr(torch._C, "_current_autograd_node", NoneType)()
+    node = _current_node()
     return None if node is None else str(node.name()).removeprefix("torch::autograd::")
+
+
+class _MissingMode:
+    def __init__(self) -> None:
+        _refuse("watching torch's own copies")
+
+
+_mode_type = _private("utils._python_dispatch.TorchDispatchMode", _MissingMode, lambda kind: isinstance(kind, type))
 
 
 def dispatch_mode_type() -> Any:
     """The documented base of a mode that sees every op, which has no public name."""
-    return torch.utils._python_dispatch.TorchDispatchMode
+    return _mode_type
+
+
+def _keys_by_device(key_set: Any) -> dict[str, Any]:
+    return {"cpu": key_set(torch._C.DispatchKey.CPU), "cuda": key_set(torch._C.DispatchKey.CUDA)}
+
+
+_key_set = _private("_C.DispatchKeySet", None, lambda kind: _keys_by_device(kind)["cpu"].has(torch._C.DispatchKey.CPU))
+_BACKEND_KEYS = _keys_by_device(_key_set) if _key_set else {}
 
 
 def backend_keys(tensors: Sequence[torch.Tensor]) -> Any:
     """What `op.redispatch` takes to go straight to a kernel. None unless all are plain tensors on one CPU or GPU."""
-    try:
-        (kind,) = {tensor.device.type for tensor in tensors}
-        if any(tensor.is_neg() or tensor.is_conj() or is_lazy_zeros(tensor) for tensor in tensors):
-            return None
-        return torch._C.DispatchKeySet({"cpu": torch._C.DispatchKey.CPU, "cuda": torch._C.DispatchKey.CUDA}[kind])
-    except (AttributeError, KeyError, ValueError):
+    kinds = {tensor.device.type for tensor in tensors}
+    if len(kinds) != 1 or any(tensor.is_neg() or tensor.is_conj() or is_lazy_zeros(tensor) for tensor in tensors):
         return None
-
-
-def keep_gpu_busy(cycles: int) -> None:
-    torch.cuda._sleep(cycles)
+    return _BACKEND_KEYS.get(kinds.pop())
 
 
 def has_memory_budget() -> bool:
-    """Whether the graph that Dynamo is tracing may be told to recompute more than is fastest."""
-    notes = getattr(torch.fx.traceback, "current_meta", {})
-    config = sys.modules.get("torch._functorch.config")
-    regional = any("memory_budget" in str(key) for key in (*notes, *notes.get("custom", ())))
-    return regional or getattr(config, "activation_memory_budget", 1) < 1
+    """Whether the graph that Dynamo is tracing may be told to recompute more than is fastest. In doubt it may."""
+    try:
+        notes = sys.modules["torch.fx.traceback"].current_meta
+        regional = any("memory_budget" in str(key) for key in (*notes, *notes.get("custom", ())))
+        return regional or bool(sys.modules["torch._functorch.config"].activation_memory_budget < 1)
+    except (AttributeError, KeyError, TypeError):
+        return True
 
 
 # As `torch.compiler.assume_constant_result` does, which would import Dynamo.
 has_memory_budget.__dict__["_dynamo_marked_constant"] = True
+
+
+def _skip_frames_of(function: Callable[..., Any], frames: Any) -> bool:
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return True
+
+
+_frames = _private("_C._dynamo.eval_frame", None, partial(_skip_frames_of, lambda: None))
 
 
 def graph_break(function: _Function) -> _Function:
@@ -170,11 +302,8 @@ def graph_break(function: _Function) -> _Function:
 
     `torch.compiler.disable` does the same, but imports Dynamo and Triton, and adds a wrapper to every call.
     """
-    try:
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    except AttributeError:
+    if _frames is None:
         return cast(_Function, torch.compiler.disable(function))
+    _skip_frames_of(function, _frames)
     function.__dict__["_torchdynamo_disable"] = True
     return function
