@@ -13,8 +13,9 @@ import phi
 from phi.kernels.gpu.list_launch import ListLaunch
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loops import launchers
-from phi.kernels.gpu.loops.compiler import compile_loop, target_named
+from phi.kernels.gpu.loops.compiler import compile_loop
 from phi.kernels.gpu.loops.cuda_driver import has_plain_parameters
+from phi.kernels.gpu.loops.triton_internals import plain_kernel, target_named
 from phi.registry.executor import Executor
 from phi.registry.form import CallForm
 from phi.registry.list_executor import ListExecutor
@@ -107,7 +108,7 @@ def describe(spec, target):
     return {
         "assembly": compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"],
         "binary_bytes": len(compiled.kernel),
-        "plain_parameters": has_plain_parameters(compiled, spec),
+        "plain_parameters": has_plain_parameters(compiled, spec) and plain_kernel(compiled).threads == 32 * spec.warps,
     }
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import re
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 
 from phi.core.torch_internals import current_stream
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
+from phi.kernels.gpu.loops.triton_internals import driver_function, plain_kernel
 from phi.kernels.tiling import leaves
 from phi.registry.prepared import Launch
 
@@ -49,22 +49,18 @@ def _launch_kernel_ex() -> Any:
 @functools.cache
 def has_plain_parameters(binary: Any, spec: LoopSpec) -> bool:
     """Whether the binary takes just: the pointers, the float64 numbers, the integers, and unused scratch pointers."""
-    metadata = binary.metadata
-    extras = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
-    if metadata.target.backend != "cuda" or metadata.num_ctas != 1 or any(getattr(metadata, x, 0) for x in extras):
+    if (kernel := plain_kernel(binary)) is None:
         return False
-    entry = re.search(r"\.entry \w+\((.*?)\)", binary.asm["ptx"], re.DOTALL)
-    found = re.findall(r"\.param \.(\w+)", entry.group(1)) if entry else []
     pointers = sum(map(len, spec.pointer_groups.values()))
     expected = ["u64"] * pointers + ["f64"] * spec.numbers + [f"u{name[1:]}" for name in leaves(spec.geometry)]
-    return any(found == expected + ["u64"] * scratch for scratch in range(_MAX_SCRATCH_POINTERS + 1))
+    return any(kernel.parameters == expected + ["u64"] * scratch for scratch in range(_MAX_SCRATCH_POINTERS + 1))
 
 
 def direct_launch(passes: Sequence[LoadedPass], gpu: int, address_count: int, number_count: int) -> Launch | None:
     """None if a binary needs Triton's own launch."""
     launch_kernel = _launch_kernel_ex()
     if launch_kernel is None or not all(
-        binary.function and has_plain_parameters(binary, work.spec) for work, binary, _ in passes
+        driver_function(binary) and has_plain_parameters(binary, work.spec) for work, binary, _ in passes
     ):
         return None
     pack = struct.Struct(f"={address_count}Q{number_count}d").pack_into
@@ -102,7 +98,9 @@ def _new_frame(passes: Sequence[LoadedPass], address_count: int, number_count: i
         used += [*range(start, start + len(own)), *[null] * _MAX_SCRATCH_POINTERS]
         start += len(own)
         parameters = (ctypes.c_void_p * len(used))(*(ctypes.addressof(slots) + _SLOT_BYTES * at for at in used))
-        config = _LaunchConfig((work.blocks, 1, 1), (32 * binary.metadata.num_warps, 1, 1), binary.metadata.shared)
-        arguments = ctypes.byref(config), ctypes.c_void_p.from_param(binary.function), ctypes.byref(parameters), None
+        kernel, function = plain_kernel(binary), ctypes.c_void_p.from_param(driver_function(binary))
+        assert kernel is not None
+        config = _LaunchConfig((work.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
+        arguments = ctypes.byref(config), function, ctypes.byref(parameters), None
         launches.append((config, arguments, through_triton))
     return slots, launches

@@ -3,38 +3,32 @@
 import atexit
 import functools
 import json
-import os
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import triton
-from triton.runtime.cache import FileCacheManager
+from phi.kernels.gpu.loops.triton_internals import FileCache, cached_by
 
 _BINARIES = (".cubin", ".hsaco", ".so")
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH")  # where the two tables that end such a file are, and how long
 
 
-@contextmanager
-def tolerant_cache() -> Iterator[None]:
-    """For phi's own compiles. A cache manager that the user has chosen stays."""
-    with triton.knobs.cache.scope():
-        triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or _TolerantCache
-        yield
+def tolerant_cache() -> AbstractContextManager[None]:
+    """For phi's own compiles."""
+    return cached_by(_TolerantCache)
 
 
-class _TolerantCache(FileCacheManager):  # type: ignore[misc]
+class _TolerantCache(FileCache):
     """A damaged entry is a miss, and so is built again. What cannot be written goes into a folder of this process's."""
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
         try:
             super().__init__(key, override, dump)
         except OSError:
-            self._use_private_folder()
+            self.move_to(_private_folder())
 
     def get_file(self, filename: str) -> str | None:
         path: str | None = super().get_file(filename)
@@ -52,13 +46,8 @@ class _TolerantCache(FileCacheManager):  # type: ignore[misc]
         try:
             return super().put(data, filename, binary)
         except OSError:
-            self._use_private_folder()
+            self.move_to(_private_folder())
             return super().put(data, filename, binary)
-
-    def _use_private_folder(self) -> None:
-        self.cache_dir = os.path.join(_private_folder(), self.key)
-        self.lock_path = os.path.join(self.cache_dir, "lock")
-        os.makedirs(self.cache_dir, exist_ok=True)
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
+from phi.kernels.gpu.loops.triton_internals import load_binary
 from phi.registry.compiles import compiling
 from phi.registry.prepared import Launch, in_sequence
 
@@ -43,7 +44,7 @@ def _binary(spec: LoopSpec, gpu: int) -> Any:
     noted = compiling("a loop with Triton", family, {"GPU": str(gpu), **spec.traits})
     with noted, torch.cuda.device(gpu), tolerant_cache():
         binary = compile_loop(spec)
-        binary[1, 1, 1]  # loads it onto the GPU, without a launch
+        load_binary(binary)
     return binary
 
 
