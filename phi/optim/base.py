@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from phi.core.errors import InvalidArgumentError
-from phi.core.torch_internals import graph_break, step_is_observed
+from phi.core.torch_internals import graph_break, leave_unscaling_to_the_scaler, step_is_observed
 from phi.optim.checkpoints import read_checkpoint
 from phi.optim.options import (
     Group,
@@ -44,8 +44,7 @@ class MergedOptimizer(torch.optim.Optimizer):
         self.max_grad_norm = max_grad_norm
         self.skip_nonfinite = checked_switch("skip_nonfinite", skip_nonfinite)
         self._stepper = Stepper()
-        # With this, which torch sets for fused=True, Lightning refuses to clip and Accelerate misses skipped steps.
-        self.__dict__.pop("_step_supports_amp_scaling", None)
+        leave_unscaling_to_the_scaler(self)
         asked = {name: value for name, value in checked_options({**self.defaults, **for_groups}).items() if value}
         self.defaults.update(asked)
         for group in self.param_groups:

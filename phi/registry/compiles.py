@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -76,11 +76,12 @@ class _TritonListener:
         self.previous: Any = None
 
     def __call__(self, **report: Any) -> None:
-        source = report["src"]
-        if this_thread.recording is not None and hasattr(source, "fn"):
-            what = f"{source.name} with Triton{', from its cache on disk' if report['cache_hit'] else ''}"
-            start = now() - 1000 * report["times"].total
-            _note(what, id(source.fn), _specialisation(source, report["metadata"]), start)
+        with suppress(AttributeError, KeyError, TypeError):  # a report in another form goes unlisted
+            source = report["src"]
+            if this_thread.recording is not None and hasattr(source, "fn"):
+                what = f"{source.name} with Triton{', from its cache on disk' if report['cache_hit'] else ''}"
+                start = now() - 1000 * report["times"].total
+                _note(what, id(source.fn), _specialisation(source, report["metadata"]), start)
         if self.previous is not None:
             self.previous(**report)
 
@@ -100,7 +101,7 @@ _listener = _TritonListener()
 def triton_compiles() -> Iterator[None]:
     """Report the compiles of a user's own Triton kernels, if Triton is loaded."""
     settings: Any = getattr(sys.modules.get("triton.knobs"), "compilation", None)
-    if settings is None:
+    if not hasattr(settings, "listener"):
         yield
         return
     with _lock:

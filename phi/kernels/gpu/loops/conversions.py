@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from phi.kernels.gpu.loops.triton_internals import is_interpreting
+
+INTERPRETED = tl.constexpr(is_interpreting())
 
 
 @triton.jit
