@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 from phi.kernels.cpu.isa import BASELINE, InstructionSet
+from phi.kernels.cpu.jit.expression import I64, define, stack_memory
 
 _OLDEST_LLVM = 20
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "arm64": "generic"}
@@ -46,10 +47,23 @@ def start() -> frozenset[str]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.check_jit_execution()
-    with binding.create_mcjit_compiler(_parsed(ir.Module(), target), _machine(target)):  # opens the process's symbols
-        if missing := [name for name in _C_LIBRARY if not binding.address_of_symbol(name)]:
-            raise RuntimeError(f"the C library's {', '.join(missing)} cannot be found")
+    _try_a_function(target)  # which also opens the process's symbols
+    if missing := [name for name in _C_LIBRARY if not binding.address_of_symbol(name)]:
+        raise RuntimeError(f"the C library's {', '.join(missing)} cannot be found")
     return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+
+
+def _try_a_function(target: Target) -> None:
+    """llvmlite's untyped pointers are still changing. After a fault here, the NumPy kernels stand in."""
+    module, words = ir.Module(), (ctypes.c_int64 * 2)(41, 0)
+    block = define(module, "probe")
+    spare = stack_memory(block.builder, 8)
+    spare.store(block.load(I64))
+    block.at(8).store(spare.load(I64) + 1)
+    block.builder.ret_void()
+    load(module, "probe", target)(words)
+    if list(words) != [41, 42]:
+        raise RuntimeError("a generated function gives a wrong result")
 
 
 def load(module: ir.Module, name: str, target: Target, kind: Any = _WITHOUT_THE_GIL) -> Callable[[Any], None]:
