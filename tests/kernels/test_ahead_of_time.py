@@ -23,6 +23,9 @@ def test_compiles(target):
         return
 
     assert all(launch["plain_parameters"] for launch in launches)
+    for launch in launches:
+        first = re.search(r"griddepcontrol\.wait|\b(ld|st)\.(volatile\.)?global|$", launch["assembly"])[0]
+        assert (first == "griddepcontrol.wait") == (target != "sm_80"), "it may start early, and must wait first"
     for name in ("float32", "bfloat16", "float16_with_every_option"):
         ptx = calls[name][0]["assembly"]
         assert re.search(r"ld\.global\.v[48]", ptx), name

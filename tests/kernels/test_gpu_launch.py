@@ -217,3 +217,33 @@ def test_the_profiler_sees_each_launch(numel, launches):
         phi.run("adamw_", **arguments)
         torch.cuda.synchronize()
     assert [event.name for event in profile.events()].count("flat_loop") == launches
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("in_a_graph", [False, True])
+@pytest.mark.parametrize("side", [64, 2048])
+def test_a_loop_that_starts_early_keeps_the_streams_order(side, in_a_graph):
+    """Each step reads what the last wrote, at its far end first, and overwrites what the last read."""
+    x, ones = torch.zeros(side, side, device="cuda"), torch.ones(side, side, device="cuda")
+    pinned, total = torch.ones(1).pin_memory(), torch.zeros((), dtype=torch.float64, device="cuda")
+
+    def steps():
+        for _ in range(20):
+            phi.run("add_", x, ones)
+            x.add_(1)
+            ones[-1, -1:].zero_().copy_(pinned, non_blocking=True)
+            phi.run("add_", x.T, ones)
+            phi.run("add_", total, phi.run("sum", x[-1]))
+            phi.run("add_", total, phi.run("sum", phi.run("sum", x, axis=0), dtype="float64"))
+
+    steps()
+    again = steps
+    if in_a_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            steps()
+        again = graph.replay
+    for _ in range(9):
+        torch.cuda._sleep(20_000_000)  # so that the launches are queued, and follow each other closely
+        again()
+    assert (x.min().item(), x.max().item()) == (600, 600)
+    assert total.item() == sum(range(3, 601, 3)) * (side + side * side)

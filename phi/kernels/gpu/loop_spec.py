@@ -63,6 +63,7 @@ class LoopSpec(NamedTuple):
     shape: int | Nest | Rows  # the elements of a block for the flat loop
     warps: int
     alignment: int = 1  # in bytes, of every `vectorized` tensor
+    leads: bool = False  # another loop of the same call comes next
 
     @property
     def pointer_groups(self) -> dict[str, tuple[DataType, ...]]:
@@ -102,6 +103,7 @@ class LoopSpec(NamedTuple):
                 *zip(self.program.output_names, nest.writes, strict=False),
             ):
                 traits[name] += f" {access}"
+        traits["followed by another loop"] = "yes" if self.leads else "no"
         return {"loop": loop, "alignment": f"{self.alignment} bytes" if self.alignment > 1 else "any", **traits}
 
     def aligned_to(self, alignment: int) -> "LoopSpec":

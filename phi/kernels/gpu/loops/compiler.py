@@ -8,8 +8,9 @@ from phi.kernels.gpu.loop_spec import LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
 from phi.kernels.gpu.loops.lists import element_loop, row_loop, total_loop
+from phi.kernels.gpu.loops.overlap import LEADS, NEVER, WAITS
 from phi.kernels.gpu.loops.tiles import tile_loop
-from phi.kernels.gpu.loops.triton_internals import compile_kernel, current_target, has_ptx
+from phi.kernels.gpu.loops.triton_internals import can_overlap, compile_kernel, current_target, has_ptx
 
 _POINTEE = {
     DataType.BOOL: "i1",
@@ -22,7 +23,7 @@ _POINTEE = {
 
 
 def loop_of(spec: LoopSpec) -> Any:
-    """All take the pointer groups, the numbers, their integers, the functor and their shape."""
+    """All take the pointer groups, the numbers, their integers, the functor, their shape and how they overlap."""
     loops = {int: flat_loop, Nest: tile_loop, Rows: row_loop, Elements: element_loop, Total: total_loop}
     return loops[type(spec.shape)]
 
@@ -33,4 +34,5 @@ def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
     types = (*pointers, ("fp64",) * spec.numbers, spec.geometry)
     alignments = dict.fromkeys(spec.vectorized if spec.alignment > 1 else (), spec.alignment)
     functor = device_function(spec.program, spec.inputs, has_ptx=has_ptx(target))
-    return compile_kernel(loop_of(spec), types, (functor, spec.shape), alignments, spec.warps, target)
+    overlap = NEVER if not can_overlap(target) else LEADS if spec.leads else WAITS
+    return compile_kernel(loop_of(spec), types, (functor, spec.shape, overlap), alignments, spec.warps, target)

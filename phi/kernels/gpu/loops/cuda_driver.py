@@ -17,6 +17,9 @@ from phi.registry.prepared import Launch
 # Triton ends each kernel's parameters with pointers to scratch memory, which are null where it needs none.
 _MAX_SCRATCH_POINTERS = 2
 _SLOT_BYTES = 8
+# One CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, padding, and a value of 64 bytes. See `overlap.py`.
+_MAY_START_EARLY = (ctypes.c_int * 18)(6, 0, 1)
+_CAPTURES_EARLY_STARTS_FROM = 12030  # the driver's version
 
 
 class LoadedPass(NamedTuple):
@@ -44,6 +47,13 @@ def _launch_kernel_ex() -> Any:
         return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
     except (OSError, AttributeError):
         return None
+
+
+@functools.cache
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 @functools.cache
@@ -101,6 +111,8 @@ def _new_frame(passes: Sequence[LoadedPass], address_count: int, number_count: i
         kernel, function = plain_kernel(binary), ctypes.c_void_p.from_param(driver_function(binary))
         assert kernel is not None
         config = _LaunchConfig((work.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
+        if kernel.waits and _driver_version() >= _CAPTURES_EARLY_STARTS_FROM:
+            config.attributes, config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
         arguments = ctypes.byref(config), function, ctypes.byref(parameters), None
         launches.append((config, arguments, through_triton))
     return slots, launches

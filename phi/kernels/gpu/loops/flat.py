@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from phi.kernels.gpu.loops.conversions import load, load_scalars, store
+from phi.kernels.gpu.loops.overlap import await_turn
 
 
 @triton.jit
@@ -16,8 +17,10 @@ def flat_loop(
     numel: tl.int64,
     functor: tl.constexpr,
     block: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
     """With `cell_outputs`, which may overwrite `cells`, launch one block only."""
+    await_turn(overlap)
     start = tl.program_id(0).to(tl.int64) * block
     lanes = tl.arange(0, block)
     # A mask of unknown length would split every 16-byte access, so only the last block has one.

@@ -17,6 +17,7 @@ from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
+from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import load_binary
 from phi.registry.compiles import compiling
 from phi.registry.prepared import Launch, in_sequence
@@ -28,8 +29,9 @@ _lock = fork_safe_lock()
 def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> Launch:
     if INTERPRETED:
         return in_sequence([functools.partial(_interpret, work) for work in passes])
+    specs = [work.spec._replace(leads=work is not passes[-1]) for work in passes]
     with _lock:
-        binaries = [_binary(work.spec, device.index) for work in passes]
+        binaries = [_binary(spec, device.index) for spec in specs]
     loaded = [
         LoadedPass(work, binary, functools.partial(_launch_through_triton, work, binary))
         for work, binary in zip(passes, binaries, strict=True)
@@ -71,4 +73,4 @@ def _pointer(address: int, dtype: DataType) -> torch.Tensor:
 
 def _other_arguments(work: LoopPass, numbers: Sequence[Any]) -> tuple[Any, ...]:
     by_value = tuple(float(numbers[position]) for position in work.numbers)
-    return by_value, work.geometry, device_function(work.spec.program, work.spec.inputs), work.spec.shape
+    return by_value, work.geometry, device_function(work.spec.program, work.spec.inputs), work.spec.shape, NEVER

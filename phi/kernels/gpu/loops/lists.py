@@ -8,6 +8,7 @@ import triton.language as tl
 from phi.kernels.gpu import list_spec, loop_spec
 from phi.kernels.gpu.loops.conversions import load, load_scalars, store
 from phi.kernels.gpu.loops.draws import draw_run
+from phi.kernels.gpu.loops.overlap import await_turn
 
 _SIZES, _FIRST_BLOCKS = tl.constexpr(list_spec.SIZES), tl.constexpr(list_spec.FIRST_BLOCKS)
 _SEEDS, _DRAWN = tl.constexpr(list_spec.SEEDS), tl.constexpr(list_spec.DRAWN)
@@ -41,11 +42,13 @@ def row_loop(
     rows: tl.int32,
     functor: tl.constexpr,
     shape: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
     """A thread for each row. `elements` is the table and a mailbox, and `outputs` the scratch memory.
 
     The last number is the column that is to be fetched from the mailbox, if it is not negative.
     """
+    await_turn(overlap)
     row = tl.program_id(0) * shape.block + tl.arange(0, shape.block)
     exists, entry, slots = row < rows, elements[0] + row, outputs[0] + row * shape.slots
     scalars = load_scalars(cells, numbers)
@@ -84,8 +87,10 @@ def element_loop(
     rows: tl.int32,
     functor: tl.constexpr,
     shape: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
     """A block finds its row by bisection, which needs no memory for each block, and so no set-up on the GPU."""
+    await_turn(overlap)
     block, first_blocks = tl.program_id(0), elements[0] + (shape.columns + _FIRST_BLOCKS) * rows
     row, candidates = rows * 0, rows
     while candidates > 1:
@@ -124,7 +129,9 @@ def total_loop(
     count: tl.int32,
     functor: tl.constexpr,
     shape: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
+    await_turn(overlap)
     start, lanes, totals = count * 0, tl.arange(0, shape.block), tl.full((shape.block,), 0, tl.float64)
     while start < count:
         totals += tl.load(elements[0] + start + lanes, mask=start + lanes < count, other=0)

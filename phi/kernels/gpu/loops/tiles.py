@@ -6,6 +6,7 @@ import triton.language as tl
 from phi.kernels.gpu import loop_spec
 from phi.kernels.gpu.loops.conversions import load_scalars
 from phi.kernels.gpu.loops.draws import draw_tile
+from phi.kernels.gpu.loops.overlap import await_turn
 from phi.kernels.gpu.loops.tile_addresses import STILL, access_of, inside, load_tile, quotient, store_tile
 
 _TILES, _TASKS, _DIMS = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)  # of an axis
@@ -21,8 +22,10 @@ def tile_loop(
     geometry: tl.tuple,
     functor: tl.constexpr,
     nest: tl.constexpr,
+    overlap: tl.constexpr,
 ) -> None:
     """Its arguments are like the flat loop's, but `cell_outputs` must be empty."""
+    await_turn(overlap)
     axes, task_strides, steps = geometry
     block = tl.program_id(0)
     if nest.wide:

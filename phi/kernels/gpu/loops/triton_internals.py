@@ -59,6 +59,11 @@ def has_ptx(target: Any) -> bool:
     return bool(target.backend == "cuda")
 
 
+@_without_fallback()
+def can_overlap(target: Any) -> bool:
+    return has_ptx(target) and bool(target.arch >= 90)
+
+
 def compile_kernel(
     kernel: Any,
     types: Sequence[Any],
@@ -104,6 +109,7 @@ class PlainKernel(NamedTuple):
     parameters: list[str]  # PTX types, such as "u64"
     threads: int
     shared_bytes: int
+    waits: bool  # for the kernel before it, so that it may be launched early
 
 
 @functools.cache
@@ -113,8 +119,10 @@ def plain_kernel(binary: Any) -> PlainKernel | None:
         metadata = binary.metadata
         if metadata.num_ctas != 1 or any(getattr(metadata, name, 0) for name in _LAUNCH_EXTRAS):
             return None
-        if entry := re.search(r"\.entry \w+\((.*?)\)[^{]*?\.reqntid (\d+)", binary.asm["ptx"], re.DOTALL):
-            return PlainKernel(re.findall(r"\.param \.(\w+)", entry[1]), int(entry[2]), int(metadata.shared))
+        ptx = binary.asm["ptx"]
+        if entry := re.search(r"\.entry \w+\((.*?)\)[^{]*?\.reqntid (\d+)", ptx, re.DOTALL):
+            parameters = re.findall(r"\.param \.(\w+)", entry[1])
+            return PlainKernel(parameters, int(entry[2]), int(metadata.shared), "griddepcontrol.wait" in ptx)
     return None
 
 
