@@ -1,6 +1,8 @@
 """`@phi.elementwise`: a whole op, with all of its kernels, from one function over scalars."""
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, overload
 
@@ -10,6 +12,8 @@ from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.strides import Dims
 from phi.functor import Complex, Functor, Input, Value
 from phi.functor.value import UntraceableError
+from phi.kernels.elementwise_grad import Gradient
+from phi.kernels.functor_call import View
 from phi.kernels.scalar_function import ScalarFunction
 from phi.kernels.strided.family import register_family, restated
 from phi.ops.arithmetic_schema import check_computable, check_integer_fits, in_order_of
@@ -23,19 +27,24 @@ from phi.registry.source import name_of
 from phi.registry.table import all_or_nothing, register_op, registered, unregister
 
 Function = Callable[..., Any]
+Grad = str | Op | bool | None
+
+# For each op, the kernels that were made from its function. Hand-written ones outlive a new definition, as for any op.
+_generated: weakref.WeakKeyDictionary[Op, weakref.WeakSet[Kernel]] = weakref.WeakKeyDictionary()
+_derived: weakref.WeakSet[Op] = weakref.WeakSet()
 
 
 @overload
 def elementwise(function: Function, /) -> Op: ...
 @overload
 def elementwise(
-    name: str | None = None, *, dtypes: DataTypes = FLOAT_TYPES, grad: str | None = None, replace: bool = False
+    name: str | None = None, *, dtypes: DataTypes = FLOAT_TYPES, grad: Grad = None, replace: bool = False
 ) -> Callable[[Function], Op]: ...
 def elementwise(
     name: Function | str | None = None,
     *,
     dtypes: DataTypes = FLOAT_TYPES,
-    grad: str | None = None,
+    grad: Grad = None,
     replace: bool = False,
 ) -> Op | Callable[[Function], Op]:
     """Register an op that applies a function of `phi.functor`'s language to each element.
@@ -43,17 +52,30 @@ def elementwise(
     Positional parameters are tensors, which broadcast and promote as in torch. Keyword-only ones are attributes. A
     float attribute may change on every call; any other is a Python value, on which the function may branch.
     Calling the result runs the op, or inside another such function, the math.
+
+        @phi.elementwise(grad=True)
+        def swish(x, *, beta=1.0):
+            return x * phi.functor.sigmoid(beta * x)
+
+    With `grad=True` the gradient is derived from the function, as the op NAME_grad. `grad` may also name an op.
     """
 
     def decorate(function: Function) -> Op:
         op_name = name if isinstance(name, str) else name_of(function)
         with naming(f"elementwise {op_name}"):
+            if op_name == "<lambda>":
+                raise InvalidArgumentError('a lambda has no name; write phi.elementwise("name")(lambda x: ...)')
             served = as_dtypes(dtypes)
             check_computable(**{f"dtypes[{at}]": dtype for at, dtype in enumerate(served)})
             math = ScalarFunction(function)
             _try_tracing(math, served[0])
         with all_or_nothing():
-            return _register(op_name, math, served, grad, replace)
+            op = _register_forward(op_name, math, served, grad, replace)
+            if grad is True:
+                _register_gradient(op, math, served, replace)
+            else:
+                _forget_derived(_gradient_name(op_name))
+            return op
 
     return decorate(name) if callable(name) else decorate
 
@@ -71,7 +93,18 @@ def _try_tracing(math: ScalarFunction, dtype: DataType) -> None:
         return
 
 
-def _register(name: str, math: ScalarFunction, dtypes: tuple[DataType, ...], grad: str | None, replace: bool) -> Op:
+def _gradient_name(name: str) -> str:
+    return f"{name}_grad"
+
+
+def _forget_derived(name: str) -> None:
+    """It is the gradient of an earlier definition."""
+    for op in registered():
+        if op.name == name and op in _derived:
+            unregister(op)
+
+
+def _register_forward(name: str, math: ScalarFunction, dtypes: tuple[DataType, ...], grad: Grad, replace: bool) -> Op:
     functor = Functor(math.body())
 
     def infer(*by_position: TensorMeta, **by_name: Any) -> TensorMeta:
@@ -83,30 +116,56 @@ def _register(name: str, math: ScalarFunction, dtypes: tuple[DataType, ...], gra
             dtype = DataType.BOOL
         return in_order_of(metas.values(), dims, dtype)
 
-    functools.update_wrapper(infer, math.function, updated=())
-    infer.__dict__["__signature__"], infer.__annotations__ = math.signature, math.annotations
-    for op, kernels in registered().items():
-        if op.name == name and isinstance(op.on_call, _Caller):  # hand-written kernels stay, as for any op
-            for kernel in set(kernels) & set(op.on_call.kernels):
-                unregister(kernel)
-    options: dict[str, Any] = {"inplace": {"out": math.inputs[0]}, "key": math.inputs, "pointwise": True}
-    op = register_op(name, **options, grad=grad, check_number=_check_number, replace=replace)(infer)
-    earlier = registered()[op]
-    register_family(name, functor, dtypes, _over_the_output)
-    op.on_call = _Caller(name, math.function, [kernel for kernel in registered()[op] if kernel not in earlier])
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, Value | Complex) for each in (*args, *kwargs.values())):
+            return math.function(*args, **kwargs)
+        return run(name, *args, **kwargs)
+
+    grad_name = _gradient_name(name) if grad is True else grad.name if isinstance(grad, Op) else grad
+    options = {"inplace": {"out": math.inputs[0]}, "pointwise": True, "grad": grad_name, "replace": replace}
+    op = _register(name, math, infer, math.signature, functor, dtypes, _over_the_output, options)
+    op.on_call = call
+    op.__doc__ = f"{name}{inspect.signature(math.function)}\n\n{inspect.getdoc(math.function) or ''}".strip()
     return op
 
 
-class _Caller:
-    """Runs the op; or on a functor's values, its math. `kernels` are those that were made from it."""
+def _register_gradient(forward: Op, math: ScalarFunction, dtypes: tuple[DataType, ...], replace: bool) -> None:
+    floats = tuple(dtype for dtype in dtypes if dtype.is_floating)
+    with naming(f"elementwise {forward.name}"):
+        if not floats or any(dtype.is_complex for dtype in dtypes):
+            raise InvalidArgumentError(f"grad=True is for real floats, but its dtypes are {', '.join(dtypes)}")
+        gradient = Gradient(math, forward.function)
 
-    def __init__(self, op: str, function: Function, kernels: list[Kernel]) -> None:
-        self._op, self._function, self.kernels = op, function, kernels
+    def infer(**by_name: Any) -> tuple[TensorMeta | None, ...]:
+        return gradient.infer(**by_name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(each, Value | Complex) for each in (*args, *kwargs.values())):
-            return self._function(*args, **kwargs)
-        return run(self._op, *args, **kwargs)
+    name, options = _gradient_name(forward.name), {"outputs": gradient.outputs, "replace": replace}
+    _derived.add(
+        _register(name, math, infer, gradient.signature, gradient.functor(), floats, gradient.over_dout, options)
+    )
+
+
+def _register(
+    name: str,
+    math: ScalarFunction,
+    infer: Function,
+    signature: inspect.Signature,
+    functor: Functor,
+    dtypes: tuple[DataType, ...],
+    view: View,
+    options: dict[str, Any],
+) -> Op:
+    functools.update_wrapper(infer, math.function, updated=())
+    infer.__dict__["__signature__"], infer.__annotations__ = signature, math.annotations
+    for op, kernels in registered().items():
+        if op.name == name:
+            for kernel in set(kernels).intersection(_generated.get(op, ())):
+                unregister(kernel)
+    op = register_op(name, **options, key=math.inputs, check_number=_check_number)(infer)
+    earlier = registered()[op]
+    register_family(name, functor, dtypes, view)
+    _generated[op] = weakref.WeakSet(kernel for kernel in registered()[op] if kernel not in earlier)
+    return op
 
 
 def _broadcast(shapes: Mapping[str, Dims]) -> Dims:

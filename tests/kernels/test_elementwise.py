@@ -196,3 +196,16 @@ def test_a_definition_that_runs_again_replaces_all_of_its_kernels(recwarn):
         phi.elementwise("scaled")(lambda x: x)
     assert phi.run("scaled", x).tolist() == [3, 3]
     assert not recwarn.list
+
+
+def test_help_shows_the_function_and_a_gradient_may_be_given_as_an_op():
+    slope = phi.elementwise("slope")(lambda x, dout: 2 * dout)
+
+    @phi.elementwise(grad=slope)
+    def doubled(x, *, unused=1):
+        """Twice x."""
+        return 2 * x
+
+    assert (doubled.grad, doubled.__doc__) == ("slope", "doubled(x, *, unused=1)\n\nTwice x.")
+    with pytest.raises(phi.InvalidArgumentError, match="a lambda has no name"):
+        phi.elementwise(lambda x: x)
