@@ -1,9 +1,10 @@
 """Process-wide switches, from the environment, `set_flags` and `with flags(...)`."""
 
 import os
+import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
@@ -21,7 +22,7 @@ def _plain_word(value: object) -> object:
 
 def _patterns(value: object) -> object:
     if isinstance(value, str):
-        return value.replace(",", " ").split()
+        return re.findall(r"""[^\s,;"']+""", value)
     return () if value is None else value
 
 
@@ -51,16 +52,27 @@ def _flag_name(spelling: str) -> str:
     return str(spelling).lower().removeprefix(_PREFIX.lower())
 
 
+def _known_name(spelling: str) -> str:
+    if (name := _flag_name(spelling)) not in Flags.model_fields:
+        raise InvalidArgumentError(unknown("flag", name, Flags.model_fields))
+    return name
+
+
+def _expected(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    if problem["type"].startswith("bool"):
+        return "1 or 0, true or false, or on or off"
+    return str(problem.get("ctx", {}).get("expected", "kernel names, in a list or in a string with commas"))
+
+
 def _validated(values: Mapping[str, object]) -> dict[str, Any]:
     checked = {}
     for spelling, value in values.items():
-        name = _flag_name(spelling)
-        if name not in Flags.model_fields:
-            raise InvalidArgumentError(unknown("flag", name, Flags.model_fields))
+        name = _known_name(spelling)
         try:
             checked[name] = getattr(Flags.model_validate({name: value}), name)
         except ValidationError as error:
-            raise InvalidArgumentError(f"flag {spelling} is {value!r:.100}: {error.errors()[0]['msg']}") from None
+            raise InvalidArgumentError(f"flag {spelling} is {value!r:.100}; expected {_expected(error)}") from None
     return checked
 
 
@@ -75,7 +87,22 @@ def _from_environment() -> dict[str, Any]:
         # Paddle and gflags share the prefix, so only a near miss is worth a word.
         elif match := nearest(name, Flags.model_fields, cutoff=0.88):
             warnings.warn(f"phi ignores {variable}; did you mean {_PREFIX}{match}?", stacklevel=2)
-    return _validated(ours)
+    try:
+        return _validated(ours)
+    except InvalidArgumentError as error:
+        message = f"in the environment, {error}"
+    if _runs_as_the_command():
+        print(f"phi: error: {message}", file=sys.stderr)
+        sys.exit(2)
+    raise InvalidArgumentError(message)
+
+
+def _runs_as_the_command() -> bool:
+    """Python imports this package before any of the command's own code could catch an error."""
+    program, *arguments = sys.argv or [""]
+    if program == "-m":  # until the module is found
+        return sys.orig_argv[-1 - len(arguments)] in ("phi", "-mphi")
+    return os.path.basename(program) in ("phi", "phi.exe")
 
 
 _lock = fork_safe_lock()
@@ -103,13 +130,16 @@ def on_change(listener: Callable[[], None]) -> None:
     _listeners.append(listener)
 
 
-def get_flags() -> dict[str, Any]:
-    """Every flag's current value, by name."""
-    return _current.model_dump()
+def get_flags(names: str | Iterable[str] | None = None, /) -> dict[str, Any]:
+    """Every flag's current value, by name; or those of one name or several, as they are spelled."""
+    values = _current.model_dump()
+    if names is None:
+        return values
+    return {name: values[_known_name(name)] for name in ([names] if isinstance(names, str) else names)}
 
 
 def set_flags(values: Mapping[str, object] | None = None, /, **named: object) -> None:
-    """Set flags for the whole process. A name may carry the `FLAGS_` prefix."""
+    """Set flags for the whole process. A name may carry the `FLAGS_` prefix, and `phi.get_flags()` lists them."""
     changes = _changes(values, named)
     with _lock:
         _base.update(changes)
@@ -121,7 +151,11 @@ def set_flags(values: Mapping[str, object] | None = None, /, **named: object) ->
 
 @contextmanager
 def flags(values: Mapping[str, object] | None = None, /, **named: object) -> Iterator[None]:
-    """Set flags for the whole process until the block ends, and then take back only these settings."""
+    """Set flags for the whole process until the block ends, and then take back only these settings.
+
+    with phi.flags(forbid_copies=True):
+        model(batch)
+    """
     token, changes = object(), _changes(values, named)
     with _lock:
         _blocks[token] = changes

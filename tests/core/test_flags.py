@@ -67,6 +67,7 @@ def test_a_block_is_process_wide_and_ends_on_an_error():
         ({"forbid_copy": True}, "did you mean 'forbid_copies'"),
         ({"forbid_copies": "maybe"}, "forbid_copies is 'maybe'"),
         ({"cpu_isa": "sse"}, "avx512"),
+        ({"disabled_kernels": [3]}, "expected kernel names"),
         ({"emulate_gpu": True}, "environment only"),
     ],
 )
@@ -94,7 +95,29 @@ def test_environment():
 
 
 def test_a_bad_variable_is_named():
-    assert "FLAGS_emulate_gpu is '2'" in python("-c", "import phi", check=False, FLAGS_emulate_gpu="2").stderr
+    error = python("-c", "import phi", check=False, FLAGS_emulate_gpu="2").stderr.splitlines()[-1]
+    assert "InvalidArgumentError: in the environment, flag FLAGS_emulate_gpu is '2'; expected 1 or 0" in error
+
+
+@pytest.mark.slow
+def test_the_command_refuses_a_bad_variable_in_one_line(tmp_path):
+    (tmp_path / "phi").write_text("from phi.cli import main\nmain()")
+    for run, command in ((fresh_python, ["-m", "phi"]), (python, [tmp_path / "phi"])):
+        done = run(*command, "kernels", "add", check=False, FLAGS_cpu_isa="sse")
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+        assert done.stderr.startswith("phi: error: in the environment, flag FLAGS_cpu_isa is 'sse'; expected 'auto'")
+
+
+def test_flags_are_read_by_name():
+    assert phi.get_flags("cpu_isa") == {"cpu_isa": "auto"}
+    assert phi.get_flags(["FLAGS_forbid_copies", "cpu_isa"]) == {"FLAGS_forbid_copies": False, "cpu_isa": "auto"}
+    with pytest.raises(phi.InvalidArgumentError, match="did you mean 'cpu_isa'"):
+        phi.get_flags("cpuisa")
+
+
+def test_quotes_and_semicolons_are_no_part_of_a_pattern():
+    phi.set_flags(disabled_kernels='"add_*;[ab]*, c"')
+    assert phi.get_flags()["disabled_kernels"] == ("add_*", "[ab]*", "c")
 
 
 def test_a_name_alone_sets_nothing():
