@@ -25,6 +25,7 @@ import phi
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
+DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
 DISTILGPT2 = "distilbert/distilgpt2"
 RATE = 5e-5
 OPTIMIZERS: dict[str, MakeOptimizer] = {
@@ -103,16 +104,6 @@ def read_text(path: Path | None) -> str:
         raise UsageError(f"--text {path} cannot be read as UTF-8 text: {error}") from None
 
 
-def find_device(name: str) -> torch.device:
-    try:
-        device = phi.Place(name).device
-    except phi.InvalidArgumentError as error:
-        raise UsageError(str(error)) from None
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
-        raise UsageError(f"this machine has no {device}")
-    return device
-
-
 def prepare_output(path: Path) -> None:
     """Before the training, so that no result is lost."""
     if path.suffix.lower() != ".png" or path.is_dir():
@@ -173,7 +164,7 @@ def plot(runs: dict[str, Run], title: str, path: Path) -> None:
 
 
 def compare(arguments: argparse.Namespace) -> None:
-    device = find_device(arguments.device)
+    device = arguments.device
     steps = (30 if device.type == "cpu" else 300) if arguments.steps is None else arguments.steps
     if steps < 2 or arguments.context < 2 or arguments.batch < 1:
         raise UsageError("--steps and --context must be at least 2, and --batch at least 1")
@@ -192,6 +183,16 @@ def compare(arguments: argparse.Namespace) -> None:
     print(f"Plot: {arguments.output}")
 
 
+def device_named(name: str) -> torch.device:
+    try:
+        device = phi.Place(name).device
+    except phi.InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"this machine has no {device}")
+    return device
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DISTILGPT2, help="a causal language model: its name on the hub, or a folder")
@@ -200,7 +201,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="by default, 30 on a CPU and 300 on a GPU")
     parser.add_argument("--batch", type=int, default=4, help="sequences in each step")
     parser.add_argument("--context", type=int, default=64, help="tokens in each sequence")
-    parser.add_argument("--device", default="gpu" if torch.cuda.is_available() else "cpu", help="cpu, gpu or gpu:N")
+    parser.add_argument("--device", type=device_named, default=DEVICE, help="cpu, gpu or gpu:N")
     try:
         compare(parser.parse_args())
     except UsageError as error:

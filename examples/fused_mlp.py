@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import phi
 
+DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
 RATE, HEAD_WIDTH = 0.1, 64
 SIZES = {"cuda": {"batch": 16, "context": 1024, "width": 1024}, "cpu": {"batch": 4, "context": 128, "width": 256}}
 
@@ -93,9 +94,19 @@ def compare(device: torch.device, layers: int, steps: int, batch: int, context: 
         print(f"{name:>5}: {milliseconds:8.2f} ms a step, {peak:8.1f} MiB at the peak")
 
 
+def device_named(name: str) -> torch.device:
+    try:
+        device = phi.Place(name).device
+    except phi.InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"this machine has no {device}")
+    return device
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="gpu" if torch.cuda.is_available() else "cpu", help="cpu, gpu or gpu:N")
+    parser.add_argument("--device", type=device_named, default=DEVICE, help="cpu, gpu or gpu:N")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--steps", type=int, default=20)
     for name in SIZES["cpu"]:
@@ -103,13 +114,8 @@ def main() -> None:
             f"--{name}", type=int, help=f"default: {SIZES['cuda'][name]}, or {SIZES['cpu'][name]} on a CPU"
         )
     options = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
-    try:
-        device = phi.Place(options.pop("device")).device
-    except phi.InvalidArgumentError as error:
-        parser.error(str(error))
+    device = options.pop("device")
     if device.type == "cuda":
-        if device.index >= torch.cuda.device_count():
-            parser.error(f"this machine has no {device}")
         torch.cuda.set_device(device)
     options = SIZES[device.type] | options
     if min(options.values()) < 1 or options["width"] % HEAD_WIDTH:

@@ -15,6 +15,7 @@ from torch import nn
 
 import phi
 
+DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
 CONTEXT, BATCH, HEADS, LAYERS = 64, 16, 4, 2
 RATE, DECAY, BETA1, BETA2 = 3e-3, 0.01, 0.9, 0.999
 
@@ -76,7 +77,7 @@ def batches(text: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         yield batch[:, :-1], batch[:, 1:]
 
 
-def train(steps: int, width: int, device: str) -> None:
+def train(steps: int, width: int, device: torch.device) -> None:
     torch.manual_seed(0)
     raw = torch.tensor(list("".join(topics.values()).encode()))
     alphabet, text = raw.unique(return_inverse=True)
@@ -111,21 +112,25 @@ def train(steps: int, width: int, device: str) -> None:
     )
 
 
+def device_named(name: str) -> torch.device:
+    try:
+        device = phi.Place(name).device
+    except phi.InvalidArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"this machine has no {device}")
+    return device
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--width", type=int, default=96, help=f"of the model; a multiple of {HEADS}")
-    parser.add_argument("--device", default="gpu" if torch.cuda.is_available() else "cpu", help="cpu, gpu or gpu:N")
+    parser.add_argument("--device", type=device_named, default=DEVICE, help="cpu, gpu or gpu:N")
     arguments = parser.parse_args()
     if arguments.steps < 1 or arguments.width < 1 or arguments.width % HEADS:
         parser.error(f"--steps must be positive, and --width a positive multiple of {HEADS}")
-    try:
-        device = phi.Place(arguments.device).device
-    except phi.InvalidArgumentError as error:
-        parser.error(str(error))
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
-        parser.error(f"this machine has no {device}")
-    train(arguments.steps, arguments.width, str(device))
+    train(arguments.steps, arguments.width, arguments.device)
 
 
 if __name__ == "__main__":
