@@ -1,15 +1,14 @@
 """A plan on one screen. What is alike shares a line."""
 
 import textwrap
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from phi.debug.text import columns, counted, size, tensor
+from phi.debug.text import columns, counted, grouped, size, tensor
 from phi.registry.kernel import Arg
 from phi.registry.plan import Plan, Transform
 
 WIDTH = 100
-_Item = TypeVar("_Item")
 
 
 def plan_text(plan: Plan) -> str:
@@ -28,13 +27,6 @@ def plan_text(plan: Plan) -> str:
         }
     labelled = ((label * (not at), line) for label, lines in sections.items() for at, line in enumerate(lines))
     return "\n".join((plan.key.op + "_" * plan.inplace, *(f"  {label:11}{line}" for label, line in labelled)))
-
-
-def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> Iterable[list[_Item]]:
-    groups: dict[Hashable, list[_Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups.values()
 
 
 def _wrapped(names: Iterable[str]) -> list[str]:
@@ -81,14 +73,14 @@ def _winner(plan: Plan) -> Iterator[str]:
 
 
 def _losers(plan: Plan) -> Iterator[str]:
-    for group in _grouped((each for each in plan.candidates if each.reason), lambda each: each.reason):
+    for group in grouped((each for each in plan.candidates if each.reason), lambda each: each.reason):
         yield from _described([each.kernel.name for each in group], str(group[0].reason))
 
 
 def _copies(transforms: list[Transform]) -> Iterator[str]:
     """A cause and its advice are given once, after all the copies that they explain."""
-    by_argument = _grouped(transforms, lambda each: (each.argument.partition("[")[0], each.kind))
-    for alike in _grouped(by_argument, lambda items: (items[0].reason, items[0].advice)):
+    by_argument = grouped(transforms, lambda each: (each.argument.partition("[")[0], each.kind))
+    for alike in grouped(by_argument, lambda items: (items[0].reason, items[0].advice)):
         rows = []
         for first, *others in alike:
             nbytes = sum(each.nbytes for each in (first, *others))
@@ -104,7 +96,7 @@ _INDENTED: dict[str, Any] = {"initial_indent": "    ", "subsequent_indent": "   
 
 def _overrides(overrides: Mapping[str, Arg]) -> list[str]:
     lines = []
-    for names in _grouped(overrides, overrides.get):
+    for names in grouped(overrides, overrides.get):
         override = overrides[names[0]]
         dtypes = " or ".join(override.dtype) if isinstance(override.dtype, tuple) else override.dtype
         parts = (f"{what} {value}" for what, value in (("dtype", dtypes), ("backend", override.backend)) if value)

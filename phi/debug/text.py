@@ -2,11 +2,15 @@
 
 import html
 import os
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from phi.core.meta import NumberMeta, TensorMeta
 
-_UNITS = ("KiB", "MiB", "GiB", "TiB")
+_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
+_INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
+_Item = TypeVar("_Item")
 
 
 class Printable:
@@ -55,8 +59,17 @@ def tensor(meta: TensorMeta) -> list[str]:
 
 
 def short_path(location: str) -> str:
-    """Relative to the working folder, if it is inside."""
+    """From its package on, if it is installed; else relative to the working folder, if it is inside."""
+    if installed := _INSTALLED.match(location):
+        return location[installed.end() :]
     return location.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> Iterable[list[_Item]]:
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups.values()
 
 
 def columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from phi.core.errors import InvalidArgumentError
 from phi.core.locks import fork_safe_lock
 from phi.debug.tally import Tally
+from phi.debug.text import counted
 from phi.debug.torch_copies import TorchCopy, TorchCopyWatch
 from phi.registry.event import Event
 from phi.registry.recorder import recorder
@@ -73,7 +74,13 @@ class Trace:
         target.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return f"<trace of {len(self.events) + self.dropped:,} calls; print its summary()>"
+        return f"<trace of {counted(len(self.events) + self.dropped, 'call')}; print it for its summary>"
+
+    def __str__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
     # What the recorder and the watch call.
 
@@ -115,6 +122,11 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 @contextmanager
 def trace(*, torch_copies: bool = False, time_gpu: bool = False, max_events: int = MAX_EVENTS) -> Iterator[Trace]:
     """Record the calls that any thread makes until the block ends. Events hold no tensors.
+
+        with phi.trace(torch_copies=True) as t:
+            model(batch)
+        print(t)
+        t.save("trace.html")
 
     `torch_copies` also lists the layout copies that torch makes on this thread and in its backward passes.
     `time_gpu` waits for the GPU around each copy and kernel; without it, their times are those of the launches.

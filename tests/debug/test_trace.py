@@ -263,3 +263,15 @@ def test_a_users_triton_compiles_are_recorded(axpy):
         ["block: 16, was 8"],
     ]
     assert triton.knobs.compilation.listener is None
+
+
+def test_a_trace_prints_as_its_summary():
+    with phi.trace() as trace:
+        phi.run("add", torch.ones(2), 1)
+    assert (str(trace), repr(trace)) == (str(trace.summary()), "<trace of 1 call; print it for its summary>")
+
+
+def test_a_line_in_an_installed_package_is_shown_from_that_package_on():
+    with phi.trace() as trace:
+        exec(compile("phi.run('add', torch.ones(2), 1)", "/v/site-packages/lib/m.py", "exec"))
+    assert ("  lib/m.py:1" in str(trace), trace.events[0].caller) == (True, "/v/site-packages/lib/m.py:1")
