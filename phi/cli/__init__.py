@@ -1,9 +1,12 @@
 """The `phi` command."""
 
+from typing import Annotated
+
 import typer
 
+import phi
 from phi.cli import bench, check, doctor, explain, kernels, trace
-from phi.cli.output import reporting_errors
+from phi.cli.output import reporting_errors, show_text
 
 app = typer.Typer(
     help="See which kernel runs and what it copies; check and time kernels.",
@@ -21,6 +24,26 @@ app.command("trace", context_settings={"allow_interspersed_args": False})(report
 app.command("check")(reporting_errors(check.command))
 app.command("bench", context_settings=_TAKES_SPECS)(reporting_errors(bench.command))
 app.command("doctor")(reporting_errors(doctor.command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        show_text(f"phi {phi.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("help", hidden=True)
+def _help(command: Annotated[str | None, typer.Argument()] = None) -> None:
+    app([*filter(None, [command]), "--help"], prog_name="phi")
 
 
 def main() -> None:

@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from phi.cli import specs
-from phi.cli.loading import Imports, kernels_named, load_all
+from phi.cli.loading import Imports, load_all
+from phi.cli.names import Reference, files_among, function_for, kernels_named, op_named
 from phi.cli.output import AsJson, others_print_to_stderr, progress_bar, show
+from phi.cli.tensor_spec import dtype_named
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Place
@@ -24,13 +26,15 @@ def command(
     dtype: Annotated[str | None, typer.Option(help="Of generated arguments. Default: float32.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or gpu. Default: the GPU, if there is one.")] = None,
     rounds: Annotated[int, typer.Option(min=2, help="Samples of each kernel.")] = ROUNDS,
+    reference: Reference = None,
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
     load_all(imports)
+    files, op = files_among(imports, op), op_named(op)
     kernels = kernels_named(op)
     if len(ops := dict.fromkeys(kernel.op for kernel in kernels)) != 1:
-        raise NotFoundError(f"{op} has kernels of {len(ops)} ops; name one of them" + f": {', '.join(ops)}" * bool(ops))
+        raise NotFoundError(f"{op} matches {', '.join(ops)}; name one of these" if ops else f"{op} has no kernels")
     args, kwargs = specs.parse_call(kernels[0].schema, arguments or (), Place(device or HOST))
     places: set[Place] = set()
     args, kwargs = _sampled(args, places), dict(zip(kwargs, _sampled(list(kwargs.values()), places), strict=True))
@@ -41,8 +45,9 @@ def command(
     target = op if op.removesuffix("_") in ops else kernels[0] if op == kernels[0].name else kernels[0].op
     options: dict[str, Any] = {
         "elements": None if elements is None else _count(elements),
-        "dtype": dtype and specs.dtype_named(dtype),
+        "dtype": dtype and dtype_named(dtype),
         "rounds": rounds,
+        "reference": function_for(kernels[0].op, "reference", reference, files),
     }
     with others_print_to_stderr(as_json), progress_bar(f"Timing {op}") as update:
         result = bench_with(target, args, kwargs, **options, device=min(places, default=device), progress=update)
@@ -69,12 +74,12 @@ def _count(text: str) -> int:
     return 1 << int(match[1]) if match[1] else int(re.sub("[,_]", "", match[2])) if match[2] else int(float(match[3]))
 
 
-command.__doc__ = f"""Time an op's kernels against each other and a plain copy.
+command.__doc__ = f"""Time an op's kernels against each other, a plain copy and a reference.
 
 \b
   phi bench adamw_ --dtype bf16
   phi bench add x=f32[4096,4096] y=f32[4096,4096].T --device gpu
-  phi bench my_kernels.py
+  phi bench my_kernels.py --reference torch.tanh
 
 {specs.HELP}
 """

@@ -8,13 +8,15 @@ from typing import Annotated
 import typer
 from pydantic import BaseModel
 
-from phi.cli.loading import Imports, kernels_named, load_all
+from phi.cli.loading import Imports, load_all
+from phi.cli.names import Reference, files_among, kernels_named
 from phi.cli.output import AsJson, note, progress_bar, show
 from phi.cli.workers import Options, default_jobs, reports_of
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.place import Backend
 from phi.debug.text import Printable, counted
 from phi.registry.kernel import Kernel
+from phi.registry.source import is_built_in
 from phi.testing.report import NEVER_COVERED, Report
 
 _MOST_KERNELS_IN_FULL = 12
@@ -24,6 +26,7 @@ class Outcome(Printable, BaseModel):
     ok: bool
     seconds: float
     reports: list[Report]
+    ops_without_reference: list[str] = []
 
     def text(self) -> str:
         ran = [report for report in self.reports if report.status != "skipped"]
@@ -31,6 +34,10 @@ class Outcome(Printable, BaseModel):
         lines = [report.text(whole=False) + "\n" * (not report.ok) for report in ran if in_full or not report.ok]
         skipped = Counter(each.not_covered[0].removeprefix("everything: ") for each in self.reports if each not in ran)
         lines += [f"skipped {counted(count, 'kernel')}: {reason}" for reason, count in skipped.items()]
+        lines += [
+            f"the math of {op} was NOT checked: define {op}_reference beside its kernels, or pass --reference"
+            for op in self.ops_without_reference
+        ]
         if not in_full and (partly := sum(bool(report.not_covered) for report in ran)):
             lines.append(f"not all was covered for {counted(partly, 'kernel')}; `phi check OP` says what")
         lines += [f"no check covers {NEVER_COVERED}"] * bool(ran)
@@ -41,10 +48,14 @@ class Outcome(Printable, BaseModel):
 
 
 def command(
-    op: Annotated[str | None, typer.Argument(metavar="OP", help="An op, a kernel, or a file. Default: all.")] = None,
+    ops: Annotated[list[str] | None, typer.Argument(metavar="OP", help="Ops, kernels or files. Default: all.")] = None,
     backend: Annotated[str | None, typer.Option(help="Only the kernels for cpu, or for gpu.")] = None,
     pattern: Annotated[str, typer.Option("--kernel", "-k", help="Only kernels whose names match this pattern.")] = "*",
-    reference: Annotated[str | None, typer.Option(metavar="FILE:FUNCTION", help="Compare with this function.")] = None,
+    reference: Reference = None,
+    arguments: Annotated[
+        str | None,
+        typer.Option(metavar="FUNCTION", help="From dims and a dtype to a call. Default: the file's OP_arguments."),
+    ] = None,
     rtol: Annotated[float | None, typer.Option(min=0, help="In place of each dtype's tolerance.")] = None,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Every case in every dtype for built-in kernels too.")
@@ -64,18 +75,22 @@ def command(
     \b
       phi check --backend cpu
       phi check adamw
-      phi check my_kernels.py --reference my_kernels.py:plain_torch
+      phi check my_kernels.py --reference torch.tanh
     """
-    load_all(imports)
     wanted = (Backend(backend), Backend.ALL_BACKEND) if backend else tuple(Backend)
-    kernels = [each for each in kernels_named(op) if each.backend in wanted and fnmatchcase(each.name, pattern)]
+    files = files_among(imports, *ops or ())
+    load_all(files)
+    named = dict.fromkeys(kernel for op in ops or ["*"] for kernel in kernels_named(op))
+    kernels = [each for each in named if each.backend in wanted and fnmatchcase(each.name, pattern)]
     if not kernels:
         raise NotFoundError("no kernel matches; `phi kernels` lists them")
-    if reference and len({kernel.op for kernel in kernels}) > 1:
-        raise InvalidArgumentError("--reference is for one op; name it, and load the file with --import")
-    files = [*(imports or ()), *([op] if op and op.endswith(".py") else ())]
-    options = Options(files, reference, rtol, thorough or None)
-    options.reference_function()  # so that a bad one is refused before any process starts
+    if (reference or arguments) and len(all_ops := dict.fromkeys(kernel.op for kernel in kernels)) > 1:
+        raise InvalidArgumentError(
+            f"--reference and --arguments are for one op, not for {', '.join(all_ops):.100}; "
+            "name it, and load the file with --import"
+        )
+    options = Options(files, reference, arguments, rtol, thorough or None)
+    options.functions_for(kernels[0].op)  # so that a bad name is refused before any process starts
 
     start = time.perf_counter()
     reports: dict[Kernel, Report] = {}
@@ -89,4 +104,14 @@ def command(
                 note(f"[{len(reports)}/{len(kernels)}] {next(iter(batch)).op}: {counts}")
     ordered = [reports[kernel] for kernel in kernels]
     ok = all(ordered) and any(report.cases for report in ordered)
-    show(Outcome(ok=ok, seconds=time.perf_counter() - start, reports=ordered), as_json, failed=not ok)
+    outcome = Outcome(
+        ok=ok, seconds=time.perf_counter() - start, reports=ordered, ops_without_reference=_without_reference(reports)
+    )
+    show(outcome, as_json, failed=not ok)
+
+
+def _without_reference(reports: dict[Kernel, Report]) -> list[str]:
+    """The ops whose kernels all passed against nothing but themselves."""
+    ran = {kernel: report for kernel, report in reports.items() if report.cases and not is_built_in(kernel.source)}
+    judged = {kernel.op for kernel, report in ran.items() if report.reference or not report.ok}
+    return sorted({kernel.op for kernel in ran} - judged)

@@ -1,8 +1,10 @@
 """`phi doctor`."""
 
+import os
 import platform
 import warnings
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from importlib import metadata
 
 import torch
@@ -16,7 +18,7 @@ from phi.core.place import HOST, Place
 from phi.debug.text import Printable, columns, counted, size
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, can_use
 from phi.registry.plugins import Plugin
-from phi.testing.pinned import has_gpu
+from phi.testing.targets import has_gpu
 
 _PACKAGES = ("torch", "triton", "llvmlite", "numpy", "pydantic")
 
@@ -36,6 +38,7 @@ class Diagnosis(Printable, BaseModel):
     flags: dict[str, object]  # those that differ from their defaults
     plugins: list[Plugin]
     smoke_tests: list[SmokeTest]
+    hints: list[str]
 
     def text(self) -> str:
         isa = [self.instruction_set or "none, so the slow reference kernels run"]
@@ -49,6 +52,7 @@ class Diagnosis(Printable, BaseModel):
                 f"{each.place}: " + (f"FAILED: {each.error}" if each.error else f"passed on {', '.join(each.kernels)}")
                 for each in self.smoke_tests
             ],
+            "hints": self.hints,
         }
         rows = [(title * (not at), line) for title, lines in sections.items() for at, line in enumerate(lines)]
         return "\n".join(columns(rows, indent=""))
@@ -66,9 +70,9 @@ def command(as_json: AsJson = False) -> None:
     """
     with others_print_to_stderr(), warnings.catch_warnings(action="ignore", category=phi.PluginWarning):
         plugins = phi.list_plugins()
-        places = [HOST, *(Place(f"gpu:{at}") for at in range(1 if EMULATE_GPU else torch.cuda.device_count()))]
+        gpus = range(1 if EMULATE_GPU else torch.cuda.device_count() * has_gpu())
         with progress_bar("Running the smoke tests"):
-            tests = list(map(_smoke_test, places if has_gpu() else [HOST]))
+            tests = list(map(_smoke_test, [HOST, *(Place(f"gpu:{at}") for at in gpus)]))
     verdicts = {isa.name: can_use(isa) for isa in reversed(INSTRUCTION_SETS)}
     used = next((name for name, verdict in verdicts.items() if verdict is True), None)
     defaults = Flags().model_dump()
@@ -81,6 +85,7 @@ def command(as_json: AsJson = False) -> None:
         flags={name: value for name, value in current_flags().model_dump().items() if value != defaults[name]},
         plugins=plugins,
         smoke_tests=tests,
+        hints=list(_hints()),
     )
     show(diagnosis, as_json, failed=not diagnosis.ok)
 
@@ -99,11 +104,32 @@ def _devices() -> Iterator[tuple[str, str]]:
     if EMULATE_GPU:
         yield "gpu:0", "emulated in Triton's interpreter"
     elif not torch.cuda.is_available():
-        yield "gpu", "none found" if torch.backends.cuda.is_built() else "none: this build of torch is for the CPU only"
+        yield "gpu", f"none: {_why_no_gpu()}"
     else:
         for index in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(index)
             yield f"gpu:{index}", f"{gpu.name}, {size(gpu.total_memory)}, capability {gpu.major}.{gpu.minor}"
+
+
+def _why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return "this build of torch is for the CPU only"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"torch finds none with CUDA_VISIBLE_DEVICES={visible!r}"
+    return "torch finds no GPU, or no driver that fits its build"
+
+
+def _hints() -> Iterator[str]:
+    if not has_gpu():
+        yield "without a GPU, `phi explain --device gpu` still shows the plan of a GPU call"
+        if _version("triton"):
+            yield "FLAGS_emulate_gpu=1 runs the GPU kernels in Triton's interpreter, for `phi check` too"
+    elif not _version("triton"):
+        yield "the GPU kernels need Triton, which is missing"
+    names = [kernel.name for kernel in phi.list_kernels()]
+    for pattern in current_flags().disabled_kernels:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            yield f"{pattern!r} in disabled_kernels matches no built-in kernel, and none of a plugin"
 
 
 def _smoke_test(place: Place) -> SmokeTest:

@@ -6,20 +6,33 @@ import typer
 
 from phi.cli import specs
 from phi.cli.loading import Imports, load_all
+from phi.cli.names import op_named
 from phi.cli.output import FAILED, AsJson, show_text
+from phi.core.errors import InvalidArgumentError
+from phi.core.place import Place
 from phi.debug.explain import explain
 from phi.registry.table import find_spelling
 
 
 def command(
-    op: Annotated[str, typer.Argument(metavar="OP", help="Such as add, or adamw_ for the call in place.")],
+    op: Annotated[str, typer.Argument(metavar="OP", help="An op, with _ for in place; or a file with one op.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Its arguments.")] = None,
+    device: Annotated[str, typer.Option(help="Of the tensors that have no @.")] = "cpu",
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
     load_all(imports)
-    args, kwargs = specs.parse_call(find_spelling(op)[0], arguments or ())
-    plan = explain(op, *args, **kwargs)
+    op = op_named(op)
+    schema = find_spelling(op)[0]
+    args, kwargs = specs.parse_call(schema, arguments or (), Place(device))
+    try:
+        plan = explain(op, *args, **kwargs)
+    except InvalidArgumentError as error:
+        needed = {name for name, spec in schema.inputs.items() if not spec.optional}
+        given = {*list(schema.inputs)[: len(args)], *kwargs}
+        if needed <= given <= {*schema.argument_names, "outputs"}:
+            raise
+        raise InvalidArgumentError(f"{error} (the op is {specs.signature(schema)})") from None
     show_text(plan.model_dump_json(indent=1) if as_json else str(plan))
     if plan.kernel is None:
         raise typer.Exit(FAILED)

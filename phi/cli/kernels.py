@@ -6,14 +6,17 @@ from typing import Annotated
 import typer
 from pydantic import RootModel
 
-from phi.cli.loading import Imports, kernels_named, load_all
+from phi.cli.loading import Imports, load_all
+from phi.cli.names import kernels_named
 from phi.cli.output import AsJson, show_text
+from phi.cli.specs import signature
 from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.layout import Layout
 from phi.core.place import Backend
 from phi.debug.records import KernelRecord
 from phi.debug.text import columns, short_path
 from phi.registry.kernel import Kernel
+from phi.registry.table import find_spelling
 
 _SHORT = {"bfloat": "bf", "float8_": "", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -23,7 +26,7 @@ def command(
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the support matrix, or one op's kernels.
+    """Show the support matrix, or one op's arguments and kernels.
 
     \b
       phi kernels
@@ -33,8 +36,12 @@ def command(
     kernels = kernels_named(op)
     if as_json:
         show_text(RootModel[list[KernelRecord]](list(map(KernelRecord.of, kernels))).model_dump_json(indent=1))
+    elif op is None:
+        show_text("\n".join(columns(_matrix(kernels), indent="")))
     else:
-        show_text("\n".join(columns(_matrix(kernels) if op is None else _listing(kernels), indent="")))
+        ops = dict.fromkeys(kernel.schema for kernel in kernels) or [find_spelling(op)[0]]
+        table = columns(_listing(kernels), indent="") if kernels else ["it has no kernels"]
+        show_text("\n".join((*map(signature, ops), "", *table)))
 
 
 def _matrix(kernels: list[Kernel]) -> list[list[str]]:
@@ -53,7 +60,7 @@ def _matrix(kernels: list[Kernel]) -> list[list[str]]:
 def _listing(kernels: list[Kernel]) -> list[list[str]]:
     rows = [["kernel", "backend", "layout", "priority", "dtypes", "source"]]
     for each in sorted(kernels, key=lambda each: (each.op, each.backend, -each.priority)):
-        dtypes = "all" if len(each.dtypes) == len(DataType) else " ".join(each.dtypes)
+        dtypes = _dtypes(each.dtypes)
         rows.append([each.name, each.backend, each.layout, f"{each.priority:g}", dtypes, short_path(each.source)])
     return rows
 

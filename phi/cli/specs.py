@@ -1,19 +1,16 @@
 """Read a call's arguments from the command line, such as `x=f32[64,32].T@gpu`. Nothing is evaluated."""
 
-import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
-from phi.core.dtype import DataType
-from phi.core.errors import InvalidArgumentError, unknown
-from phi.core.meta import TensorMeta, check_rank
+from phi.cli.tensor_spec import MORE_DTYPES, TENSOR, dtype_named, read_tensor
+from phi.core.errors import InvalidArgumentError
+from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Place
-from phi.core.strides import channels_last
 from phi.registry.call import naming
 from phi.registry.op import Op
+from phi.registry.schema import REQUIRED, InputSpec
 
 HELP = """\b
 A tensor is DTYPE[DIMS], then any views, then @cpu (the default) or @gpu:
@@ -26,53 +23,38 @@ MAX_LENGTH = 1 << 16
 _MOST_NESTING = 8
 _OPENING, _CLOSING = "[({", "])}"
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-# In bits, as in f32; NumPy's type codes count bytes.
-_MORE_DTYPES = {"i8": "int8", "i1": "bool", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
-_MORE_DTYPES |= {f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
-_TENSOR = re.compile(r"([A-Za-z][\w.]*)\s*[\[(]([^\[\]()]*)[\])](.*)", re.DOTALL)
-_SUFFIX = re.compile(r"\s*(?:@\s*(\w*(?:\s*:\s*\w+)?)|\.\s*(\w+)(?:\s*[(\[]+([^()\[\]]*)[)\]]+)?|\[([^\[\]]*)\])\s*")
 _NUMBER = re.compile(r"[+-]?(\d|\.\d|inf|nan)", re.IGNORECASE)
-
-_VIEWS: dict[str, Callable[..., torch.Tensor]] = {
-    "T": lambda x: x.permute(tuple(reversed(range(x.ndim)))),
-    "t": torch.Tensor.t,
-    "mT": lambda x: x.mT,
-    "permute": lambda x, *order: x.permute(order),
-    "transpose": torch.Tensor.transpose,
-    "expand": lambda x, *dims: x.expand(dims),
-    "strides": lambda x, *strides: _restrided(x, strides),
-    "unsqueeze": torch.Tensor.unsqueeze,
-    "squeeze": torch.Tensor.squeeze,
-    "view": lambda x, *dims: x.view(dims),
-    "reshape": lambda x, *dims: x.reshape(dims),
-    "contiguous": torch.Tensor.contiguous,
-    "channels_last": lambda x: _channels_last(x),
-    "nhwc": lambda x: _channels_last(x),
-}
 
 
 def parse_call(op: Op, words: Sequence[str], place: Place = HOST) -> tuple[list[Any], dict[str, Any]]:
     """The positional and the named arguments. A tensor is a `TensorMeta`, on `place` unless it says otherwise."""
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
+    by_position = iter(op.inputs.values())
     for word in _rejoined(words):
         with naming(repr(word if len(word) < 80 else f"{word[:77]}...")):
             match = re.fullmatch(r"(\w+)\s*=\s*(.*)", word, re.DOTALL)
             if word.startswith("--"):
                 raise InvalidArgumentError("there is no such option; an argument is written NAME=VALUE")
             if match is None:
-                args.append(_input(word, place))
+                args.append(_input(word, place, next(by_position, None)))
             elif match[1] in kwargs:
                 raise InvalidArgumentError(f"{match[1]} is given twice")
-            elif match[1] == "dtype" and match[2].lower() in _MORE_DTYPES:
+            elif match[1] == "dtype" and match[2].lower() in MORE_DTYPES:
                 kwargs["dtype"] = dtype_named(match[2])
             else:
-                kwargs[match[1]] = _input(match[2], place) if match[1] in op.inputs else _value(match[2], place)
+                spec = op.inputs.get(match[1])
+                kwargs[match[1]] = _input(match[2], place, spec) if spec else _value(match[2], place)
     return args, kwargs
 
 
-def dtype_named(name: str) -> DataType:
-    return DataType(_MORE_DTYPES.get(name.strip().lower(), name))
+def signature(op: Op) -> str:
+    """Such as `sum(x, *, axis=None, keepdim=False) -> out`."""
+    inputs = (name + "[]" * spec.many + "?" * spec.optional for name, spec in op.inputs.items())
+    attributes = [
+        name if spec.default is REQUIRED else f"{name}={spec.default}" for name, spec in op.attributes.items()
+    ]
+    return f"{op.name}({', '.join((*inputs, *['*'] * bool(attributes), *attributes))}) -> {', '.join(op.outputs)}"
 
 
 def _rejoined(words: Sequence[str]) -> Iterator[str]:
@@ -107,9 +89,11 @@ def _split(text: str, is_separator: Callable[[str], bool]) -> list[str]:
     return [*parts, text[start:]]
 
 
-def _input(text: str, place: Place) -> Any:
+def _input(text: str, place: Place, spec: InputSpec | None) -> Any:
     value = _value(text, place)
-    if any(isinstance(each, str) for each in (value if isinstance(value, list) else [value])):
+    items = value if isinstance(value, list) else [value]
+    is_bare_dims = items is value and spec and not spec.many and not any(isinstance(x, TensorMeta) for x in items)
+    if is_bare_dims or any(isinstance(each, str) for each in items):
         raise InvalidArgumentError("expected a tensor such as f32[64,32], f32[64,32].T@gpu or f32[], or a number")
     return value
 
@@ -122,8 +106,8 @@ def _value(text: str, place: Place) -> Any:
         return [_value(item, place) for item in _split(text[1:-1], ",".__eq__) if item.strip()]
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if match := _TENSOR.fullmatch(text):
-        return _tensor(match[1], match[2], match[3], place)
+    if match := TENSOR.fullmatch(text):
+        return read_tensor(match[1], match[2], match[3], place)
     for kind in (int, float, complex) if _NUMBER.match(text) else ():
         try:
             return kind(text)
@@ -132,71 +116,3 @@ def _value(text: str, place: Place) -> Any:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
     return text
-
-
-def _tensor(dtype_name: str, sizes: str, suffixes: str, place: Place) -> TensorMeta:
-    dtype, dims = (
-        dtype_named(dtype_name),
-        _integers(re.sub("[xX*\u00d7]", ",", sizes)),
-    )
-    check_rank(len(dims))
-    view, at = _attempt("these dims", lambda: torch.empty(TensorMeta(dims, dtype).dims, device="meta")), 0
-    while at < len(suffixes):
-        if (match := _SUFFIX.match(suffixes, at)) is None:
-            raise InvalidArgumentError(f"cannot read {suffixes[at:]!r:.40}; expected a view such as .T, or @gpu")
-        where, method, numbers, index = match.groups()
-        if where is not None:
-            place = Place(where)
-        elif method in ("cpu", "cuda", "gpu"):
-            place = Place(method + f":{numbers}" * bool(numbers))
-        elif method is None:
-            view = _attempt(f"[{index}]", view.__getitem__, _index(index))
-        elif (function := _VIEWS.get(method) or _VIEWS.get(method.lower())) is None:
-            raise InvalidArgumentError(unknown("view", method, _VIEWS))
-        else:
-            view = _attempt(match[0].strip(), function, view, *_integers(numbers or ""))
-        at = match.end()
-    return TensorMeta(view.shape, dtype, place, view.stride(), int(view.storage_offset()))
-
-
-def _attempt(what: str, function: Callable[..., torch.Tensor], *arguments: Any) -> torch.Tensor:
-    try:
-        return function(*arguments)
-    except TypeError:
-        raise InvalidArgumentError(
-            f"cannot apply {what}: it has too few or too many numbers, or too large ones"
-        ) from None
-    except (RuntimeError, IndexError, ValueError) as error:
-        raise InvalidArgumentError(f"cannot apply {what}: {str(error).splitlines()[0]:.200}") from None
-
-
-def _integers(text: str) -> list[int]:
-    words = text.replace(",", " ").split()
-    if re.search(r"^\s*,|,\s*,", text) or not all(
-        re.fullmatch(r"-?[0-9][0-9_]{0,24}(?<!_)", each) and "__" not in each for each in words
-    ):
-        raise InvalidArgumentError(f"expected whole numbers between commas, not {text!r:.60}")
-    return list(map(int, words))
-
-
-def _index(text: str) -> tuple[Any, ...]:
-    def item(part: str) -> Any:
-        if part.strip() in ("...", "None"):
-            return ast.literal_eval(part.strip())
-        bounds = [next(iter(_integers(each)), None) for each in part.split(":")]
-        if len(bounds) > 3 or bounds == [None]:
-            raise InvalidArgumentError(f"cannot read the index [{text:.60}]")
-        return slice(*bounds) if len(bounds) > 1 else bounds[0]
-
-    return tuple(map(item, text.split(",")))
-
-
-def _channels_last(view: torch.Tensor) -> torch.Tensor:
-    if view.ndim not in (4, 5):
-        raise ValueError(f"it needs 4 or 5 dimensions, not {view.ndim}")
-    return _restrided(view, channels_last(tuple(view.shape)))
-
-
-def _restrided(view: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    checked = TensorMeta(view.shape, view.dtype, strides=strides)
-    return torch.empty_strided(checked.dims, checked.strides, device="meta")

@@ -1,27 +1,25 @@
 """`phi trace`."""
 
 import os
-import runpy
 import sys
-import threading
-import traceback
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from phi.cli.output import FAILED, AsJson, note, others_print_to_stderr, show_text
+from phi.cli.output import AsJson, note, others_print_to_stderr, show_text
+from phi.cli.scripts import find_script, run_to_its_end
 from phi.core.errors import InvalidArgumentError
 from phi.debug.summary import ROWS
 from phi.debug.trace import MAX_EVENTS, checked_path, trace
 
-_INTERRUPTED = 130
 _OWN_OPTIONS = {"--json", "--save", "--torch-copies", "--time-gpu", "--max-events"}
 
 
 def command(
-    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the script.")] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")] = False,
     save: Annotated[
         list[Path] | None, typer.Option("--save", "-o", help="Write a page (.html) or a Chrome trace (.json).")
     ] = None,
@@ -38,26 +36,20 @@ def command(
     \b
       phi trace train.py --steps 20
       phi trace --torch-copies --save trace.html train.py
+      phi trace -m pytest tests/test_model.py
     """
-    if not script.is_file():
-        raise InvalidArgumentError(f"there is no script {script}")
-    targets = [checked_path(path) for path in save or ()]
-    for target in targets:  # now, and not after a long run
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_dir():
-            raise InvalidArgumentError(f"cannot save a trace as {target}, which is a folder")
+    targets = [_writable(path) for path in save or ()]
+    found = find_script(script, is_module)
     given = arguments[1:] if arguments and arguments[0] == "--" else arguments or []
-    if given is arguments and (misplaced := _OWN_OPTIONS.intersection(given)):
+    if given is arguments and (misplaced := _OWN_OPTIONS.intersection(each.partition("=")[0] for each in given)):
         note(f"phi: {min(misplaced)} goes to the script; if it is meant for phi, put it before the script's name")
-    targets = [target.resolve() for target in targets]  # the script may change the working folder
-    streams = sys.stdout, sys.stderr  # and these
+    streams = sys.stdout, sys.stderr  # the script may replace them
 
     with (
         others_print_to_stderr(as_json),
         trace(torch_copies=torch_copies, time_gpu=time_gpu, max_events=max_events) as t,
     ):
-        code = _run(script.absolute(), given)
-        _wait_for_threads()
+        code = run_to_its_end(found, given)
     sys.stdout, sys.stderr = streams
     summary = t.summary()
     show_text(summary.model_dump_json(indent=1) if as_json else f"\n{summary.text(rows)}")
@@ -71,28 +63,17 @@ def command(
     raise typer.Exit(code)
 
 
-def _wait_for_threads() -> None:
-    """As Python does at exit. A plain join would wait for ever for a pool's idle workers."""
-    if any(not each.daemon and each is not threading.current_thread() for each in threading.enumerate()):
-        getattr(threading, "_shutdown", bool)()
-
-
-def _run(script: Path, arguments: list[str]) -> int:
-    """As Python would."""
-    sys.argv, sys.path[0] = [str(script), *arguments], str(script.resolve().parent)
+def _writable(path: Path) -> Path:
+    """Found out now, and not after a long run. It is absolute, since the script may change the working folder."""
+    target = checked_path(path).resolve()
+    if target.is_dir():
+        raise InvalidArgumentError(f"cannot save a trace as {target}, which is a folder")
+    is_new = not target.exists()
     try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as ending:
-        if not isinstance(ending.code, int | None):
-            note(str(ending.code))
-            return FAILED
-        return ending.code or 0
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return FAILED
-    return 0
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.open("a").close()
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot save a trace as {target}: {error.strerror}") from None
+    if is_new:
+        target.unlink()
+    return target

@@ -1,5 +1,6 @@
 """Check kernels in other processes: side by side, and so that a crash is a finding."""
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -11,14 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phi.cli.loading import load, load_all
-from phi.core.errors import InvalidArgumentError
+from phi.cli.loading import load_all
+from phi.cli.names import function_for
 from phi.core.place import Backend, Place
 from phi.registry.kernel import Kernel
 from phi.registry.table import list_kernels
 from phi.testing.checking import check_each
-from phi.testing.pinned import places_for
 from phi.testing.report import Failure, Report
+from phi.testing.targets import places_for
 from phi.testing.trial import gpu_is_lost
 
 _MOST_JOBS, _MOST_THREADS = 8, 4
@@ -27,17 +28,16 @@ _MOST_JOBS, _MOST_THREADS = 8, 4
 class Options(NamedTuple):
     imports: Sequence[str]
     reference: str | None
+    arguments: str | None
     rtol: float | None
     thorough: bool | None
 
-    def reference_function(self) -> Callable[..., Any] | None:
-        if self.reference is None:
-            return None
-        module, _, name = self.reference.rpartition(":")
-        function = getattr(load(module), name, None) if module else None
-        if not callable(function):
-            raise InvalidArgumentError(f"--reference {self.reference} names no function; write it as FILE.py:FUNCTION")
-        return function  # type: ignore[no-any-return]
+    def functions_for(self, op: str) -> tuple[Callable[..., Any] | None, Callable[..., Any] | None]:
+        """Its reference, and what makes its arguments."""
+        return (
+            function_for(op, "reference", self.reference, self.imports),
+            function_for(op, "arguments", self.arguments, self.imports),
+        )
 
 
 def default_jobs() -> int:
@@ -107,12 +107,12 @@ def _start(imports: Sequence[str]) -> None:
     torch.set_num_threads(min(torch.get_num_threads(), _MOST_THREADS))
     load_all(imports)
     gc.freeze()  # generating code makes many objects, and each full collection would walk torch's too
+    atexit.register(gc.unfreeze)  # or Triton's bindings print a page of leaks
 
 
 def _check(op: str, wanted: list[str], options: Options) -> list[Report]:
-    reference = options.reference_function()
     kernels = [each for each in list_kernels(op) if _identity(each) in wanted]
-    reports, checking = [], check_each(kernels, reference, None, options.rtol, options.thorough)
+    reports, checking = [], check_each(kernels, *options.functions_for(op), options.rtol, options.thorough)
     for _ in kernels:
         if torch.cuda.is_initialized() and gpu_is_lost(Place("gpu")):
             os._exit(1)  # an earlier kernel's fault must not be blamed on this one

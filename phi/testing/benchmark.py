@@ -3,15 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from pydantic import BaseModel
 
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Backend, Place
-from phi.debug.text import Printable, columns, duration, size
 from phi.registry.call import naming
 from phi.registry.form import CallForm
 from phi.registry.kernel import Kernel
@@ -19,53 +18,24 @@ from phi.registry.op import Op
 from phi.registry.plan import Plan
 from phi.registry.table import find_spelling, list_kernels
 from phi.testing.bench_data import Copies, generated
-from phi.testing.pinned import NO_GPU, Pinned, has_gpu, kernels_named_by, pin
-from phi.testing.references import first_line
+from phi.testing.bench_report import Benchmark, KernelTiming, by_reason
+from phi.testing.pinned import Pinned, pin
+from phi.testing.references import FunctionReference, NoAnswer, first_line
 from phi.testing.samples import Arguments
-from phi.testing.timing import Timing, Work, copy_of, cpu_clock, device_clock, race
+from phi.testing.targets import NO_GPU, has_gpu, kernels_named_by, places_for
+from phi.testing.timing import Work, copy_of, cpu_clock, device_clock, race
 
 COPY = "plain copy"
 ROUNDS = 15
-_OPTIONS = ("elements", "dtype", "device", "rounds", "inplace")
+_OPTIONS = ("elements", "dtype", "device", "rounds", "inplace", "reference")
 _SAMPLE_SECONDS, _MOST_CALLS = 2e-3, 20
-
-
-class KernelTiming(Timing):
-    share_of_copy: float
-    copied_bytes: int = 0  # by its transforms, which are timed with it
-
-
-class Benchmark(Printable, BaseModel):
-    """Microseconds, the fastest kernel first."""
-
-    op: str
-    kernel: str | None  # the one that was asked about
-    key: str
-    inputs: dict[str, str]
-    bytes_moved: int
-    copy_limit: Timing
-    timings: list[KernelTiming]
-    not_timed: dict[str, str]
-
-    def text(self) -> str:
-        rows = [["", "median", "10th to 90th", "GB/s", "of copy", ""]]
-        for each in (self.copy_limit, *self.timings):
-            copies = getattr(each, "copied_bytes", 0)
-            remarks = ["<-"] * (each.name == self.kernel) + [f"with {size(copies)} of copies"] * bool(copies)
-            speed = f"{self.bytes_moved / each.median / 1e3:,.1f}", f"{self.copy_limit.median / each.median:.0%}"
-            spread = f"{duration(each.low)} to {duration(each.high)}"
-            rows.append([each.name, duration(each.median), spread, *speed, " ".join(remarks)])
-        inputs = ", ".join(f"{name} {meta}" for name, meta in self.inputs.items())
-        lines = [f"{self.op} {self.key}: {size(self.bytes_moved)} read and written", f"  {inputs}", ""]
-        lines += columns(rows, right=(1, 2, 3, 4))
-        return "\n".join(lines + [f"  not timed: {name}: {reason}" for name, reason in self.not_timed.items()])
 
 
 def bench(kernel: Kernel | Op | str, /, *args: Any, **kwargs: Any) -> Benchmark:
     """Time every kernel of the op that takes the call, on copies of `phi.run`'s arguments or on generated ones.
 
-    The options are `rounds` and `inplace`, and for generated arguments `elements`, `dtype` and `device`. Where the
-    op has an argument of such a name, it is the op's.
+    The options are `rounds`, `inplace`, a `reference` to time as well, which is a function as for `check`, and for
+    generated arguments `elements`, `dtype` and `device`. Where the op has an argument of such a name, it is the op's.
     """
     kernels = kernels_named_by(kernel)
     if not kernels:
@@ -86,6 +56,7 @@ def bench_with(
     device: Any = None,
     rounds: int = ROUNDS,
     inplace: bool = False,
+    reference: Callable[..., Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Benchmark:
     """`bench`, with the options apart from the call's arguments. A `Sample` may stand for a tensor."""
@@ -97,6 +68,7 @@ def bench_with(
             if not isinstance(value, int) or value < least:
                 raise InvalidArgumentError(f"{name} is {value!r:.100}; expected a whole number from {least}")
         place = _place_for(kernels, device)
+        rival = None if reference is None else FunctionReference(reference, op)
         if args or not kwargs.keys().isdisjoint(op.inputs):
             if elements is not None or dtype is not None:
                 raise InvalidArgumentError("elements and dtype are for generated arguments, but tensors were given")
@@ -109,7 +81,7 @@ def bench_with(
     with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if place != HOST else []), torch.no_grad():
         data = Copies(op, arguments, place)
         pinned = {each: pin(each, inplace, data.arguments, data.meta_of) for each in list_kernels(op.name)}
-        return _raced(target if isinstance(target, Kernel) else None, pinned, data, rounds, progress)
+        return _raced(target if isinstance(target, Kernel) else None, pinned, rival, data, rounds, progress)
 
 
 def _place_for(kernels: Sequence[Kernel], device: Any) -> Place:
@@ -125,16 +97,17 @@ def _place_for(kernels: Sequence[Kernel], device: Any) -> Place:
 def _raced(
     asked: Kernel | None,
     pinned: dict[Kernel, Pinned],
+    rival: FunctionReference | None,
     data: Copies,
     rounds: int,
     progress: Callable[[int, int], None] | None,
 ) -> Benchmark:
     data.restore()
-    problems = {kernel: each.objection or _error_of(each) for kernel, each in pinned.items()}
+    problems = {kernel: each.objection or _error_of(each.whole_call) for kernel, each in pinned.items()}
     fitting = {kernel: each for kernel, each in pinned.items() if not problems[kernel]}
     mine = [kernel for kernel in (kernels_named_by(asked) if asked else pinned) if kernel in pinned]
     if fitting.keys().isdisjoint(mine):
-        reasons = "".join(f"\n  {kernel.name}: {problems[kernel]}" for kernel in mine)
+        reasons = "".join(f"\n  {line}" for line in by_reason({each.name: str(problems[each]) for each in mine}))
         raise NotFoundError(f"bench: {'the kernel does not take' if asked else 'no kernel takes'} the call:{reasons}")
     first = fitting[next(kernel for kernel in mine if kernel in fitting)]
     plan, names = first.plan, [kernel.name for kernel in fitting]
@@ -147,6 +120,15 @@ def _raced(
 
     contestants: dict[str, Work] = {COPY: copy_of(moved, device)}
     contestants |= {labels[kernel]: each.whole_call() for kernel, each in fitting.items()}
+    backends = (plan.key.backend, Backend.ALL_BACKEND)
+    not_timed = {kernel.name: why for kernel, why in problems.items() if why and kernel.backend in backends}
+    not_timed |= {kernel.name: "there is no GPU here" for kernel in pinned if not places_for(kernel)}
+    if rival is not None:
+        label, prepare = f"{rival.name}()", partial(rival.bound_to, data.arguments)
+        if error := _error_of(prepare):
+            not_timed[label] = error
+        else:
+            contestants[label] = prepare()
     taken = 0
 
     def clock(work: Work) -> float:
@@ -163,6 +145,7 @@ def _raced(
         return cpu_clock(min(math.ceil(_SAMPLE_SECONDS / (time.perf_counter() - start)), _MOST_CALLS))(work)
 
     limit, *timings = race(contestants, clock, rounds)
+    reference = timings.pop() if len(timings) > len(fitting) else None
     rows = [
         KernelTiming(
             **timing.model_dump(),
@@ -171,7 +154,6 @@ def _raced(
         )
         for timing, each in zip(timings, fitting.values(), strict=True)
     ]
-    backends = (plan.key.backend, Backend.ALL_BACKEND)
     return Benchmark(
         op=first.form.name,
         kernel=labels.get(plan.kernel) if asked and plan.kernel else None,
@@ -180,13 +162,17 @@ def _raced(
         bytes_moved=moved,
         copy_limit=limit,
         timings=sorted(rows, key=lambda each: each.median),
-        not_timed={kernel.name: why for kernel, why in problems.items() if why and kernel.backend in backends},
+        not_timed=not_timed,
+        reference=reference,
+        emulated=plan.key.backend is Backend.GPU and device.type == "cpu",
     )
 
 
-def _error_of(pinned: Pinned) -> str | None:
+def _error_of(prepare: Callable[[], Work]) -> str | None:
     try:
-        pinned.whole_call()()
+        prepare()()
+    except NoAnswer as reason:
+        return str(reason)
     except Exception as error:
         return f"it raised {first_line(error)}"
     return None

@@ -18,12 +18,12 @@ from phi.registry.op import Op
 from phi.registry.source import caller, is_built_in
 from phi.registry.table import find_spelling, list_kernels
 from phi.testing.guarded import Outputs
-from phi.testing.pinned import NO_GPU, has_gpu, kernels_named_by, places_for
 from phi.testing.recipes import Recipe
 from phi.testing.references import FunctionReference, KernelReference, Reference, reference_kernel
 from phi.testing.report import Report
 from phi.testing.samples import Arguments, map_tensors, tensors_in
 from phi.testing.survey import Survey
+from phi.testing.targets import NO_GPU, has_gpu, kernels_named_by, places_for
 from phi.testing.trial import Trial
 
 Function = Callable[..., Any]

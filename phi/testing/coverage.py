@@ -8,7 +8,7 @@ from phi.registry.kernel import Kernel
 from phi.testing.cases import TAILS, Case
 from phi.testing.trial import Verdict
 
-ASK_FOR_ARGUMENTS = "to supply them, pass arguments=, a function from dims and a dtype to the call's arguments by name"
+HOW_TO_SUPPLY = "pass arguments=, a function from dims and a dtype to the call's arguments by name"
 
 
 @dataclass

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from phi.core.errors import InvalidArgumentError
-from phi.core.flags import EMULATE_GPU, Flags
+from phi.core.flags import Flags
 from phi.core.meta import TensorMeta
-from phi.core.place import HOST, Backend, Place
 from phi.registry.cache import cache
 from phi.registry.call import Call, naming
 from phi.registry.executor import Executor
@@ -19,15 +17,12 @@ from phi.registry.invocation import NamedInvocation, PreparedInvocation
 from phi.registry.kernel import Kernel
 from phi.registry.list_executor import ListExecutor
 from phi.registry.list_invocation import NamedListInvocation, PreparedListInvocation
-from phi.registry.op import Op
 from phi.registry.plan import Plan
 from phi.registry.planner import make_plan
 from phi.registry.prepared import prepared
 from phi.registry.run import form_of
-from phi.registry.table import list_kernels
 from phi.testing.samples import Arguments
 
-NO_GPU = "there is no GPU here; FLAGS_emulate_gpu=1 runs Triton kernels in its interpreter"
 _FLAGS = Flags(enable_api_kernel_fallback=False)
 
 
@@ -90,22 +85,3 @@ def tensors_of(form: CallForm, values: tuple[Any, ...]) -> list[Any]:
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> Any:
     return np.array([tensor.data_ptr() for tensor in tensors], np.int64)
-
-
-def has_gpu() -> bool:
-    return EMULATE_GPU or torch.cuda.is_available()
-
-
-def places_for(kernel: Kernel) -> list[Place]:
-    """Those of this machine on which it runs."""
-    on_gpu = [Place("gpu")] if kernel.backend is not Backend.CPU and has_gpu() else []
-    return [HOST] * (kernel.backend is not Backend.GPU) + on_gpu
-
-
-def kernels_named_by(target: object) -> list[Kernel]:
-    """A kernel with those stacked under it, or all of an op's."""
-    if isinstance(target, Kernel):
-        return [target, *(kernels_named_by(target.stacked_on) if target.stacked_on else ())]
-    if isinstance(target, Op | str):
-        return list_kernels(target if isinstance(target, str) else target.name)
-    raise InvalidArgumentError(f"expected a kernel, an op or an op's name, not {target!r:.100}; see phi.list_kernels()")

@@ -64,19 +64,24 @@ class FunctionReference:
         if not self._by_position:
             check_parameters("the reference", described, op.argument_names)
 
-    def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
-        for name in arguments.keys() - {*self._by_keyword, *self._by_position, *self._op.meta_only}:
+    def bound_to(self, arguments: Arguments) -> Callable[[], Any]:
+        """Its call on these very arguments."""
+        for name in (arguments.keys() & self._defaults) - {*self._by_keyword, *self._by_position, *self._op.meta_only}:
             default, is_needed = self._defaults[name], name in self._op.inputs and not self._op.inputs[name].optional
             if not is_needed and default is not REQUIRED and (default is None or arguments[name] != default):
                 raise NoAnswer(f"it does not take {name}")
+        given = self._defaults | arguments
+        args = [given[name] for name in self._by_position]
+        while args and args[-1] is None:
+            args.pop()
+        return partial(self._function, *args, **{name: given[name] for name in self._by_keyword})
+
+    def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
         errors = []
         for widen in (True, False):
-            given = self._defaults | map_tensors(lambda _, x: _plain(x, place.device, widen), arguments)  # noqa: B023
-            args = [given[name] for name in self._by_position]
-            while args and args[-1] is None:
-                args.pop()
+            call = self.bound_to(map_tensors(lambda _, x: _plain(x, place.device, widen), arguments))  # noqa: B023
             try:
-                outputs = self._by_name(self._function(*args, **{name: given[name] for name in self._by_keyword}))
+                outputs = self._by_name(call())
             except Exception as error:
                 errors.append(error)
             else:

@@ -9,7 +9,7 @@ from phi.core.meta import TensorMeta
 from phi.registry.kernel import Unavailable
 from phi.testing import cases
 from phi.testing.cases import Case
-from phi.testing.coverage import ASK_FOR_ARGUMENTS, Coverage
+from phi.testing.coverage import HOW_TO_SUPPLY, Coverage
 from phi.testing.guarded import Kind
 from phi.testing.guessing import Guesser
 from phi.testing.pinned import Pinned
@@ -21,6 +21,7 @@ from phi.testing.snippet import snippet, with_stand_ins
 from phi.testing.trial import Trial, Verdict, gpu_is_lost
 
 _CASES_TO_SHRINK, _SHRINKING_TRIES = 4, 60
+_REFERENCE_FAILS = "the reference fails on them"
 
 Finding = tuple[Case, Verdict]
 
@@ -134,7 +135,7 @@ class Survey:
             if isinstance(reference, FunctionReference):
                 next(reference.answers(materialised(arguments), self._trial.place))
         except NoAnswer as reason:
-            return f"the reference fails on them ({reason})" if reason.raised else None
+            return f"{_REFERENCE_FAILS} ({reason})" if reason.raised else None
         except Exception as error:
             return self._refusal(error)
         return None if key.dtype is dtype else f"their key's dtype is {key.dtype}"
@@ -183,7 +184,11 @@ class Survey:
         """A check that saw nothing must not pass."""
         coverage, message = self._coverage, None
         if not coverage.ran:
-            message = f"no case could run: {coverage.why_nothing_ran()}; {ASK_FOR_ARGUMENTS}"
+            reason = coverage.why_nothing_ran()
+            if reason.startswith(_REFERENCE_FAILS):
+                message = f"no case could run: {reason}. Mend it; or if it needs other arguments, {HOW_TO_SUPPLY}"
+            else:
+                message = f"no case could run: {reason}; to supply them, {HOW_TO_SUPPLY}"
         elif isinstance(self._trial.reference, FunctionReference) and not coverage.compared:
             message = f"nothing was compared with the reference: {coverage.why_nothing_was_compared()}"
         if message:
@@ -194,4 +199,4 @@ class Survey:
             yield "its values: with no other reference, it was compared only with itself on plain copies"
         yield from self._coverage.notes()
         if self._guesses and (fixed := self._guesser.unvaried(case.variant for case in self._coverage.ran)):
-            yield f"other values of {', '.join(fixed)}; {ASK_FOR_ARGUMENTS}"
+            yield f"other values of {', '.join(fixed)}; to supply them, {HOW_TO_SUPPLY}"

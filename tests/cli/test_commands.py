@@ -1,5 +1,6 @@
 import json
 import shlex
+import sys
 
 import pytest
 import torch
@@ -26,6 +27,26 @@ if "fail" in sys.argv:
 sys.exit(3)
 """
 
+KERNELS = """
+import argparse, phi, torch
+argparse.ArgumentParser().parse_args()
+
+@phi.elementwise(grad=True)
+def halved(x, *, by=2.0):
+    return x / by
+
+def halved_reference(x):
+    return x / 2
+
+def other(x):
+    raise KeyError
+"""
+
+
+@pytest.fixture(autouse=True)
+def _own_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
 
 def run(line):
     return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
@@ -38,10 +59,39 @@ def test_each_command_has_help_and_json(command):
     assert f"  {command} " in run("-h").stdout
 
 
+def test_version_and_help():
+    assert run("--version").stdout == f"phi {phi.__version__}\n"
+    assert run("help check").stdout.startswith("Usage: phi check")
+
+
+def test_a_file_stands_for_its_op_and_brings_its_reference(tmp_path, restored_registry):
+    (file := tmp_path / "halving.py").write_text(KERNELS)
+    assert run(f"kernels {file}").stdout.splitlines()[:2] == [
+        "halved(x, *, by=2.0) -> out",
+        "halved_grad(x, dout, *, by=2.0) -> dx",
+    ]
+    assert "halved_strided_triton (GPU" in run(f"explain {file} f32[3] --device gpu").stdout
+
+    def timed(options):
+        with phi.flags(cpu_isa="off"):
+            return json.loads(run(f"bench {file} --elements 8 --device cpu --rounds 2 --json {options}").stdout)
+
+    assert timed("")["reference"]["name"] == "halved_reference()"
+    assert timed("--reference torch.neg")["reference"]["name"] == "neg()"
+    assert "KeyError" in timed("--reference other")["not_timed"]["other()"]
+    assert timed("by=3")["not_timed"]["halved_reference()"] == "it does not take by"
+
+
+def test_a_file_that_exits_is_told_why_it_cannot(tmp_path):
+    (file := tmp_path / "exiting.py").write_text("import argparse\nargparse.ArgumentParser().exit()")
+    assert "exiting.py:2; put what only a script should do under" in run(f"kernels {file}").stderr
+
+
 def test_kernels():
     rows = {line.split()[0]: line.split()[1:] for line in run("kernels").stdout.splitlines()}
     assert rows["adamw"] == [*["f32", "f64", "f16", "bf16"] * 2, "CPU", "GPU"]
     assert "adamw_strided_triton" in run("kernels adamw_").stdout
+    assert {each["name"] for each in json.loads(run("kernels 'adam?_triton' --json").stdout)} == {"adamw_triton"}
     assert [each["name"] for each in json.loads(run("kernels --json").stdout)] == [k.name for k in phi.list_kernels()]
 
 
@@ -61,7 +111,8 @@ def test_explain():
         ("explain ad f32[1] 1", "did you mean 'add'"),
         ("explain add x=f32[2 y=1", "do not match"),
         ("explain add f32[2] f32[3]", "do not broadcast"),
-        ("explain add f32[2]", "y is missing"),
+        ("explain add f32[2]", "y is missing (the op is add(x, y, *, axis=-1) -> out)"),
+        ("explain sum f32[2] dim=0", "axis="),
         ("kernels nothing_like_it", "unknown op"),
         ("kernels --import no_such_module", "cannot load no_such_module"),
         ("check missing.py", "no such Python file"),
@@ -75,6 +126,11 @@ def test_explain():
         ("bench add --dtype f33", "unknown dtype"),
         ("bench add f32[8]@cpu 1 --device gpu", "one place"),
         ("trace missing.py", "no script"),
+        ("trace python3.12 train.py", "leave out python3.12"),
+        ("trace -m no_such_module.main", "no module"),
+        (f"trace --save {__file__}/out.html {__file__}", "cannot save"),
+        ("check add scale --reference torch.add", "for one op, not for add, scale"),
+        ("check add --arguments torch.nothing", "names no function"),
         (f"trace --save out.txt {__file__}", ".html"),
     ],
 )
@@ -100,6 +156,10 @@ def test_doctor():
         torch.__version__,
         HOST_ISAS[0],
     )
+    can_emulate = sys.platform == "linux" and not torch.cuda.is_available()
+    assert any("FLAGS_emulate_gpu=1" in hint for hint in report["hints"]) == can_emulate
+    with phi.flags(disabled_kernels="add_stirded*, sum_*"):
+        assert run("doctor").stdout.count("in disabled_kernels matches no") == 1
     broken = phi.register_kernel("add", backend="CPU", dtypes="float32")(lambda x, y, axis, out: out.data.zero_())
     try:
         result = run("doctor")
@@ -123,3 +183,10 @@ def test_trace_runs_a_script_as_python_would(tmp_path):
     assert "KeyError" in done.stderr
     assert "runpy" not in done.stderr
     assert "--json goes to the script" in done.stderr
+
+
+@pytest.mark.slow
+def test_trace_runs_a_module(tmp_path):
+    (data := tmp_path / "data.json").write_text("[1,   2]")
+    done = python("-m", "phi", "trace", "-m", "json.tool", "--compact", data, tmp_path / "out.json")
+    assert ((tmp_path / "out.json").read_text(), done.stdout.split()[:2]) == ("[1,2]\n", ["0", "calls,"])

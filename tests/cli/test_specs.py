@@ -27,6 +27,7 @@ def parse(text, op="add"):
         "x=f32[64,32].permute([1,0])@gpu",
         "x=f32[2048].view(64,32).unsqueeze(0)[0].T.cuda()",
         "x=f32[32,64].strides(1,32)@gpu",
+        "x=f32[8,8,32].flatten(0,1).T.to('cuda:0')",
         "x=f32[64\u00a032].T@gpu\r",
     ],
 )
@@ -79,6 +80,8 @@ def test_attributes():
         ("x=f32[2,3].strides(-1,1)", "negative"),
         ("x=f32[2]!", "cannot read '!'"),
         ("x=f32", "expected a tensor such as"),
+        ("[3,4]", "expected a tensor such as"),
+        ("x=torch.randn(3,4)", "as in f32[3,4]"),
         ("x=", "expected a tensor such as"),
         ("x=1 x=2", "given twice"),
         ("--jsno", "no such option"),

@@ -80,3 +80,31 @@ def test_an_illegal_access_is_blamed_on_its_own_kernel(tmp_path):
     (file := tmp_path / "wild.py").write_text(WILD)
     wild, good = json.loads(check(file, "--reference", "torch:neg", "--json").stdout)["reports"]
     assert ("illegal memory access" in wild["failures"][0]["message"], good["status"]) == (True, "passed")
+
+
+BESIDE = """
+import phi, torch, triton
+
+@phi.register_op("doubled")
+def doubled(x: phi.TensorMeta, *, mode: str):
+    return x
+
+@phi.register_kernel("doubled", backend="CPU", dtypes="float32")
+def tripled(x, mode, out):
+    out.data.copy_(3 * x.data)
+
+def doubled_arguments(dims, dtype):
+    return {"x": phi.testing.Sample(dims, dtype), "mode": "twice"}
+"""
+
+
+def test_a_file_brings_its_arguments_and_its_reference_or_is_told_that_it_has_none(tmp_path):
+    pytest.importorskip("triton")
+    (file := tmp_path / "beside.py").write_text(BESIDE)
+    done = check(file)
+    assert (done.returncode, "leaked" in done.stderr) == (0, False)
+    assert "the math of doubled was NOT checked: define doubled_reference" in done.stdout
+    file.write_text(BESIDE + "def doubled_reference(x, mode): return 2 * x")
+    done = check(file)
+    assert (done.returncode, "NOT checked" in done.stdout) == (1, False)
+    assert "against doubled_reference" in done.stdout

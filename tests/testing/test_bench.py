@@ -73,3 +73,21 @@ def test_bad_input_is_refused(axpy):
         bench(kernel, x, x, rounds=1)
     with pytest.raises(phi.InvalidArgumentError, match="tensors were given"):
         bench(kernel, x, x, elements=5)
+
+
+def test_a_reference_is_timed_on_the_same_arguments(axpy):
+    seen = set()
+
+    def plain(x, y, alpha):
+        seen.add((x.dtype, x.stride(), alpha))
+        time.sleep(0.003)
+
+    kernel = add_axpy_kernel(axpy)
+    result = bench(kernel.function, torch.ones(8, 4).T, torch.ones(4, 8), alpha=2.0, rounds=2, reference=plain)
+    assert (seen, [each.name for each in result.timings]) == ({(torch.float32, (1, 4), 2.0)}, [kernel.name])
+    assert result.reference.median >= 3000
+    assert "plain()" in str(result)
+
+
+def test_times_of_the_interpreter_are_marked(gpu):
+    assert ("Triton's interpreter" in str(bench("scale", elements=64, device="gpu", rounds=2))) == (gpu == "cpu")
