@@ -49,7 +49,7 @@ def parse_call(op: Op, words: Sequence[str], place: Place = HOST) -> tuple[list[
 
 
 def signature(op: Op) -> str:
-    """Such as `sum(x, *, axis=None, keepdim=False) -> out`."""
+    """Such as `sum(x, *, axis=None, keepdim=False) -> out`. A list has [], and what is optional a ?."""
     inputs = (name + "[]" * spec.many + "?" * spec.optional for name, spec in op.inputs.items())
     attributes = [
         name if spec.default is REQUIRED else f"{name}={spec.default}" for name, spec in op.attributes.items()

@@ -14,6 +14,7 @@ import torch
 
 from phi.cli.loading import load_all
 from phi.cli.names import function_for
+from phi.core.errors import InvalidArgumentError
 from phi.core.place import Backend, Place
 from phi.registry.kernel import Kernel
 from phi.registry.table import list_kernels
@@ -68,6 +69,11 @@ def reports_of(kernels: Sequence[Kernel], options: Options, jobs: int) -> Iterat
 def _one_by_one(kernels: list[Kernel], options: Options) -> Iterator[dict[Kernel, Report]]:
     while kernels:
         with _pool(options, 1) as pool:
+            if pool.submit(bool).exception():  # no kernel is to blame
+                raise InvalidArgumentError(
+                    "a process for the checks failed as it started, with the error above; "
+                    "each one imports your files again"
+                )
             while kernels:
                 kernel = kernels.pop(0)
                 try:

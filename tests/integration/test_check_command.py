@@ -108,3 +108,10 @@ def test_a_file_brings_its_arguments_and_its_reference_or_is_told_that_it_has_no
     done = check(file)
     assert (done.returncode, "NOT checked" in done.stdout) == (1, False)
     assert "against doubled_reference" in done.stdout
+
+
+def test_a_file_that_loads_only_once_is_not_taken_for_a_crash(tmp_path):
+    (file := tmp_path / "once.py").write_text(f"{KERNELS}\nos.mkdir({str(tmp_path / 'results')!r})")
+    done = check(file)
+    assert (done.returncode, done.stdout, "FileExistsError" in done.stderr) == (2, "", True)
+    assert "imports your files again" in done.stderr.splitlines()[-1]
