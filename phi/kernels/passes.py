@@ -13,7 +13,7 @@ from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, broadcast_strides
 from phi.functor import Instruction, Program
 from phi.kernels.philox import Draws
-from phi.kernels.tiling import Tiling, ceil_div, summed_axes
+from phi.kernels.tiling import AXES, Tiling, ceil_div, kinds_of, summed_axes
 from phi.registry.prepared import Binding, Launch, Slot
 
 _SCRATCH_ALIGNMENT = 128
@@ -122,6 +122,9 @@ class Passes:
         if _fits_flat_loop(iteration, inputs):
             self.passes.append(Pass(program, inputs, outputs, iteration, None))
             return
+        if len(set(kinds_of([output.strides for output in outputs.values()]))) > AXES:
+            self._add_apart(program, iteration.sizes, inputs, outputs, {next(iter(outputs))})
+            return
         totals = outputs
         if (rows := self._folder(iteration, list(inputs.values()), list(outputs.values()))) > 1:
             inputs, totals = _folded(inputs, rows), _folded(outputs, rows)
@@ -153,7 +156,7 @@ class Passes:
             self._add(*finish)
 
     def _add_apart(self, program: Program, dims: Dims, inputs: Streams, outputs: Streams, first: Set[str]) -> None:
-        """Two different sums over short dimensions would leave too many partial sums. Then each gets its own pass."""
+        """For sums that one loop has too few axes for, or that together would leave too many partial sums."""
         for names in (first, set(program.output_names) - first):
             part = program.only(names)
             read = {name: stream for name, stream in inputs.items() if name in part.inputs}

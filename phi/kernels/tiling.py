@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from phi.core.iteration import Iteration
 from phi.core.strides import Dims
 
-COLUMNS, ROWS, LAYERS = range(3)
+AXES = 3
+COLUMNS, ROWS, LAYERS = range(AXES)
 # Each partial sum stands for about this many terms or more, which keeps them under 5% of a half type's memory.
 TERMS = 128
 
@@ -46,6 +47,11 @@ def is_transposed(axes: Axes, strides: Dims) -> bool:
     return bool(axes[ROWS]) and 0 < strides[axes[ROWS][0]] < strides[axes[COLUMNS][0]]
 
 
+def kinds_of(outputs: Sequence[Dims]) -> list[tuple[bool, ...]]:
+    """For each dimension, which outputs are summed over it."""
+    return [tuple(not stride for stride in strides) for strides in zip(*outputs, strict=True)]
+
+
 def choose_axes(iteration: Iteration, outputs: Sequence[Dims], first: int, second: int | None, run: int) -> Axes:
     """The columns start with the dimension `first`, and the rows with `second`; each takes more until it is `run` long.
 
@@ -53,10 +59,9 @@ def choose_axes(iteration: Iteration, outputs: Sequence[Dims], first: int, secon
     dimension, and all that is left of that kind.
     """
     everything = range(len(iteration.sizes))
-    kinds = [tuple(not strides[dim] for strides in outputs) for dim in everything]
-    if len(set(kinds)) > 3:
-        raise NotImplementedError("a loop sums its outputs over at most two different sets of dimensions")
-    if second is not None and kinds[second] == kinds[first] and len(set(kinds)) == 3:
+    kinds = kinds_of(outputs)
+    assert len(set(kinds)) <= AXES
+    if second is not None and kinds[second] == kinds[first] and len(set(kinds)) == AXES:
         second = None
     free = [dim for dim in everything if dim not in (first, second)]
 

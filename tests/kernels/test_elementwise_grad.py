@@ -114,3 +114,15 @@ def test_dout_has_the_results_dims():
     phi.elementwise("product", grad=True)(lambda x, y: x * y)
     with pytest.raises(phi.InvalidArgumentError, match=r"expected floats with dims \(2, 3\)"):
         phi.run("product_grad", torch.ones(2, 1), torch.ones(3), torch.ones(3))
+
+
+@pytest.mark.usefixtures("restored_registry")
+@pytest.mark.parametrize("shapes", [((3, 1, 1), (4, 1), (5,)), ((3, 4, 1, 6), (4, 5, 1), (3, 1, 5, 1))], ids=str)
+def test_more_kinds_of_sums_than_a_loop_has_axes(device, shapes):
+    def product(a, b, c):
+        return a * b * c + a
+
+    inputs = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
+    ours, theirs = phi.elementwise(product, grad=True)(*inputs), product(*inputs)
+    dout = torch.randn_like(theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs, dout), torch.autograd.grad(theirs, inputs, dout))
