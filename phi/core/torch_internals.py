@@ -245,6 +245,20 @@ def running_autograd_node() -> str | None:
     return None if node is None else str(node.name()).removeprefix("torch::autograd::")
 
 
+def running_node_number() -> int | None:
+    """That node's place among those that its forward thread has made."""
+    number: int | None = getattr(_current_node(), "_sequence_nr", NoneType)()
+    return number
+
+
+_next_node_number = _private("_C._autograd._get_sequence_nr", int, _gives(int))
+
+
+def newest_node_number() -> int:
+    """Of the last node that this thread has made. It never changes if torch does not say."""
+    return int(_next_node_number()) - 1
+
+
 class _MissingMode:
     def __init__(self) -> None:
         _refuse("watching torch's own copies")

@@ -21,6 +21,7 @@ class CopySite(BaseModel):
     op: str
     argument: str
     kind: str
+    forward_caller: str | None = None
     count: int
     nbytes: int
     reason: str

@@ -19,6 +19,7 @@ class CopyKey(NamedTuple):
     op: str
     argument: str  # the items of a list share one
     kind: str
+    forward_caller: str | None = None  # of torch's copy in a backward pass
 
 
 @dataclass
@@ -70,11 +71,13 @@ class Tally:
             self.compiles += [(event.caller, kernel, each) for each in event.compiles[:room]]
 
     def add_torch_copy(self, copy: TorchCopy) -> None:
-        self._add_copy(CopyKey(copy.caller, "torch", copy.op, copy.node or "input", "layout"), copy)
+        self._add_copy(
+            CopyKey(copy.caller, "torch", copy.op, copy.node or "input", "layout", copy.forward_caller), copy
+        )
 
     def _add_copy(self, key: CopyKey, copy: Transform | TorchCopy) -> None:
         if key not in self.copies and len(self.copies) >= MAX_SITES:
-            key = key._replace(caller=OTHER_SITES)
+            key = key._replace(caller=OTHER_SITES, forward_caller=None)
         row, nbytes = self.copies.get(key) or self.copies.setdefault(key, Copies(copy)), copy.nbytes
         row.count += 1
         row.nbytes += nbytes

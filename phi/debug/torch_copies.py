@@ -1,7 +1,9 @@
 """See the layout copies that torch makes, from below autograd, where `contiguous` and `reshape` are a clone."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from threading import get_ident
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -12,7 +14,14 @@ from phi.core.locks import fork_safe_lock
 from phi.core.meta import TensorMeta
 from phi.core.place import place_of
 from phi.core.strides import same_walk
-from phi.core.torch_internals import backend_keys, dispatch_mode_type, running_autograd_node
+from phi.core.torch_internals import (
+    backend_keys,
+    dispatch_mode_type,
+    newest_node_number,
+    running_autograd_node,
+    running_node_number,
+)
+from phi.debug.text import short_path
 from phi.registry.recorder import this_thread
 from phi.registry.source import caller
 
@@ -29,6 +38,8 @@ _COPY_INSIDE = {
     )
 }
 
+_MOST_NODES = 100_000
+
 _lock = fork_safe_lock()
 
 
@@ -42,6 +53,7 @@ class TorchCopy:
     thread: str
     start_ns: int
     end_ns: int
+    forward_caller: str | None = None  # the line that made that node, if the trace saw it
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +62,7 @@ class TorchCopy:
     @property
     def reason(self) -> str:
         where = f", in {self.node}" if self.node else ""
+        where += f" of {short_path(self.forward_caller)}" if self.forward_caller else ""
         return f"it has strides {self.source.strides}, and {self.op} gives {self.target.strides}{where}"
 
     @property
@@ -68,6 +81,8 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         super().__init__()
         self._report = report
         self._clones: dict[int, TorchCopy] = {}  # by their tensor's id, until the next op shows what they were for
+        self._node_callers: OrderedDict[int | None, str] = OrderedDict()
+        self._thread, self._newest_node = get_ident(), newest_node_number()
         with self:
             torch.empty(0)  # a mode's first op imports Dynamo, which is not to be timed
 
@@ -79,6 +94,7 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = function.name().partition(".")[0]
+        self._note_new_node()
         if self._clones:
             self.flush(reshaped=id(args[0]) if name == "aten::_unsafe_view" else None)
         if name in _TAKEN_APART and not types:
@@ -91,10 +107,18 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         start = now()
         result = function(*args, **kwargs)
         if (ends := _copy_in(name, args, kwargs, result)) and (metas := _metas_if_reordered(*ends[1:])):
-            copy = TorchCopy(ends[0], caller()[0], *metas, running_autograd_node(), this_thread.name, start, now())
+            node, made_at = running_autograd_node(), self._node_callers.get(running_node_number())
+            copy = TorchCopy(ends[0], caller()[0], *metas, node, this_thread.name, start, now(), made_at)
             with _lock:
                 self._clones[id(result)] = copy
         return result
+
+    def _note_new_node(self) -> None:
+        """Autograd makes an op's node just before the op arrives here."""
+        if get_ident() == self._thread and (number := newest_node_number()) != self._newest_node:
+            self._newest_node, self._node_callers[number] = number, caller()[0]
+            if len(self._node_callers) > _MOST_NODES:
+                self._node_callers.popitem(last=False)
 
     def flush(self, reshaped: int | None = None) -> None:
         with _lock:

@@ -98,3 +98,15 @@ def test_a_compiled_function_stays_compiled():
     with phi.trace(torch_copies=True):
         doubled(torch.ones(2))
     assert (doubled(torch.ones(2)).tolist(), runs) == ([2, 2], [1, 1])
+
+
+def test_a_copy_in_a_backward_pass_names_its_forward_line():
+    x = torch.ones(24, requires_grad=True)
+    earlier = x.view(4, 6)
+    with phi.trace(torch_copies=True) as trace:
+        first, line = x.view(4, 6), inspect.currentframe().f_lineno
+        second = x.view(4, 6)
+        torch.autograd.backward([earlier, first, second], [torch.ones(6, 4).T] * 3)
+    lines = {each.forward_caller for each in trace.summary().copies}
+    assert lines == {None, f"{__file__}:{line}", f"{__file__}:{line + 1}"}
+    assert f"test_torch_copies.py:{line}\n" in str(trace)
