@@ -3,6 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# First, so that a bad variable is refused at once, and with a short traceback.
+from phi.core.flags import flags, get_flags, set_flags
+
+# isort: split
 from phi import functor, nn, optim
 from phi import kernels as kernels  # registers the built-in ops and kernels
 from phi.core.dense_tensor import DenseTensor
@@ -18,7 +22,6 @@ from phi.core.errors import (
     PluginWarning,
     UnsupportedError,
 )
-from phi.core.flags import flags, get_flags, set_flags
 from phi.core.layout import Layout
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import Backend, Place

@@ -1,7 +1,21 @@
 """The errors that phi raises, and the hint that their messages give for a typo."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_NAMES_IN_TORCH = {
+    "mul": "multiply",
+    "sub": "subtract",
+    "to": "cast",
+    "dim": "axis",
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "weight_decay": "coeff",
+    "exp_avg": "moment1",
+    "exp_avg_sq": "moment2",
+    "p": "dropout_prob",
+}
 
 
 class PhiError(Exception):
@@ -29,7 +43,7 @@ class NonFiniteError(PhiError, FloatingPointError):
 
 
 class UnsupportedError(PhiError, RuntimeError):
-    """An optimizer is asked for what it cannot do. No param has moved."""
+    """An optimizer is asked for what it cannot do, or torch or Triton lacks an interface. Nothing has been written."""
 
 
 class FallbackWarning(UserWarning):
@@ -50,6 +64,7 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | No
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """A sentence that refuses `name`, with the nearest known name or else all of them."""
     options = list(known)
-    match = nearest(name, options)
+    translated = re.sub(r"^\w*[a-z]", lambda word: _NAMES_IN_TORCH.get(word[0], word[0]), str(name)[:100])
+    match = translated if translated in options else nearest(name, options)
     hint = f"did you mean {match!r}?" if match else f"expected one of: {', '.join(options) or '(none)'}"
     return f"unknown {what} {name!r:.100}; {hint}"

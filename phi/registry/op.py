@@ -103,6 +103,10 @@ class Op:
         self.warned_fallbacks: set[object] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.on_call is self.function and any(hasattr(each, "__dlpack__") for each in (*args, *kwargs.values())):
+            raise InvalidArgumentError(
+                f'{self.name}(...) only infers shapes, from metas; to run it, write phi.run("{self.name}", ...)'
+            )
         return self.on_call(*args, **kwargs)
 
     def __repr__(self) -> str:

@@ -28,6 +28,11 @@ class OutputTensor(DenseTensor):
             self.memory = allocate(self._planned)
         return self.memory
 
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self.memory:  # `out.data += x` has written already, and sets the same tensor
+            raise InvalidArgumentError(f"{self._label} cannot be assigned; use .data.copy_(result), or .share(result)")
+
     @property
     def dims(self) -> Dims:
         return self._planned.dims

@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 
 import pytest
@@ -95,7 +96,8 @@ def test_environment():
 
 
 def test_a_bad_variable_is_named():
-    error = python("-c", "import phi", check=False, FLAGS_emulate_gpu="2").stderr.splitlines()[-1]
+    *frames, error = python("-c", "import phi", check=False, FLAGS_emulate_gpu="2").stderr.splitlines()
+    assert sum(os.path.dirname(phi.__file__) + os.sep in line and "flags.py" not in line for line in frames) == 1
     assert "InvalidArgumentError: in the environment, flag FLAGS_emulate_gpu is '2'; expected 1 or 0" in error
 
 
