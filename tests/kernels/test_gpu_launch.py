@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import phi
+from phi.registry import shortcut
+from phi.registry.cache import cache
 from tests.adam_support import STATE, adam_arguments, assert_state, cloned, expected_step
 from tests.support import EMULATED, HOST_ISAS, python, same_bits
 
@@ -35,6 +37,8 @@ def test_no_block_sees_an_advanced_power(gpu, numel):
 def test_first_call_on_a_cold_cache_steps_once(gpu, tmp_path):
     script = f"""
 import phi
+from phi.registry import shortcut
+from phi.registry.cache import cache
 from tests.adam_support import *
 arguments = adam_arguments((3000,), {gpu!r})
 expected = expected_step(arguments)
@@ -112,8 +116,12 @@ def test_gpu_that_is_not_current():
 
 
 @pytest.mark.cuda
-def test_switches_to_the_tensors_gpu():
+def test_switches_to_the_tensors_gpu(monkeypatch, request):
     """With one GPU, pretend that another is current."""
+    monkeypatch.setitem(shortcut._NAMES, "current_gpu", lambda: 1)
+    monkeypatch.setattr(shortcut, "_binder", shortcut._binder.__wrapped__)
+    cache.invalidate()
+    request.addfinalizer(cache.invalidate)
     arguments = all_on_gpu()
     phi.run("adamw_", **arguments)
     expected = expected_step(arguments)
@@ -191,7 +199,6 @@ def test_driver_launch_is_used_and_tritons_own_can_stand_in(direct):
     from triton.compiler import CompiledKernel
 
     from phi.kernels.gpu.loops import launchers
-    from phi.registry.cache import cache
 
     arguments = all_on_gpu()
     with mock.patch.object(launchers, "direct_launch", launchers.direct_launch if direct else lambda *_: None):

@@ -14,7 +14,7 @@ import phi
 from phi import functor as fn
 from phi.kernels.cpu.jit.kernel import compile_kernel
 from phi.kernels.gpu.loop_launch import LoopLaunch
-from phi.kernels.gpu.tile_geometry import _divisor
+from phi.kernels.gpu.tile_access import _divisor
 from phi.kernels.passes import Passes
 from phi.kernels.strided import transforms
 from tests.adam_support import adam_arguments, cloned

@@ -15,7 +15,8 @@ from phi.core.place import HOST
 from phi.functor import Program
 from phi.kernels.cpu.scalars import item_reader
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest
-from phi.kernels.gpu.tile_geometry import choose_tiling, geometry_of, nest_of, rows_to_fold, warps_of
+from phi.kernels.gpu.tile_access import geometry_of, nest_of, warps_of
+from phi.kernels.gpu.tile_geometry import choose_tiling, rows_to_fold
 from phi.kernels.passes import Pass, Passes
 from phi.kernels.tiling import ceil_div, map_leaves
 from phi.registry.compiles import loading_a_compiler
