@@ -90,9 +90,8 @@ def _with_summing_steps(
     if only_sums:
         short = with_steps(tiling, summed, _MOST_TASKS)
     else:  # beside a full-size output a square tile is fastest alone, which wide types can afford
-        short = with_steps(
-            tiling, summed, math.prod(tiling.tiles), TERMS // 2 if wide and iteration.crossing else TERMS
-        )
+        terms = TERMS // 2 if wide and iteration.crossing else TERMS
+        short = with_steps(tiling, summed, math.prod(tiling.tiles), terms)
     if iteration.crossing or has_draws(inputs) or (wide and not only_sums and iteration.numel > _LONG_WIDE_TASKS):
         return short
     tiles = short.tiles[short.along]
