@@ -124,7 +124,8 @@ def wrap(data: torch.Tensor, place: Place) -> DenseTensor:
 def adopt(source: object) -> DenseTensor | ForeignArray:
     """View `source` where it lies."""
     if isinstance(source, DenseTensor):
-        return source
+        # `model.to(...)` moves a param under its wrapper.
+        return source if source.data.device == source.place.device else adopt(source.data)
     if isinstance(source, torch.Tensor):
         check_dense(source)
         return wrap(source, place_of(source))
@@ -157,9 +158,16 @@ def check_dense(tensor: torch.Tensor) -> None:
     place_of_device(tensor.device)
     dtype_of(tensor.dtype)
     try:
-        tensor.data_ptr()
+        if not tensor.data_ptr():
+            tensor.untyped_storage().data_ptr()  # only this raises for a functionalized tensor
     except RuntimeError as error:
         raise InvalidArgumentError("the tensor has no storage, as under torch.vmap or torch.func") from error
+
+
+def speaks_for_itself(kind: type[Any]) -> bool:
+    """False if `__torch_function__` may answer with another tensor's dims and address, unseen by code in C++."""
+    ours, plain = (getattr(each.__torch_function__, "__func__", None) for each in (kind, torch.Tensor))
+    return ours is plain or kind.__torch_function__ is torch.nn.Parameter.__torch_function__
 
 
 class Signs(NamedTuple):

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.core.backing import check_can_allocate
 from phi.core.distinct import map_distinct
 from phi.core.errors import InvalidArgumentError
 from phi.core.flags import Flags
 from phi.core.picking import picker
-from phi.core.torch_internals import current_gpu, forward_ad_may_be_on, increment_versions
-from phi.registry.call import Call
+from phi.core.torch_internals import current_gpu, forward_ad_may_be_on, func_transform_is_on, increment_versions
+from phi.registry.call import Call, naming
 from phi.registry.diagnostics import check_finite
 from phi.registry.executor import AS_KIND, PlanExecutor
 from phi.registry.form import CallForm
 from phi.registry.guards import ListMemoryGuard, refuse_tangents
 from phi.registry.list_invocation import NamedListInvocation, PreparedListInvocation
+from phi.registry.list_storage import StorageGuard
 from phi.registry.plan import Plan
 from phi.registry.prepared import Addresses, Mask, prepared
 
@@ -42,6 +44,7 @@ class ListExecutor(PlanExecutor):
         self._memory = ListMemoryGuard(form, call, written)
         self.spans = self._memory.all_spans
         foreign = np.array(map_distinct(attrgetter("foreign"), operands), bool)
+        self.storage = StorageGuard(form.name, call, self.spans, foreign)
         self._versioned = written & ~foreign
         self._pick_versioned = picker(np.flatnonzero(self._versioned).tolist())
 
@@ -60,7 +63,11 @@ class ListExecutor(PlanExecutor):
         self, tensors: Sequence[Any], addresses: Addresses, numbers: tuple[Any, ...], taking_part: Mask | None
     ) -> None:
         """Raises for all that the plan could not know. Writes nothing."""
+        self.storage.check(tensors, addresses, taking_part)
         self._memory.check_all(tensors, addresses, taking_part)
+        if func_transform_is_on():
+            with naming(self.form.name):
+                check_can_allocate()
         if self._minds_gradients:
             self._refuse_gradients(tensors)
         if self._checks_numbers:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from phi.core.dense_tensor import speaks_for_itself
 from phi.core.flags import current_flags
 from phi.core.tensor_list import TensorList
 from phi.core.torch_internals import tensor_matcher
@@ -77,11 +78,11 @@ def stage_lists(
         executor = next((executor for matches, executor in recent if matches(*tensors)), None)
         if executor is None:
             executor = _executor(entries, hint, values, _interned(entries, form, values, tensors), torch.Tensor)
-            if matcher := tensor_matcher(tensors):
+            if all(map(speaks_for_itself, set(map(type, tensors)))) and (matcher := tensor_matcher(tensors)):
                 remember_large(entries, hint, ((matcher, executor), *recent[: _RECENT_PLANS - 1]), len(tensors))
     else:
         sources = form.adopt(values)
-        operands = [entries.setdefault(operand, operand) for operand in map(Operand.of, sources)]
+        operands = [_one_for_all_equal(entries, operand) for operand in map(Operand.of, sources)]
         executor = _executor(entries, hint, values, operands, kind_of_results(type(form.first_tensor(values))))
         tensors = [getattr(source, "data", source) for source in sources]
         addresses = np.array([tensor.data_ptr() for tensor in tensors], np.int64)
@@ -92,6 +93,13 @@ def stage_lists(
         addresses *= taking_part
     executor.check(tensors, addresses, numbers, taking_part)
     return Staged(executor, values, tensors, addresses, numbers, taking_part, entries, recording)
+
+
+def _one_for_all_equal(entries: dict[Hashable, Any], operand: Operand) -> Operand:
+    known: Operand | None = entries.get(operand)
+    if known is None:
+        remember(entries, operand, operand)
+    return known or operand
 
 
 def _interned(

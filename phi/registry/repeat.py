@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from phi.core.picking import picker
-from phi.core.torch_internals import count_dispatch_modes, jit_is_tracing, tensor_matcher
+from phi.core.torch_internals import count_dispatch_modes, func_transform_is_on, jit_is_tracing, tensor_matcher
 from phi.registry.cache import cache
-from phi.registry.guards import FAR_FROM_NULL
 from phi.registry.list_run import Staged
 from phi.registry.recorder import Recording, recorder
+
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 class Repeat:
@@ -35,6 +36,7 @@ class Repeat:
         self._addresses = np.zeros_like(staged.addresses)
         self._tensors: list[Any] = [None] * len(staged.tensors)
         self._numbers = staged.numbers
+        self._single_spans = staged.executor.spans[: len(singles)].tolist()
         self.list_names = form.list_names
         self.items = self._addresses[len(singles) :].reshape(len(lists), -1)
         self.spans = staged.executor.spans[len(singles) :].reshape(self.items.shape)
@@ -45,18 +47,22 @@ class Repeat:
         if (op, *changing, *map(type, values)) != self._spelling or cache.entries is not self._entries:
             return False
         form, values = self._form, values + self._rest
-        if self._pick_static(values) != self._static or count_dispatch_modes() or jit_is_tracing():
+        if self._pick_static(values) != self._static or _is_watched():
             return False
         self._numbers = form.numbers(values)
         if singles := form.pick_tensors(values):
             if self._matches is None or any(map(_is_unusual, singles)) or not self._matches(*singles):
                 return False
             for position, tensor in enumerate(singles):
-                address = self._addresses[position] = tensor.data_ptr()
-                if address < FAR_FROM_NULL and not tensor.untyped_storage().data_ptr():
+                self._addresses[position], self._tensors[position] = tensor.data_ptr(), tensor
+                offset = int(tensor.storage_offset()) * tensor.itemsize
+                if tensor.untyped_storage().nbytes() < offset + self._single_spans[position]:
                     return False
-                self._tensors[position] = tensor
         return True
+
+    def give_up(self) -> None:
+        """Something has changed. If it was a storage's size, its address may be the old one."""
+        self._executor.storage.forget()
 
     def run(self) -> list[torch.Tensor]:
         """Returns the outputs that are new."""
@@ -68,6 +74,10 @@ class Repeat:
                 recording.stop()
 
 
+def _is_watched() -> bool:
+    return bool(count_dispatch_modes() or jit_is_tracing() or func_transform_is_on())
+
+
 def _is_unusual(tensor: torch.Tensor) -> bool:
-    """It would abort a matcher."""
-    return tensor.is_nested or tensor.layout is not torch.strided
+    """It would abort a matcher, or could deceive it."""
+    return type(tensor) not in _PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided
