@@ -115,7 +115,7 @@ class MergedOptimizer(torch.optim.Optimizer):
         measures = self.max_grad_norm is not None or self.skip_nonfinite
         norm = self._stepper.step(self, self._call_of, measures)
         if norm is not None and (scale := self.__dict__.get("grad_scale")) is not None:
-            norm = norm / torch.as_tensor(scale).to(norm.device).reshape(())
+            norm = norm / torch.as_tensor(scale, device=norm.device).reshape(())
         self.grad_norm = norm
 
     def _call_of(self, group: Group, device: torch.device, norm: torch.Tensor | None) -> tuple[str, dict[str, Any]]:

@@ -1,16 +1,35 @@
 """Look at each param in Python: give it the state that it needs now, or name what is wrong with it."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 
+from phi.core.backing import check_can_allocate
 from phi.core.errors import PhiError, UnsupportedError
 from phi.optim.batches import Batches
 from phi.optim.options import Group, checked_options
 from phi.optim.state import State, check_fits, fitted
+from phi.registry.call import naming
+
+
+@contextmanager
+def new_state_undone_on_failure(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """State for only some params would hold on to memory that has just run out, and look like a step to other tools."""
+    had_state = {id(key) for key, state in optimizer.state.items() if state}
+    try:
+        yield
+    except BaseException:
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                if id(param) not in had_state:
+                    optimizer.state.pop(param, None)
+        raise
 
 
 def inspect(optimizer: torch.optim.Optimizer, capturing: bool) -> list[Batches]:
+    with naming(type(optimizer).__name__):
+        check_can_allocate()
     known, first = [], 0
     for number, group in enumerate(optimizer.param_groups):
         group.update(checked_options(group))

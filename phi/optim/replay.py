@@ -1,6 +1,7 @@
 """Take the last step again, with new grads and numbers. Generated code looks at the tensors, and Python at none."""
 
 import ctypes
+import gc
 from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any, NamedTuple
@@ -58,9 +59,11 @@ class _Watch:
         return int(arguments.result)
 
     def compare(self, state: dict[Any, Any], held: list[object]) -> int:
-        """A CPU kernel runs without the GIL, so its grads go into `held`, where no other thread can free them."""
+        """A CPU kernel runs without the GIL, so its tensors go into `held`, where no other thread can free them."""
         if self.device.type != "cpu":
             return self.scan(COMPARE, state)
+        if not held:
+            held += gc.get_referents(*state.values())
         held.append(grads := list(map(grad_of, self._params)))
         count = self.scan(COMPARE, state)
         return count if all(map(is_, grads, map(grad_of, self._params))) else CHANGED
@@ -107,6 +110,10 @@ class Replay:
             for watch in busy:
                 watch.scan(RAISE_VERSIONS, state)
         return True
+
+    def give_up(self) -> None:
+        for watch in self._watches:
+            watch.call.give_up()
 
 
 def record(

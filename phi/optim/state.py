@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from phi.core.backing import check_backed
 from phi.core.errors import InvalidArgumentError
+from phi.core.torch_internals import is_wrapper_type
 from phi.optim.options import Group
 from phi.optim.shards import sharding_of
 
@@ -49,12 +51,15 @@ def step_count(value: Any) -> float:
     return count
 
 
+@torch.inference_mode(False)  # state outlives the step, and torch could not write an inference tensor afterwards
+@torch.no_grad()
 def fitted(state: Mapping[str, Any], param: torch.Tensor, group: Group, copy: bool = False) -> State:
     """The state, completed, on the param's device and in the group's dtypes. A tensor that fits is kept, or copied."""
     new = dict(state)
     step = state.get(STEP, 0)
     is_usable = type(step) is torch.Tensor and (step.dtype, step.device, step.ndim) == (torch.float32, param.device, 0)
     if copy or not is_usable:
+        _check_readable(STEP, step)
         new[STEP] = torch.full((), step_count(step), dtype=torch.float32, device=param.device)
     keys = keys_of(param, group)
     for key in (*MOMENTS, PEAK, MASTER):
@@ -65,8 +70,15 @@ def fitted(state: Mapping[str, Any], param: torch.Tensor, group: Group, copy: bo
         if held is None and key != MASTER:
             new[key] = torch.zeros_like(param, dtype=dtype)
         elif held is None or copy or (held.dtype, held.device) != (dtype, param.device):
+            _check_readable(*(("param", param) if held is None else (key, held)))
             new[key] = torch.empty_like(param, dtype=dtype).copy_(param if held is None else held)
     return new
+
+
+def _check_readable(name: str, value: object) -> None:
+    """torch's copy would read past the end of a storage that was resized."""
+    if isinstance(value, torch.Tensor) and not is_wrapper_type(type(value)):
+        check_backed(name, value)
 
 
 def _single_or_wider(dtype: torch.dtype) -> torch.dtype:

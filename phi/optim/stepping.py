@@ -16,7 +16,7 @@ from phi.core.errors import PhiError, UnsupportedError
 from phi.core.torch_internals import increment_versions, is_capturing
 from phi.optim.batches import Batches, CallOf, grad_of, serve_all, stage_present
 from phi.optim.clipping import GradNorm
-from phi.optim.inspection import inspect
+from phi.optim.inspection import inspect, new_state_undone_on_failure
 from phi.optim.replay import BatchCall, Replay, record
 from phi.registry.list_run import Staged
 
@@ -35,9 +35,11 @@ class Stepper:
         """Returns the norm of the grads, if it `measures`."""
         capturing = torch.cuda.is_initialized() and is_capturing()
         replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
-        if replay is not None and not capturing and replay.take(optimizer, call_of, measures):
-            self._replay = replay
-            return replay.grad_norm
+        if replay is not None:
+            if not capturing and replay.take(optimizer, call_of, measures):
+                self._replay = replay
+                return replay.grad_norm
+            replay.give_up()
         if capturing and not all(group["capturable"] for group in optimizer.param_groups):
             raise UnsupportedError(f"{type(optimizer).__name__}: a step in a CUDA graph needs capturable=True")
         with torch.no_grad():
@@ -53,8 +55,9 @@ class Stepper:
                 step = _Step(optimizer, self._known, call_of, measures)
                 if all(call.whole.executor.plan is call.batch.plan for call in step.calls):
                     return step
-        self._known = inspect(optimizer, capturing)
-        step = _Step(optimizer, self._known, call_of, measures)
+        with new_state_undone_on_failure(optimizer):
+            self._known = inspect(optimizer, capturing)
+            step = _Step(optimizer, self._known, call_of, measures)
         for call in step.calls:
             call.batch.plan = call.whole.executor.plan
         return step
