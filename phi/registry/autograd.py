@@ -10,6 +10,7 @@ import torch
 from phi.core.dense_tensor import DenseTensor, Signs, wrap
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.foreign_array import ForeignArray
+from phi.core.lazy import lazy
 from phi.core.meta import TensorMeta
 from phi.core.place import Backend, place_of
 from phi.core.torch_internals import is_lazy_zeros
@@ -103,11 +104,11 @@ class Bridge:
         needs = zip(names, context.needs_input_grad[-len(names) :], strict=True)
         return {name: self._wiring.outgoing[name] for name, needed in needs if needed}
 
-    @functools.cached_property
+    @lazy
     def _outputs(self) -> dict[str, TensorMeta]:
         return {name: meta for name, meta in self._plan.outputs.items() if meta is not None}
 
-    @functools.cached_property
+    @lazy
     def _wiring(self) -> Wiring:
         op = self._call.op
         if op.grad_taken_by:
@@ -209,7 +210,7 @@ class _Recorded(torch.autograd.Function):
         return None, None, None, *context.bridge.backward(context, gradients)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _function(op: str) -> Any:
     """A class for each op, so that `grad_fn` and profiles name it."""
     return type(f"phi_{op}", (_Recorded,), {})

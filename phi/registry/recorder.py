@@ -77,6 +77,8 @@ class Recorder:
     def close(self, log: Log) -> None:
         with self._lock:
             self._publish(tuple(other for other in self.logs if other is not log))
+            if not self.logs:
+                this_thread.recording = None  # an interrupt may have kept a call from its `stop`
 
     def _publish(self, logs: tuple[Log, ...]) -> None:
         self.logs, self.times_gpu = logs, any(log.time_gpu for log in logs)

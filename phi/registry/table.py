@@ -4,7 +4,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -18,9 +19,12 @@ from phi.registry.kernel import Condition, DataTypes, Kernel, Overrides, as_dtyp
 from phi.registry.op import Names, NumberCheck, Op
 from phi.registry.source import caller, name_of, redefined_elsewhere, same_definition
 
+_Choice = TypeVar("_Choice")
+
 _lock = fork_safe_lock()
 _ops: dict[str, Op] = {}
 _kernels: dict[Op, tuple[Kernel, ...]] = {}
+_last_kernels: WeakKeyDictionary[Op, tuple[Kernel, ...]] = WeakKeyDictionary()  # of replaced ops, for calls under way
 _deferred: list[Callable[[], None]] = []
 
 
@@ -85,8 +89,14 @@ def register_op(
                 raise AlreadyExistsError(
                     f"op {name} at {op.source} is already registered at {old.source}; pass replace=True to replace it"
                 )
-            _kernels[op] = tuple(kernel for kernel in _kernels.pop(old, ()) if _rebind(kernel, op)) if old else ()
-            _ops[name] = op
+            # Before anything changes, since a warning may be set to raise.
+            kept = tuple(kernel for kernel in _kernels[old] if _still_fits(kernel, op)) if old else ()
+            for kernel in kept:
+                kernel.schema = op
+            if old is not None:
+                _last_kernels[old] = kept
+                del _kernels[old]
+            _ops[name], _kernels[op] = op, kept
             cache.invalidate()
         return op
 
@@ -208,7 +218,18 @@ def find_spelling(name: object) -> tuple[Op, bool]:
 
 def kernels_of(op: Op) -> tuple[Kernel, ...]:
     with _lock:
-        return _kernels.get(op, ())
+        return _kernels.get(op, _last_kernels.get(op, ()))
+
+
+def choose_among_kernels(op: Op, choose: Callable[[tuple[Kernel, ...]], _Choice]) -> _Choice:
+    """`choose` runs users' code, and so without the lock. It runs again if a kernel has lost a dtype meanwhile."""
+    while True:
+        with _lock:
+            kernels = kernels_of(op)
+            dtypes = [kernel.dtypes for kernel in kernels]
+        choice = choose(kernels)
+        if dtypes == [kernel.dtypes for kernel in kernels]:
+            return choice
 
 
 def _insert(new: Kernel, replace: bool) -> None:
@@ -227,8 +248,11 @@ def _insert(new: Kernel, replace: bool) -> None:
                 f"priority {new.priority} of {old.name} at {old.source}; change its priority, or pass replace=True"
             )
     for old in rivals:
-        old.dtypes = tuple(dtype for dtype in old.dtypes if dtype not in new.dtypes)
-    _kernels[new.schema] = (*(kernel for kernel in kernels if kernel.dtypes), new)
+        if left := tuple(dtype for dtype in old.dtypes if dtype not in new.dtypes):
+            old.dtypes = left
+        else:
+            kernels.remove(old)  # and it stays whole, for calls under way
+    _kernels[new.schema] = (*kernels, new)
     cache.invalidate()
 
 
@@ -243,8 +267,7 @@ def _remove_stack(top: Kernel) -> bool:
     return removed
 
 
-def _rebind(kernel: Kernel, op: Op) -> bool:
-    """Move a kernel to its op's new definition, if it still fits."""
+def _still_fits(kernel: Kernel, op: Op) -> bool:
     try:
         kernel.check_against(op)
     except InvalidArgumentError as error:
@@ -252,5 +275,4 @@ def _rebind(kernel: Kernel, op: Op) -> bool:
             f"op {op.name} was redefined, and drops the kernel {kernel.name}: {error}", stacklevel=caller()[1]
         )
         return False
-    kernel.schema = op
     return True
