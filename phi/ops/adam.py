@@ -4,7 +4,6 @@ import math
 
 from phi import functor as fn
 from phi.core.dtype import DataType
-from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Value
 from phi.ops.arithmetic_schema import check_dtype
@@ -14,6 +13,7 @@ from phi.ops.optimizer_schema import (
     NotNegative,
     Power,
     Rate,
+    check_needed,
     check_one_element,
     check_step,
     scalar_state_out,
@@ -47,8 +47,7 @@ def adam(
     use_global_beta_pow: bool = False,
     amsgrad: bool = False,
 ) -> tuple[Inferred, ...]:
-    if amsgrad and moment2_max is None:
-        raise InvalidArgumentError("amsgrad=True needs moment2_max")
+    check_needed("amsgrad", amsgrad, "moment2_max", moment2_max)
     moments = {"moment1": moment1, "moment2": moment2, "moment2_max": moment2_max}
     check_step(param, grad, learning_rate, master_param, multi_precision, **moments)
     check_one_element(beta1_pow=beta1_pow, beta2_pow=beta2_pow, skip_update=skip_update)

@@ -10,7 +10,7 @@ from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.ops.arithmetic_schema import check_dims_like, check_dtype
-from phi.ops.optimizer_schema import Beta, NotNegative, Power, Rate, check_one_element, check_real
+from phi.ops.optimizer_schema import Beta, NotNegative, Power, Rate, check_needed, check_one_element, check_real
 from phi.registry.call import item_name
 from phi.registry.op import UNCHANGED, Inferred
 from phi.registry.table import register_op
@@ -62,10 +62,8 @@ def merged_adam(
     stochastic_rounding: bool = False,
     seeds: Seeds = None,
 ) -> tuple[Inferred, ...]:
-    if amsgrad and moment2_max is None:
-        raise InvalidArgumentError("amsgrad=True needs moment2_max")
-    if multi_precision and master_param is None:
-        raise InvalidArgumentError("multi_precision=True needs master_param")
+    check_needed("amsgrad", amsgrad, "moment2_max", moment2_max)
+    check_needed("multi_precision", multi_precision, "master_param", master_param)
     if seeds is not None and len(seeds) != len(param):
         raise InvalidArgumentError(f"seeds has {len(seeds)} items, but param has {len(param)}")
     state = {"moment1": moment1, "moment2": moment2, "moment2_max": moment2_max, "master_param": master_param}

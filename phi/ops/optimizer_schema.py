@@ -30,14 +30,18 @@ def check_step(
     **moments: TensorMeta | None,
 ) -> None:
     """The arguments that every optimizer has."""
-    if multi_precision and master_param is None:
-        raise InvalidArgumentError("multi_precision=True needs master_param")
+    check_needed("multi_precision", multi_precision, "master_param", master_param)
     _check_like_param(param, grad=grad, **moments, master_param=master_param)
     check_one_element(learning_rate=learning_rate)
     check_real("learning_rate", learning_rate)
     check_dtype("grad", grad, param.dtype, DataType.FLOAT32)
     check_dtype("master_param", master_param, param.dtype.compute_type)
     _check_moments(param, **moments)
+
+
+def check_needed(switch: str, is_on: bool, name: str, given: object) -> None:
+    if is_on and given is None:
+        raise InvalidArgumentError(f"{switch}=True needs {name}")
 
 
 def scalar_state_out(name: str, state: TensorMeta) -> TensorMeta:
