@@ -1,11 +1,11 @@
 """Why a copy is needed, and what to change so that it is not."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from phi.core.dtype import DataType
 from phi.core.layout import Layout
+from phi.core.lazy import lazy
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.core.strides import Dims, row_major
@@ -62,13 +62,13 @@ class Advisor:
             return f"{advice}, or let {rival.kernel.name} read it in place ({rival.reason})"
         return advice if with_signs else f"{advice}, or register a STRIDED kernel"
 
-    @cached_property
+    @lazy
     def _no_fallback(self) -> str:
         if rival := next((each for each in self._rivals if each.kernel.backend is Backend.GPU), None):
             return f"let {rival.kernel.name} run ({rival.reason})"
         return f"register a GPU kernel for {self._key.dtype}, or keep the call's tensors on the host"
 
-    @cached_property
+    @lazy
     def _rivals(self) -> list[Candidate]:
         """The losers that serve the call's backend and dtype, the most like the winner first."""
         backends = (self._key.backend, Backend.ALL_BACKEND)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from phi.core.dense_tensor import NO_SIGNS, DenseTensor, Signs, lazy_sign
@@ -11,6 +10,7 @@ from phi.core.distinct import distinct
 from phi.core.errors import InvalidArgumentError
 from phi.core.footprint import Footprint
 from phi.core.foreign_array import ForeignArray
+from phi.core.lazy import lazy
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.registry.op import Op
 
@@ -46,20 +46,20 @@ class Call:
     numpy_results: bool
     lists: dict[str, Sequence[Operand]] = field(default_factory=dict)
 
-    @cached_property
+    @lazy
     def metas(self) -> dict[str, Any]:
         """For each of the op's inputs a meta, a list of them, or None."""
         singles = {name: operand.meta for name, operand in self.operands.items()}
         lists = {name: [item.meta for item in items] for name, items in self.lists.items()}
         return dict.fromkeys(self.op.inputs) | singles | lists
 
-    @cached_property
+    @lazy
     def distinct_metas(self) -> dict[str, list[TensorMeta]]:
         """For each input that was given, its metas without repeats."""
         given = {name: meta for name, meta in self.metas.items() if meta is not None}
         return {name: distinct(meta) if name in self.lists else [meta] for name, meta in given.items()}
 
-    @cached_property
+    @lazy
     def tensor_operands(self) -> list[Operand]:
         """In the order of a call's tensors: the single ones, and then each list's items."""
         operands = [each for each in self.operands.values() if not isinstance(each.meta, NumberMeta)]
@@ -67,7 +67,7 @@ class Call:
             operands += items
         return operands
 
-    @cached_property
+    @lazy
     def tensor_names(self) -> list[str]:
         singles = [name for name, each in self.operands.items() if not isinstance(each.meta, NumberMeta)]
         return singles + [item_name(name, index) for name, items in self.lists.items() for index in range(len(items))]

@@ -1,6 +1,7 @@
 """The one function that turns a call into a plan."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.flags import Flags
@@ -13,7 +14,7 @@ from phi.registry.list_routing import ListRouter
 from phi.registry.plan import Plan
 from phi.registry.routing import NO_OVERRIDE, Router
 from phi.registry.selection import select
-from phi.registry.table import kernels_of
+from phi.registry.table import choose_among_kernels
 
 
 def make_plan(call: Call, flags: Flags, kernels: Sequence[Kernel] | None = None) -> Plan:
@@ -21,7 +22,8 @@ def make_plan(call: Call, flags: Flags, kernels: Sequence[Kernel] | None = None)
     gpu = _gpu_of(call)
     key = key_of(call)
     inferred = call.op.infer(call.metas, call.attributes)
-    candidates = select(call, key, kernels_of(call.op) if kernels is None else kernels, flags)
+    choose = partial(select, call, key, flags=flags)
+    candidates = choose_among_kernels(call.op, choose) if kernels is None else choose(kernels)
     inputs = {name: meta for name, meta in call.metas.items() if meta is not None}
     if not candidates or candidates[0].reason is not None:
         return Plan(key, None, candidates, call.inplace, inputs=inputs)
