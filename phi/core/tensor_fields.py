@@ -16,6 +16,7 @@ from phi.core.torch_internals import extension_library
 INLINE_RANK = 5  # a tensor of more dimensions keeps them elsewhere
 KIND_MASK = (1 << 40) - 1  # the dtype and the device, without the flags that share their word
 _SEARCHED = 20  # words, fewer than a TensorImpl or an AutogradMeta has
+_SEARCHED_IN_STORAGE = 10
 _HOST = 0x01FF00  # a device: its type, its index of -1, and that there is one
 
 
@@ -27,14 +28,16 @@ class TensorFields(NamedTuple):
     rank: int  # in the TensorImpl
     sizes: int
     strides: int
-    offset: int
     kind: int
     keys: int  # dispatch keys, which tell sparse, nested, negated and wrapped tensors from plain ones
     storage: int
     autograd: int
     counter: int
+    owner: int  # its Python object, if it has one; the lowest bit may be a flag
     grad: int  # in the AutogradMeta
     version: int  # in the counter
+    data: int  # in the StorageImpl
+    capacity: int
     no_tensor: int  # the TensorImpl of a grad that is None
     get_data_ptr: int  # the addresses of C functions: one of torch's stable ones, and one of Python's
     get_hashed_item: int
@@ -56,7 +59,7 @@ def _find() -> TensorFields:
     probe = torch.zeros(9000, dtype=torch.float32).as_strided((2, 3, 4, 5, 6), (1009, 211, 43, 7, 1), 77)
     header, words = _words(id(probe), 4), _impl_words(probe)
     rank = _only(at for at in range(_SEARCHED) if words[at : at + 6] == [INLINE_RANK, *probe.shape])
-    sizes, strides, offset, kind, keys = rank + 1, rank + 6, rank + 11, rank + 13, rank + 14
+    sizes, strides, kind, keys = rank + 1, rank + 6, rank + 13, rank + 14
     _require(_words(_impl(probe), kind)[strides:] == [*probe.stride(), 77, probe.numel()])
 
     def kind_and_keys(tensor: torch.Tensor) -> tuple[int, int]:
@@ -81,14 +84,17 @@ def _find() -> TensorFields:
     plain.grad = torch.zeros_like(plain)
     grad = _words(after[autograd], _SEARCHED).index(_impl(plain.grad))
 
-    places = header.index(id(torch.Tensor)), header.index(_impl(probe)), rank, sizes, strides, offset, kind, keys
+    owner = _only(at for at in range(2, rank) if words[at] & ~1 == id(probe))
+    memory = probe.untyped_storage()
+    storage, described = words.index(memory._cdata), _words(memory._cdata, _SEARCHED_IN_STORAGE)
+    data, capacity = described.index(memory.data_ptr()), described.index(memory.nbytes())
+
+    places = header.index(id(torch.Tensor)), header.index(_impl(probe)), rank, sizes, strides, kind, keys
     functions = (
         ctypes.CDLL(extension_library())["aoti_torch_get_data_ptr"],
         ctypes.pythonapi["_PyDict_GetItem_KnownHash"],
     )
-    offsets = [
-        8 * word for word in (*places, words.index(probe.untyped_storage()._cdata), autograd, counter, grad, version)
-    ]
+    offsets = [8 * word for word in (*places, storage, autograd, counter, owner, grad, version, data, capacity)]
     addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
     return TensorFields._make([*offsets, without[grad], *addresses])
 

@@ -45,7 +45,7 @@ class _Watch:
             "key_hashes": np.fromiter(map(hash, keys), np.int64),
             "addresses": items,
             "trails": np.zeros(items.size * TRAIL, np.int64),
-            "grad_spans": self.call.spans[GRAD],
+            "spans": self.call.spans,
         }
         pointers = {name: array.ctypes.data for name, array in self._arrays.items()}
         sizes = {"columns": len(items), "rows": len(self.grads), "ranges": len(self._arrays["starts"])}

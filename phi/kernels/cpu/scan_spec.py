@@ -27,7 +27,7 @@ class ScanArguments(ctypes.Structure):
             "addresses",  # its address now; 0 in a row without a grad
             "counters",  # its version counter, if it is written and has one
             "trails",  # what the last scan passed through: TRAIL addresses for each tensor, a row after the other
-            "grad_spans",
+            "spans",  # the bytes that it reaches over
             "ranges",  # the number of those that are written
             "starts",  # in order, the first being 0
             "ends",  # the furthest so far

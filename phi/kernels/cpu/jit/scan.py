@@ -31,7 +31,6 @@ from phi.kernels.cpu.jit.expression import (
 )
 from phi.kernels.cpu.scan_spec import CHANGED, FIRST_STATE, GRAD, PARAM, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 
-_WIDEST_ITEM = 16
 # After a backward pass none of these objects is in cache, and waiting for each in turn takes most of the time.
 _ROWS_AHEAD = 6
 _DICT_KEYS = 32  # where a dict points to its entries, which only steers a prefetch
@@ -130,11 +129,13 @@ class _Scan:
         self._leave_trail(row, column, handle - fields.impl, impl, _word(impl, fields.storage))
 
     def _scan_grad(self, handle: Expr, row: Expr) -> None:
-        """It may lie anywhere, but for in freed storage or among what is written."""
-        start = self._address(handle, self._given["rows"] * GRAD + row)
-        span = self._item("grad_spans", row).load(I64)
+        """It may lie anywhere, but for among what is written."""
+        index = self._given["rows"] * GRAD + row
+        start, span = self._address(handle, index), self._item("spans", index).load(I64)
+        owner = _word(_word(handle), self._fields.owner) & -2
+        with self._builder.if_then((owner != 0).value):
+            self._handle_of(owner)
         with self._builder.if_then(((span != 0) & ~self._recording).value):
-            self._insist(start > _word(_word(handle), self._fields.offset) * _WIDEST_ITEM)
             below = last_index(self._given["ranges"], lambda at: self._item("starts", at).load(I64) < start + span)
             self._insist(self._item("ends", below).load(I64) <= start)
 
@@ -143,7 +144,12 @@ class _Scan:
         self._hold("digests", index, self._digest(_word(handle)))
         target = self._item("addresses", index)
         self._insist(call(self._builder, self._zero.like(self._fields.get_data_ptr), I32, handle, target) == 0)
-        return target.load(I64)
+        address, span, fields = target.load(I64), self._item("spans", index).load(I64), self._fields
+        storage = _word(_word(handle), fields.storage)
+        data = _word(storage, fields.data)
+        fits = (data != 0) & (address + span <= data + _word(storage, fields.capacity))
+        self._insist(fits | (span == 0) | self._recording)
+        return address
 
     def _digest(self, impl: Expr) -> Expr:
         fields = self._fields
