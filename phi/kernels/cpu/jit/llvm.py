@@ -1,6 +1,7 @@
 """Turn LLVM IR into machine code, for this process or as assembly for any target."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,7 +55,10 @@ def start() -> frozenset[str]:
 
 def load(module: ir.Module, name: str, target: Target, kind: Any = _WITHOUT_THE_GIL) -> Callable[[Any], None]:
     """The module's function `void name(ptr)`. It keeps its code alive."""
-    engine = binding.create_mcjit_compiler(_parsed(module, target), _machine(target))
+    with binding.create_context() as context, _parsed(module, target, context) as parsed:
+        code = _compiling_machine(target).emit_object(parsed)
+    engine = binding.create_mcjit_compiler(_parsed(ir.Module(), target), _machine(target))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     function: Any = kind(engine.get_function_address(name))  # bytes need no declared type
     function.engine = engine
@@ -67,12 +71,18 @@ def assembly(module: ir.Module, target: Target) -> str:
     return str(_machine(target).emit_assembly(_parsed(module, target)))
 
 
-def _parsed(module: ir.Module, target: Target) -> Any:
+def _parsed(module: ir.Module, target: Target, context: Any = None) -> Any:
     """The IR is vector code already, so no optimizer runs on it: that saves time, and keeps it in its order."""
-    parsed = binding.parse_assembly(str(module))
+    parsed = binding.parse_assembly(str(module), context)
     parsed.triple = target.triple
     parsed.verify()
     return parsed
+
+
+@functools.cache
+def _compiling_machine(target: Target) -> Any:
+    """One that has compiled anything keeps 800 KB of tables. So an engine's own machine only links."""
+    return _machine(target)
 
 
 def _machine(target: Target) -> Any:
