@@ -59,5 +59,7 @@ def host_features() -> Set[str] | str:
             from phi.kernels.cpu.jit import llvm
 
             return llvm.start()
+    except MemoryError:
+        raise  # so that the answer is not kept
     except Exception as error:  # a missing, broken or outdated llvmlite can fail in any way
         return f"LLVM cannot be used: {type(error).__name__}: {error}"

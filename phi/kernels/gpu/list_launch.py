@@ -52,8 +52,8 @@ class ListLaunch:
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[0]
         fixed_columns = [sizes, firsts, *[bucket.seeds] * bucket.drawn]
         self._tables = PointerTables(bucket.positions, fixed_columns, place, first_param)
-        others = [(rows, LoopLaunch([bucket.elements], each).launch) for rows, each in bucket.others()]
-        self._others = [(row, launch) for rows, launch in others for row in rows]
+        others = [(rows, LoopLaunch([bucket.elements], each)) for rows, each in bucket.others()]
+        self._others = [(row, loop) for rows, loop in others for row in rows]
         self.partial_sums = self._blocks + len(self._others)
         length = self.partial_sums if bucket.summed else bucket.rows * len(self._slots)
         self._allocate = allocator(TensorMeta((length,), DataType.FLOAT64, place))
@@ -83,6 +83,7 @@ class ListLaunch:
         mailbox, mailed = table.mail or (table.address, _NO_MAIL)
         pointers = (table.address, mailbox, scratch.data_ptr() or mailbox, *map(addresses.item, self._cell_positions))
         numbers = (*numbers, *map(torch.Tensor.item, self._pick_on_host(tensors)))
+        others = self._ready_others(addresses, scratch) if self._others else ()
         if self._write_operands and self._powers:
             self._write_operands((), pointers, (*numbers, mailed))
             mailed = _NO_MAIL
@@ -91,20 +92,25 @@ class ListLaunch:
                 bases, exponents, _ = slots.to(self._powers.dtype.torch_dtype).chunk(3, dim=1)
                 slots.chunk(3, dim=1)[2].copy_(torch.pow(bases, exponents))
         self._launch((), pointers, (*numbers, mailed))
-        if self._others:
-            self._launch_others(addresses, scratch)
+        for loop, own in others:
+            loop.launch((), own, ())
         self._tables.put_back(table)
         return scratch
 
-    def _launch_others(self, addresses: Addresses, scratch: torch.Tensor) -> None:
-        bucket, width = self._bucket, len(self._slots)
-        for index, (row, launch) in enumerate(self._others):
+    def _ready_others(self, addresses: Addresses, scratch: torch.Tensor) -> list[tuple[LoopLaunch, tuple[int, ...]]]:
+        """Each one's loop and addresses. A step's are compiled now, before any count has advanced."""
+        bucket, width, ready = self._bucket, len(self._slots), []
+        for index, (row, loop) in enumerate(self._others):
             at, columns = self._blocks + index if bucket.summed else row * width, addresses[bucket.positions[:, row]]
             first = scratch.data_ptr() + SLOT_BYTES * at
             if columns[0]:
-                launch((), (*columns.tolist(), *range(first, first + SLOT_BYTES * max(width, 1), SLOT_BYTES)), ())
+                own = (*columns.tolist(), *range(first, first + SLOT_BYTES * max(width, 1), SLOT_BYTES))
+                ready.append((loop, own))
+                if not bucket.summed:
+                    loop.load_for(own)
             elif bucket.summed:
                 scratch[at].zero_()
+        return ready
 
     def _pass(self, program: Program, loop: type[Rows], blocks: int, block: int, warps: int) -> LoopPass:
         bucket = self._bucket

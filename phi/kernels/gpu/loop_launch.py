@@ -48,6 +48,12 @@ class LoopLaunch:
     def variant(self, alignment: int) -> list[LoopPass]:
         return [each._replace(spec=each.spec.aligned_to(alignment)) for each in self.passes]
 
+    def load_for(self, addresses: tuple[int, ...]) -> None:
+        """Compile ahead of a launch that has no numbers and no partial sums."""
+        low_bits = reduce(or_, self._pick_vectorized(addresses), 0) % VECTOR_BYTES
+        if self._launches[low_bits] is None:
+            self._load(low_bits, len(addresses), 0)
+
     def _launch(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         if self._pick_on_host is not None:
             numbers = (*numbers, *map(self._item, self._pick_on_host(tensors)))

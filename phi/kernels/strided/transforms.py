@@ -39,6 +39,8 @@ def copy_through_loops(target: torch.Tensor, source: torch.Tensor) -> None:
             with torch.cuda.device(target.device) if target.is_cuda else nullcontext():
                 launch((target, source), (target.data_ptr(), source.data_ptr()), ())
             return
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # which says nothing of the next copy
         except Exception as error:  # Triton may be installed, and yet lack a C compiler or not know the GPU
             _broken_places.add(place)
             warnings.warn(
