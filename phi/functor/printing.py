@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -50,4 +51,5 @@ def define_function(source: str, namespace: Mapping[str, Any]) -> Callable[..., 
     scope = {**namespace, "__name__": f"phi_functor_{digest}"}
     exec(compile(source, filename, "exec"), scope)
     function: Callable[..., Any] = scope["functor"]
+    weakref.finalize(function, linecache.cache.pop, filename, None)
     return function
