@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from phi.core.backing import check_allocated
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST
-from phi.core.torch_internals import direct_allocator
+from phi.core.torch_internals import direct_allocator, func_transform_is_on
 
 # From this size glibc maps fresh pages for each tensor, and faulting them in takes longer than any elementwise op.
 HUGE_PAGES_FROM = 32 << 20
@@ -18,6 +19,8 @@ HUGE_PAGES_FROM = 32 << 20
 
 def allocate(meta: TensorMeta) -> torch.Tensor:
     tensor = torch.empty_strided(meta.dims, meta.strides, dtype=meta.dtype.torch_dtype, device=meta.place.device)
+    if type(tensor) is not torch.Tensor or func_transform_is_on():
+        check_allocated(tensor)
     if _wants_huge_pages(meta):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         whole_pages = (tensor.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

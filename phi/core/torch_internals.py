@@ -95,6 +95,12 @@ def is_recording_a_graph() -> bool:
     return jit_is_tracing() or getattr(proxy_tensor, "get_proxy_mode", NoneType)() is not None
 
 
+def tensors_are_faked() -> bool:
+    """Whether a FakeTensorMode is on."""
+    key = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
+    return key is not None and torch._C._get_dispatch_mode(key) is not None
+
+
 def ops_are_watched() -> bool:
     """The same, or any dispatch mode is on, as for fake tensors or selective checkpointing."""
     return count_dispatch_modes() > 0 or is_recording_a_graph()

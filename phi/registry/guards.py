@@ -9,24 +9,23 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from phi.core.backing import check_backed
 from phi.core.distinct import map_distinct
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta
 from phi.core.place import HOST
-from phi.core.torch_internals import is_recording_a_graph
-from phi.registry.call import Call
+from phi.core.torch_internals import is_recording_a_graph, tensors_are_faked
+from phi.registry.call import Call, naming
 from phi.registry.form import CallForm
 from phi.registry.plan import Plan
 from phi.registry.prepared import Addresses, Mask
 from phi.registry.source import caller
 
-# A view of freed storage has its offset for an address, and no offset is this large.
-FAR_FROM_NULL = 1 << 40
 _REMEMBERED_ADDRESSES = 1024  # sets of them, for each plan
 
 
 class MemoryGuard:
-    """Refuses a tensor whose memory is gone, and an in-place target that overlaps another argument."""
+    """Refuses a tensor whose memory is gone or too small, and an in-place target that overlaps another argument."""
 
     def __init__(self, form: CallForm, call: Call, targets: Iterable[int]) -> None:
         self._op = form.name
@@ -41,23 +40,21 @@ class MemoryGuard:
             self._spans = list(map(mul, self._spans, touched))
 
     def check(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> None:
-        starts = sorted(addresses)
-        if starts and starts[0] < FAR_FROM_NULL:
-            self._check_storage(tensors, addresses, self._spans)
+        self._check_storage(tensors, addresses)
         # Ranges are disjoint if each start, in order, is past the end before it.
-        if self._targets and any(map(lt, starts[1:], sorted(map(add, addresses, self._spans)))):
+        if self._targets and any(map(lt, sorted(addresses)[1:], sorted(map(add, addresses, self._spans)))):
             self._check_overlap(addresses, self._spans)
         if len(self.cleared) >= _REMEMBERED_ADDRESSES:
             self.cleared.clear()
         self.cleared.add(addresses)
 
-    def _check_storage(self, tensors: Sequence[Any], addresses: Sequence[int], spans: Sequence[int]) -> None:
-        for position, address in enumerate(addresses):
-            if address >= FAR_FROM_NULL or not spans[position] or self._operands[position].foreign:
-                continue
-            if not tensors[position].untyped_storage().data_ptr():
-                name = self._call.tensor_names[position]
-                raise InvalidArgumentError(f"{self._op}: {name} has no memory; its storage was freed")
+    def _check_storage(self, tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+        for position, (tensor, span, operand) in enumerate(zip(tensors, self._spans, self._operands, strict=True)):
+            if span and not operand.foreign:
+                start = tensor.storage_offset() * operand.footprint.itemsize
+                if addresses[position] <= start or tensor.untyped_storage().nbytes() < start + span:
+                    with naming(self._op):
+                        check_backed(self._call.tensor_names[position], tensor)
 
     def _suspects(self, addresses: Sequence[int], spans: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Each target, with each other tensor whose range of addresses meets its own."""
@@ -84,7 +81,7 @@ class MemoryGuard:
 
 
 class ListMemoryGuard(MemoryGuard):
-    """The same for thousands of tensors, with NumPy."""
+    """The check of overlap for thousands of tensors, with NumPy."""
 
     def __init__(self, form: CallForm, call: Call, written: Mask) -> None:
         super().__init__(form, call, np.flatnonzero(written).tolist())
@@ -93,7 +90,7 @@ class ListMemoryGuard(MemoryGuard):
         self._has_empty = not self.all_spans.all()
         self._passed = b""
 
-    def check_all(self, tensors: Sequence[Any], addresses: Addresses, taking_part: Mask | None) -> None:
+    def check_all(self, addresses: Addresses, taking_part: Mask | None) -> None:
         key = addresses.tobytes()
         if key == self._passed and taking_part is None:
             return
@@ -101,10 +98,8 @@ class ListMemoryGuard(MemoryGuard):
         starts, ends = addresses.copy(), addresses + spans
         if self._has_empty or taking_part is not None:
             starts, ends = starts[spans > 0], ends[spans > 0]
-        starts.sort()
-        if len(starts) and starts[0] < FAR_FROM_NULL:
-            self._check_storage(tensors, addresses.tolist(), spans.tolist())
         if self._targets:
+            starts.sort()
             ends.sort()
             if (starts[1:] < ends[:-1]).any():
                 self._check_overlap(addresses.tolist(), spans.tolist())
@@ -120,6 +115,8 @@ def refuse_tangents(op: str, names: Sequence[str], tensors: Sequence[Any]) -> No
 
 def warn_if_recorded(form: CallForm) -> None:
     """No error, since the call may be inside a function that the tracer records as a whole."""
+    if tensors_are_faked():
+        raise InvalidArgumentError(f"{form.name}: new tensors get no memory under FakeTensorMode, so no kernel can run")
     if is_recording_a_graph():
         message = f"{form.name}: a tracer cannot see this call, and may keep its results as constants"
         warnings.warn(message, stacklevel=caller()[1])

@@ -64,7 +64,7 @@ class ListExecutor(PlanExecutor):
     ) -> None:
         """Raises for all that the plan could not know. Writes nothing."""
         self.storage.check(tensors, addresses, taking_part)
-        self._memory.check_all(tensors, addresses, taking_part)
+        self._memory.check_all(addresses, taking_part)
         if func_transform_is_on():
             with naming(self.form.name):
                 check_can_allocate()
