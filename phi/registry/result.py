@@ -5,7 +5,7 @@ from collections import namedtuple
 from typing import Any
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def result_type(op: str, outputs: tuple[str, ...]) -> Any:
     members = {"__slots__": (), "__reduce__": lambda result: (restore, (op, outputs, tuple(result)))}
     return type(f"{op}_result", (namedtuple("Result", outputs),), members)
