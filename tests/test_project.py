@@ -8,11 +8,12 @@ import torch
 
 import phi
 from examples import fused_mlp
-from tests.support import EMULATED, HOST_ISAS, ROOT, fresh_python, python
-from tools.bench import optimizers, report
+from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
+from tools import reference
+from tools.bench import optimizers, report, targets
 from tools.bench.results import Results
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.slow
@@ -54,7 +55,7 @@ def benchmark(device, path, *options):
 @pytest.mark.slow
 def test_cpu_benchmark_writes_json(tmp_path):
     results = benchmark("cpu", tmp_path / "run.json")
-    tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32"}
+    tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32", "Mid sizes"}
     tables |= {"Dropout, 1 x 4096 float32", *optimizers.TABLES, "`@phi.elementwise`, 45 x 45 float32", None}
     assert {race.table for race in results.races} == tables
     assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in report.to_markdown(results)
@@ -67,13 +68,43 @@ def test_gpu_benchmark_writes_json(tmp_path):
     assert "share of copy" in report.to_markdown(results)
 
 
-def test_performance_page_shows_the_stored_results():
-    assert report.PAGE.read_text(encoding="utf-8") == report.updated_page()
+def test_the_docs_show_the_stored_results():
+    assert [path.name for path, text in report.generated_files().items() if path.read_text("utf-8") != text] == []
+
+
+@pytest.mark.parametrize(("run", "of_its_kind"), [("h200", targets.ON_GPU), ("xeon", targets.ON_CPU)])
+def test_every_target_finds_its_races(run, of_its_kind):
+    results = Results.model_validate_json((ROOT / "docs" / "benchmarks" / f"{run}.json").read_bytes())
+    assert [target.work for target in of_its_kind if not target.measured(results)] == []
+
+
+def test_a_shortfall_is_marked():
+    times = {"peer": 10, "phi a": 4, "phi b": 8}
+    timings = [{"name": name, "median": time, "low": time, "high": time} for name, time in times.items()]
+    results = Results(machine="", software="", races=[{"title": "race", "timings": timings}])
+    bounds = [("speed", 1.25), ("speed", 1.3), ("time", 0.8), ("time", 0.7)]
+    shown = [targets.Target("", *bound, targets.Ratio("race", "peer")).measured(results) for bound in bounds]
+    assert shown == ["1.25x to 2.50x", "**1.25x to 2.50x**", "0.40x to 0.80x", "**0.40x to 0.80x**"]
+
+
+def test_reference_page_shows_the_registry():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "it is stale: run `make docs`"
+
+
+def test_reference_page_ignores_flags_and_users_registrations(axpy):
+    plain = reference.page()
+    add_axpy_kernel(axpy)
+    kernel = phi.register_kernel("contiguous", backend="CPU", layout="NHWC", dtypes="float32")(lambda x, out: None)
+    try:
+        with phi.flags(cpu_isa="off", use_stride_kernel=False, disabled_kernels="*_triton"):
+            assert reference.page() == plain
+    finally:
+        phi.unregister(kernel)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
 )
 def test_examples_in_the_docs_run(page, tmp_path):
     run_page(page, tmp_path)
@@ -95,8 +126,25 @@ def run_page(page, folder, **variables):
     return done
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors_of(target))
+
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)", prose_of(page)) if not leads_somewhere(link)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\|.*?\]\((.*?)\)", prose_of(ROOT / "README.md"), re.MULTILINE)
+    assert {ROOT / path for path in listed} == set(PAGES) - {ROOT / "README.md"}

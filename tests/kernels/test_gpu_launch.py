@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import phi
+from phi.registry import shortcut
+from phi.registry.cache import cache
 from tests.adam_support import STATE, adam_arguments, assert_state, cloned, expected_step
 from tests.support import EMULATED, HOST_ISAS, python, same_bits
 
@@ -35,6 +37,8 @@ def test_no_block_sees_an_advanced_power(gpu, numel):
 def test_first_call_on_a_cold_cache_steps_once(gpu, tmp_path):
     script = f"""
 import phi
+from phi.registry import shortcut
+from phi.registry.cache import cache
 from tests.adam_support import *
 arguments = adam_arguments((3000,), {gpu!r})
 expected = expected_step(arguments)
@@ -112,8 +116,12 @@ def test_gpu_that_is_not_current():
 
 
 @pytest.mark.cuda
-def test_switches_to_the_tensors_gpu():
+def test_switches_to_the_tensors_gpu(monkeypatch, request):
     """With one GPU, pretend that another is current."""
+    monkeypatch.setitem(shortcut._NAMES, "current_gpu", lambda: 1)
+    monkeypatch.setattr(shortcut, "_binder", shortcut._binder.__wrapped__)
+    cache.invalidate()
+    request.addfinalizer(cache.invalidate)
     arguments = all_on_gpu()
     phi.run("adamw_", **arguments)
     expected = expected_step(arguments)
@@ -191,7 +199,6 @@ def test_driver_launch_is_used_and_tritons_own_can_stand_in(direct):
     from triton.compiler import CompiledKernel
 
     from phi.kernels.gpu.loops import launchers
-    from phi.registry.cache import cache
 
     arguments = all_on_gpu()
     with mock.patch.object(launchers, "direct_launch", launchers.direct_launch if direct else lambda *_: None):
@@ -217,3 +224,33 @@ def test_the_profiler_sees_each_launch(numel, launches):
         phi.run("adamw_", **arguments)
         torch.cuda.synchronize()
     assert [event.name for event in profile.events()].count("flat_loop") == launches
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("in_a_graph", [False, True])
+@pytest.mark.parametrize("side", [64, 2048])
+def test_a_loop_that_starts_early_keeps_the_streams_order(side, in_a_graph):
+    """Each step reads what the last wrote, at its far end first, and overwrites what the last read."""
+    x, ones = torch.zeros(side, side, device="cuda"), torch.ones(side, side, device="cuda")
+    pinned, total = torch.ones(1).pin_memory(), torch.zeros((), dtype=torch.float64, device="cuda")
+
+    def steps():
+        for _ in range(20):
+            phi.run("add_", x, ones)
+            x.add_(1)
+            ones[-1, -1:].zero_().copy_(pinned, non_blocking=True)
+            phi.run("add_", x.T, ones)
+            phi.run("add_", total, phi.run("sum", x[-1]))
+            phi.run("add_", total, phi.run("sum", phi.run("sum", x, axis=0), dtype="float64"))
+
+    steps()
+    again = steps
+    if in_a_graph:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            steps()
+        again = graph.replay
+    for _ in range(9):
+        torch.cuda._sleep(20_000_000)  # so that the launches are queued, and follow each other closely
+        again()
+    assert (x.min().item(), x.max().item()) == (600, 600)
+    assert total.item() == sum(range(3, 601, 3)) * (side + side * side)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import phi
-from phi.functor.printing import define_function
+from phi.core.printed_code import define_function
 from phi.registry import cache as cache_module
 from tests.support import add_axpy_kernel, python
 
@@ -66,7 +66,7 @@ def test_refused_lists_do_not_overfill_the_cache(monkeypatch):
 
 
 def test_printed_source_goes_with_its_function():
-    function = define_function("def functor(inputs):\n    return 'short-lived'\n", {})
+    function = define_function("functor", "def functor(inputs):\n    return 'short-lived'\n", {})
     filename = function.__code__.co_filename
     assert "short-lived" in linecache.getline(filename, 2)
     del function

@@ -17,6 +17,8 @@ from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
+from phi.kernels.gpu.loops.overlap import NEVER
+from phi.kernels.gpu.loops.triton_internals import load_binary
 from phi.registry.compiles import compiling
 from phi.registry.prepared import Launch, in_sequence
 
@@ -27,8 +29,9 @@ _lock = fork_safe_lock()
 def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> Launch:
     if INTERPRETED:
         return in_sequence([functools.partial(_interpret, work) for work in passes])
+    specs = [work.spec._replace(leads=work is not passes[-1]) for work in passes]
     with _lock:
-        binaries = [_binary(work.spec, device.index) for work in passes]
+        binaries = [_binary(spec, device.index) for spec in specs]
     loaded = [
         LoadedPass(work, binary, functools.partial(_launch_through_triton, work, binary))
         for work, binary in zip(passes, binaries, strict=True)
@@ -43,7 +46,7 @@ def _binary(spec: LoopSpec, gpu: int) -> Any:
     noted = compiling("a loop with Triton", family, {"GPU": str(gpu), **spec.traits})
     with noted, torch.cuda.device(gpu), tolerant_cache():
         binary = compile_loop(spec)
-        binary[1, 1, 1]  # loads it onto the GPU, without a launch
+        load_binary(binary)
     return binary
 
 
@@ -70,4 +73,4 @@ def _pointer(address: int, dtype: DataType) -> torch.Tensor:
 
 def _other_arguments(work: LoopPass, numbers: Sequence[Any]) -> tuple[Any, ...]:
     by_value = tuple(float(numbers[position]) for position in work.numbers)
-    return by_value, work.geometry, device_function(work.spec.program, work.spec.inputs), work.spec.shape
+    return by_value, work.geometry, device_function(work.spec.program, work.spec.inputs), work.spec.shape, NEVER
