@@ -3,6 +3,7 @@
 import hashlib
 import linecache
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,4 +18,5 @@ def define_function(name: str, source: str, namespace: Mapping[str, Any]) -> Cal
     scope = {**namespace, "__name__": f"phi_{name}_{digest}"}
     exec(compile(source, filename, "exec"), scope)
     function: Callable[..., Any] = scope[name]
+    weakref.finalize(function, linecache.cache.pop, filename, None)
     return function
