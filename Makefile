@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 INTEGRATION_READY := $(VENV)/.installed-integration
 JOBS ?= 2
+FUZZ_SECONDS ?= 60
+FUZZ_SEED ?= $(shell date +%s)000
 # OpenMP's idle threads would spin on the cores that the other workers need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-slow check integration lint bench install-check
+.PHONY: demo test test-slow fuzz check integration lint bench install-check
 
 demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
 	$(BIN)/python examples/train_transformer.py
@@ -18,6 +20,9 @@ test: $(READY)  ## The quick tests, then the GPU kernels again in Triton's inter
 
 test-slow: $(READY)  ## The tests that run whole programs: the docs, the demo, the benchmark, forks and other GPUs' compilers
 	$(PYTEST) -m slow
+
+fuzz: $(READY)  ## Random cases of every op for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
+	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --dist each tests/properties $(ARGS)
 
 check: $(READY)  ## `phi check` on every kernel that this machine can run
 	$(BIN)/phi check
@@ -34,7 +39,10 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 bench: $(READY)  ## Time phi against torch on this machine
 	$(BIN)/python -m tools.bench $(ARGS)
 
-install-check: $(READY)  ## Install phi and the example plugin, and use them outside the checkout
+install-fuzz: $(READY)  ## Random cases of every op for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
+	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --dist each tests/properties $(ARGS)
+
+check: $(READY)  ## Install phi and the example plugin, and use them outside the checkout
 	$(BIN)/python -m tools.check_install
 
 $(READY): pyproject.toml constraints.txt
