@@ -105,6 +105,8 @@ class Draw:
         if style == "whole":
             return torch.randint(-3, 4, dims, generator=self._generator).to(dtype)
         values = torch.randn(dims, dtype=torch.float64, generator=self._generator)
+        if style == "normal":
+            values *= self.data.choice((0.01, 1, 1, 10))
         if style == "spread":
             values *= 10 ** (self.uniform(dims) * 12 - 8)
         if style == "special":

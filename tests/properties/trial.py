@@ -42,7 +42,7 @@ class Trial:
     def __init__(self, op, case, draw, device):
         self.op, self.case, self.draw, self.device = op + "_" * bool(case.targets), case, draw, device
         self.wanted, self.keywords = list(case.expected), dict(case.attributes)
-        if len(self.wanted) > 1 and not case.targets and draw.chance(0.4):
+        if len(self.wanted) > 1 and draw.chance(0.15 if case.targets else 0.4):
             self.wanted = [name for name in self.wanted if draw.chance(0.5) or name in case.needs] or self.wanted[:1]
             self.keywords["outputs"] = self.wanted
         self.first = next(iter(case.operands.values()))
@@ -62,14 +62,18 @@ class Trial:
         results = self._call(shifts, traced)
         expected = self.case.expected | (self.case.completed(results) if self.case.completed else {})
         expected = itemised({name: each for name, each in expected.items() if name in self.wanted and each is not None})
-        assert results.keys() == expected.keys(), f"got {list(results)}, not {list(expected)}"
-        for name, each in expected.items():
-            each.check(results[name], name)
+        _check_all(results, expected)
+        if not repeats:
+            return
+        same = {name: exactly(each) for name, each in results.items()}
         moved = self._shifts() if self.draw.chance(0.5) else shifts
-        if repeats:
-            may_differ = self.case.sums and self.draw.on_gpu and moved != shifts
-            for name, again in self._call(moved, not traced).items():
-                (expected[name] if may_differ else exactly(results[name])).check(again, f"in a second call, {name}")
+        may_differ = self.case.sums and self.draw.on_gpu and moved != shifts
+        _check_all(self._call(moved, not traced), expected if may_differ else same, "in a second call, ")
+        if not self.case.sums and self.draw.chance(0.25):
+            for operand in shifts:
+                operand.own = operand.values
+                operand.strides = torch.empty(operand.dims, device="meta").stride()
+            _check_all(self._call(shifts, traced), same, "for row-major inputs, ")
 
     def _shifts(self):
         """How many elements each operand lies past an aligned address."""
@@ -166,6 +170,12 @@ class Trial:
         if name in self.case.ordered_like and plan.kernel.layout == "STRIDED" and not plan.transforms:
             like = self.case.ordered_like[name](*map(as_torch, given.values()))
             assert same_order(tensor, like), f"{name} has the strides {tensor.stride()}, not {like.stride()}"
+
+
+def _check_all(results, expected, when=""):
+    assert results.keys() == expected.keys(), f"{when}the results are {list(results)}, not {list(expected)}"
+    for name, each in expected.items():
+        each.check(results[name], when + name)
 
 
 def _given(value, placed):

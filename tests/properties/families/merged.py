@@ -8,7 +8,7 @@ import torch
 
 from tests.properties.bounded import Bounded, compute_type, literal, where
 from tests.properties.case import Case
-from tests.properties.expected import Interval, exactly, stored, stored_stochastically, unchanged
+from tests.properties.expected import Interval, exactly, nearest, stored, stored_stochastically, unchanged
 from tests.properties.families import updates
 from tests.properties.operands import number_in
 from tests.support import EMULATED, FLOATS
@@ -56,6 +56,8 @@ def step(op, draw):
         for name in filter(item.__contains__, STATE):
             old = item[name].values
             each = unchanged(old) if name not in new else exactly(old) if skips else new[name]
+            if name.startswith("moment") and (skips or name not in new):
+                each = _or_narrowed(each, compute_type(item["param"].dtype))
             if may_skip and grad_norm.unknown and name in new:  # the norm may have overflowed, or not
                 each = each._replace(parts=[Interval(*each.parts[0][:2], True)])
             expected[f"{name}_out"].append(each)
@@ -110,13 +112,25 @@ def _norm(operands):
     return total.sqrt(), torch.float64 if any(each.dtype == torch.float64 for each in operands) else torch.float32
 
 
+def _or_narrowed(kept, dtype):
+    """A float64 moment beside a narrower param is read as float32, even if it is only handed on."""
+    old = kept.parts[0].low
+    return kept._replace(parts=[Interval(old.minimum(old.to(dtype)), old.maximum(old.to(dtype)))])
+
+
+def _followed(master, param, dtype):
+    """The master where it rounds to the param. A tie may count either way, and so may a master that rounds to inf."""
+    below, above = (nearest(master.value * (1 + way * 2**-50), dtype) == param.value for way in (-1, 1))
+    kept = nearest(master.value, dtype) == param.value
+    return where(kept, master, param).unless((below != above) | kept & param.value.isinf())
+
+
 def _updated(op, item, attributes, numbers, grad_norm, compatible):
     """What is expected of each piece of one item's state that a step writes."""
     get, wide = (updates.DEFAULTS | attributes | numbers).get, updates.widened_state(item)
     p, param = wide["master_param" if get("multi_precision") else "param"], item["param"].values
     if get("multi_precision") and get("follow_param"):
-        follows = item["master_param"].values.to(param.dtype) != param
-        p = where(follows, wide["param"], p).unless(~param.isfinite() & ~follows)
+        p = _followed(wide["master_param"], wide["param"], param.dtype)
     g, scale = wide["grad"], updates.scalar(get("grad_scale", 1.0))
     if "grad_scale" in numbers:
         g = g / scale
@@ -129,9 +143,7 @@ def _updated(op, item, attributes, numbers, grad_norm, compatible):
     betas, t = (get("beta1_tensor", get("beta1")), get("beta2_tensor", get("beta2"))), number_in(item["step"]) + 1
     hyper = updates.Hyper(get("learning_rate") * get("lr_ratio"), *betas, get("epsilon"), coeff)
     narrows = compatible and op != "merged_radam"
-    powers = [
-        updates.power_of(beta, t, p.precision._replace(literal=True) if narrows else updates.SCALARS) for beta in betas
-    ]
+    powers = [updates.power_of(beta, t, p.precision if narrows else None) for beta in betas]
     if op == "merged_radam":
         new = updates.radam_update(p, g, wide, hyper, powers, updates.rho_of(betas[1], t))
     else:

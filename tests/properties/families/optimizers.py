@@ -35,7 +35,7 @@ def adam(op, draw):
     wide = updates.widened_state(state)
     p = wide["master_param" if "multi_precision" in attributes else "param"]
     if draw.compatible:
-        powers = [updates.power_of(beta, t, p.precision._replace(literal=True)) for beta in betas.values()]
+        powers = [updates.power_of(beta, t, p.precision) for beta in betas.values()]
     else:
         powers = [updates.scalar(number_in(inputs[name])) for name in betas]
     new = updates.adam_update(p, wide["grad"], wide, hyper, powers, "amsgrad" in attributes, draw.compatible)

@@ -77,9 +77,10 @@ def flushable(value, dtype):
     return Bounded(value.value, value.error + torch.where(is_denormal, value.value.abs(), 0), value.precision)
 
 
-def power_of(beta, t, precision=SCALARS):
-    """The error of a rounded beta grows with t, and that of `exp(t * log(beta))` with its argument."""
-    growth = 2 + t * (abs(math.log(beta)) + (precision != SCALARS)) if beta else 0
+def power_of(beta, t, narrowed_to=None):
+    """The error of a narrowed beta grows with t, and that of `exp(t * log(beta))` with its argument."""
+    precision = narrowed_to or SCALARS
+    growth = 2 + t * (abs(math.log(beta)) + bool(narrowed_to)) if beta else 0
     value = torch.tensor(beta**t, dtype=torch.float64)
     return Bounded(value, value * math.expm1(growth * precision.relative), precision)
 
