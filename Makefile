@@ -39,10 +39,7 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 bench: $(READY)  ## Time phi against torch on this machine
 	$(BIN)/python -m tools.bench $(ARGS)
 
-install-fuzz: $(READY)  ## Random cases of every op for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
-	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --dist each tests/properties $(ARGS)
-
-check: $(READY)  ## Install phi and the example plugin, and use them outside the checkout
+install-check: $(READY)  ## Install phi and the example plugin, and use them outside the checkout
 	$(BIN)/python -m tools.check_install
 
 $(READY): pyproject.toml constraints.txt

@@ -2,11 +2,12 @@
 
 import math
 import random
+import struct
 
 import torch
 
 from tests.properties.operands import NOT_IN_NUMPY, NUMPY_KINDS, Operand, can_be_on_host
-from tests.support import EMULATED, FLOATS, HOST_ISAS
+from tests.support import EMULATED, FLOATS, HOST_ISAS, ISAS
 
 # Around the widths of vectors, tiles and blocks.
 SIZES = (
@@ -48,6 +49,7 @@ COUNTS = {
     "cuda": {0: 40, 1024: 5, 4096: 8, 2**14: 5, 2**16: 12, 100_000: 14, 2**18: 10, 2**20: 4, 2**22: 2},
     "emulated": {0: 90, 1024: 6, 4096: 4},
 }
+(FULL_NAN,) = struct.unpack("d", b"\xff" * 8)  # careless rounding carries its bits over into a number
 
 
 class Draw:
@@ -111,7 +113,18 @@ class Draw:
             values *= 10 ** (self.uniform(dims) * 12 - 8)
         if style == "special":
             limits = torch.finfo(dtype)
-            odd = [math.nan, math.inf, 0.0, 0.0, 1.0, limits.max, limits.tiny, limits.tiny * limits.eps, 65520.0]
+            odd = [
+                math.nan,
+                FULL_NAN,
+                math.inf,
+                0.0,
+                0.0,
+                1.0,
+                limits.max,
+                limits.tiny,
+                limits.tiny * limits.eps,
+                65520.0,
+            ]
             # Ties of the half types, and numbers that only look like ties in float32.
             odd += [1 + 2.0**-bits + nudge for bits in (8, 11) for nudge in (0, 2**-40)]
             values = self._sprinkled(values, [sign * each for each in odd for sign in (1, -1)])
@@ -161,7 +174,7 @@ class Draw:
         flags |= self.some(0.25, use_accuracy_compatible_kernel=True)
         patterns = ("*_strided_*", "*_triton" if self.on_gpu else f"*_{HOST_ISAS[0]}")
         flags |= self.some(0.12, disabled_kernels=self.choice(patterns))
-        return flags | self.some(0.5 * self.on_gpu, cpu_isa=self.choice([*HOST_ISAS, "off"]))
+        return flags | self.some(0.5 * self.on_gpu, cpu_isa=self.choice([*ISAS, "off"]))
 
     def _integers(self, dims, dtype, style):
         limits = torch.iinfo(dtype)

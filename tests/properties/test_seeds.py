@@ -23,6 +23,7 @@ WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 # How a long run's time is split among the kernels that the `device` fixture selects.
 SHARES = {"gpu": 16, **dict.fromkeys(ISAS, 0), **dict.fromkeys(HOST_ISAS, 1), HOST_ISAS[0]: 3, "off": 1}
+FIXED = range(len(OPS))  # one for each op
 SHOWN_IN_FULL = 10
 
 _own_seeds = itertools.count(int(FIRST or 0) + WORKER, WORKERS)
@@ -66,8 +67,11 @@ def _seeds(request):
         return itertools.takewhile(lambda _: time.monotonic() < end, _own_seeds)
     if FIRST:
         return [int(FIRST)]
-    start = list(SHARES).index(kernels) * len(OPS)
-    return range(start, start + len(OPS), 4 if EMULATED else 1)
+    if kernels in HOST_ISAS:  # generating code takes most of the time, so they share the ops
+        return FIXED[HOST_ISAS.index(kernels) :: len(HOST_ISAS)]
+    if kernels == "gpu":
+        return FIXED[:: 3 if EMULATED else 1]
+    return range(FIXED.stop, FIXED.stop + len(OPS))
 
 
 def _replay(seed, request):

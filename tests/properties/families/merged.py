@@ -101,7 +101,8 @@ def _scalars(draw):
         "beta2_tensor": draw.scalar(pick((0.0, 0.9, 0.9995)), SCALAR_TYPES),
     }
     return {
-        name: each if draw.chance(0.4 if name == "max_grad_norm" else 0.2) else None for name, each in options.items()
+        name: each if draw.chance(0.4 if name in ("grad_scale", "max_grad_norm") else 0.2) else None
+        for name, each in options.items()
     }
 
 
