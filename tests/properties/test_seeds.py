@@ -36,17 +36,17 @@ def test_every_built_in_op_has_a_generator():
 
 @pytest.mark.filterwarnings("ignore::phi.FallbackWarning", "ignore:ComplexHalf", "ignore:Casting complex")
 def test_seeds(device, request):
-    failures, ran = {}, 0
+    failures, replays, ran = {}, [], 0
     for seed in _seeds(request):
-        ran += 1
+        ran, replay = ran + 1, f"{op_of(seed)}: {_command(seed, request)}"
         try:
-            with _noted_in_case_of_a_crash(_replay(seed, request)) if SECONDS else nullcontext():
+            with _noted_in_case_of_a_crash([*replays, f"crashed in {replay}"]) if SECONDS else nullcontext():
                 check_seed(seed, device)
         except Exception as error:
             failures[seed] = "".join(traceback.format_exception(error, limit=-3))
+            replays.append(replay)
             if device == "cuda" and _gpu_is_lost():
                 break
-    replays = [f"{op_of(seed)}: {_replay(seed, request)}" for seed in failures]
     if SECONDS:
         request.node.user_properties.append(("fuzz", (request.node.name, ran, replays)))
     if failures:
@@ -74,16 +74,16 @@ def _seeds(request):
     return range(FIXED.stop, FIXED.stop + len(OPS))
 
 
-def _replay(seed, request):
+def _command(seed, request):
     return f"{'FLAGS_emulate_gpu=1 ' * EMULATED}FUZZ_SEED={seed} python -m pytest '{request.node.nodeid}'"
 
 
 @contextmanager
-def _noted_in_case_of_a_crash(replay):
+def _noted_in_case_of_a_crash(replays):
     """conftest.py reports the notes that are left."""
     note = ROOT / "build" / "fuzz" / f"worker{WORKER}.txt"
     note.parent.mkdir(parents=True, exist_ok=True)
-    note.write_text(replay)
+    note.write_text("\n".join(replays))
     try:
         yield
     finally:
