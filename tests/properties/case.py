@@ -13,6 +13,7 @@ class Case:
     expected: dict  # for every output, in order: an Expected, a list of them, or None
     targets: dict = field(default_factory=dict)  # for a call in place, the input that each output is written into
     sums: bool = False  # the last bits of a sum depend on the strides, and on a GPU on the alignment
+    rounds_stochastically: bool = False  # its draws count the elements in memory order
     ordered_like: dict = field(default_factory=dict)  # for an output, a function of the inputs with its memory order
     aliases: Callable | None = None  # from the outputs asked for, those that a STRIDED kernel makes views of `dout`
     needs: tuple = ()  # outputs that are always asked for

@@ -29,10 +29,11 @@ def run_seed(seed, op, generate, device):
         for variant in range(2):
             draw = Draw(seed, variant, device)
             trial = Trial(op, generate(draw), draw, device)
+            description = f"{trial}{', as if large' * pretends}, variant {variant}"
             try:
                 trial.run(repeats=variant == 0)
             except Exception as error:
-                error.add_note(f"{trial}{', as if large' * pretends}, variant {variant}")
+                error.add_note(description)
                 raise
             if max(math.prod(each.dims) for each in trial.case.operands.values()) >= ONE_VARIANT_FROM:
                 break
@@ -69,7 +70,7 @@ class Trial:
         moved = self._shifts() if self.draw.chance(0.5) else shifts
         may_differ = self.case.sums and self.draw.on_gpu and moved != shifts
         _check_all(self._call(moved, not traced), expected if may_differ else same, "in a second call, ")
-        if not self.case.sums and self.draw.chance(0.25):
+        if not (self.case.sums or self.case.rounds_stochastically) and self.draw.chance(0.25):
             for operand in shifts:
                 operand.own = operand.values
                 operand.strides = torch.empty(operand.dims, device="meta").stride()

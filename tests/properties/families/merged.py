@@ -63,7 +63,8 @@ def step(op, draw):
             expected[f"{name}_out"].append(each)
     inputs = {"param": lists["param"], "grad": lists["grad"], "learning_rate": rate} | lists | scalars
     targets = {f"{name}_out": name for name in STATE} if in_place else {}
-    return Case(inputs, attributes, expected, targets, sums=expected["grad_norm_out"] is not None)
+    sums, stochastic = expected["grad_norm_out"] is not None, "stochastic_rounding" in attributes
+    return Case(inputs, attributes, expected, targets, sums=sums, rounds_stochastically=stochastic)
 
 
 def _list_of_dims(draw):
