@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 Array = npt.NDArray[np.float64]
 
-POINTS = np.linspace(0, 6, 3000)[1:]  # past these both tails are below 4e-8, and the highest term takes them to 0
+POINTS = np.linspace(0, 6, 3000)[1:]  # past these both tails are below 4e-8, and P, which only falls, takes them to 0
 REWEIGHTINGS = 500
 
 
@@ -51,6 +51,9 @@ def fit_exponent(
         found = np.linalg.lstsq(basis * root[:, None], target * root)[0]
         errors = np.abs(basis @ found - target)
         weights = weights * errors / (weights @ errors)
+    turns = map(complex, np.roots((found * powers)[::-1]))
+    if found[-1] >= 0 or any(turn.imag == 0 and turn.real > 0 for turn in turns):
+        raise ValueError(f"at degree {degree} P rises again, so the tail would grow; try another degree")
     return f"({', '.join(f'{each:.9g}' for each in (first, *found))})  # {errors.max():.2f} of the tolerance"
 
 
@@ -59,7 +62,7 @@ def main() -> None:
     lowest = mpmath.findroot(slope_tail, 0.75)
     print("LOWEST_AT =", float(lowest))
     print("GATE =", fit_exponent(gate_tail, lambda _: 1, 8, for_float32))
-    print("SLOPE =", fit_exponent(slope_tail, lambda a: lowest - a, 9, for_float32))
+    print("SLOPE =", fit_exponent(slope_tail, lambda a: lowest - a, 10, for_float32))
     print("COARSE_GATE =", fit_exponent(gate_tail, lambda _: 1, 5, for_half_types))
     print("COARSE_SLOPE =", fit_exponent(slope_tail, lambda a: lowest - a, 5, for_half_types))
     coefficients, error = mpmath.chebyfit(scaled_tail, [-0.82, 1], 22, error=True)  # up to a = 40

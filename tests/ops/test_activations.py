@@ -35,7 +35,8 @@ def test_every_half_value(dtype, activation, device):
 @pytest.mark.parametrize("activation", GELUS)
 @pytest.mark.parametrize(("dtype", "absolute"), [(torch.float32, 5e-7), (torch.float64, 3e-14)])  # torch cancels
 def test_wide_types(dtype, absolute, activation, device):
-    assert_within_a_unit(torch.linspace(-12, 12, 4001, dtype=dtype, device=device), activation, absolute)
+    z = torch.cat((torch.linspace(-12, 12, 4001, dtype=dtype), torch.linspace(-40, 40, 801, dtype=dtype)))
+    assert_within_a_unit(z.to(device), activation, absolute)
 
 
 def test_gelu_keeps_its_digits_in_the_tail(device):
