@@ -91,6 +91,10 @@ def test_reference_page_shows_the_registry():
     assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "it is stale: run `make docs`"
 
 
+def test_every_op_in_the_reference_has_a_summary():
+    assert re.findall(r"^### (.*)\n\n- ", reference.page(), re.MULTILINE) == [], "give these a docstring"
+
+
 def test_reference_page_ignores_flags_and_users_registrations(axpy):
     plain = reference.page()
     add_axpy_kernel(axpy)

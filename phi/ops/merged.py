@@ -28,6 +28,7 @@ _STEP_TYPES = DataType.FLOAT32, DataType.FLOAT64, DataType.INT32, DataType.INT64
 
 @register_op("merged_norm", grad=False, yields=True)
 def merged_norm(x: Tensors) -> TensorMeta:
+    """The 2-norm of all the elements in a list of tensors."""
     for first, *_ in distinct_rows(x):
         check_dtype(item_name("x", first), x[first], *FLOAT_TYPES)
     return norm_meta(x, x[0])
@@ -62,6 +63,7 @@ def merged_adam(
     stochastic_rounding: bool = False,
     seeds: Seeds = None,
 ) -> tuple[Inferred, ...]:
+    """One Adam step on lists of tensors, with weight decay added to the grads."""
     check_needed("amsgrad", amsgrad, "moment2_max", moment2_max)
     check_needed("multi_precision", multi_precision, "master_param", master_param)
     if seeds is not None and len(seeds) != len(param):
@@ -115,6 +117,7 @@ def merged_adamw(
     stochastic_rounding: bool = False,
     seeds: Seeds = None,
 ) -> tuple[Inferred, ...]:
+    """One Adam step on lists of tensors, with decoupled weight decay."""
     lists = param, grad, learning_rate, moment1, moment2, moment2_max, step, master_param
     scalars = skip_update, grad_scale, max_grad_norm, grad_norm, beta1_tensor, beta2_tensor
     outputs: tuple[Inferred, ...] = merged_adam(
@@ -151,6 +154,7 @@ def merged_radam(
     stochastic_rounding: bool = False,
     seeds: Seeds = None,
 ) -> tuple[Inferred, ...]:
+    """One step of rectified Adam on lists of tensors, with either kind of weight decay."""
     lists = param, grad, learning_rate, moment1, moment2, None, step, master_param
     scalars = skip_update, grad_scale, max_grad_norm, grad_norm, beta1_tensor, beta2_tensor
     outputs = merged_adam(*lists, *scalars, multi_precision=multi_precision, skip_nonfinite=skip_nonfinite, seeds=seeds)

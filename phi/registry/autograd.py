@@ -63,7 +63,7 @@ class Bridge:
     ) -> tuple[torch.Tensor, ...]:
         form, wiring = self._form, self._wiring
         results = _by_name(form.op, execute())
-        outputs = {name: DenseTensor(results[name]).data for name in self._outputs}
+        outputs = {name: _as_torch(results[name]) for name in self._outputs}
         given = dict(zip(form.tensor_names, tensors, strict=True)) | outputs
         unread = wiring.grad_op.unread_for(self._wanted(context).values())
         kept = {meant: given[meant] for meant in wiring.kept.values() if meant in given}
@@ -95,7 +95,7 @@ class Bridge:
                 raise InvalidArgumentError(f"its gradient op {wiring.grad_op.name} gave no {missing[0]}")
         found: dict[str, torch.Tensor] = {}
         for name, output in wanted.items():
-            found[name] = _unless_alias(DenseTensor(results[output]).data, (*arguments.values(), *found.values()))
+            found[name] = _unless_alias(_as_torch(results[output]), (*arguments.values(), *found.values()))
         return [found.get(name) for name in names]
 
     def _wanted(self, context: Any) -> dict[str, str]:
@@ -132,7 +132,7 @@ class Bridge:
     def _obstacle(self, name: str) -> str | None:
         meta = self._call.operands[name].meta
         if not self._call.op.grad:
-            return "the op has no gradient"
+            return "the op has no gradient (its grad= option gives it one)"
         if self._call.inplace:
             return "an in-place call cannot join autograd"
         if self._form.result_kind is np.ndarray:
@@ -177,6 +177,10 @@ class Bridge:
 
 def _by_name(op: Op, result: Any) -> dict[str, Any]:
     return dict(zip(op.outputs, result if len(op.outputs) > 1 else (result,), strict=True))
+
+
+def _as_torch(result: Any) -> torch.Tensor:
+    return result if type(result) is torch.Tensor else DenseTensor(result).data
 
 
 def _as_result(op: Op, outputs: dict[str, Any]) -> Any:

@@ -60,8 +60,6 @@ class PlanExecutor:
         self._checks_finite = flags.check_nan_inf
         self._host_state = host_state(call, plan) if on_real_gpu else None
         self.has_call_checks = bool(self._host_state or (call.op.check_number and form.number_names))
-        self._gpu, self._minds_gradients = self.gpu, self.minds_gradients
-        self._checks_numbers, self._refuse_capture = self.has_call_checks, partial(self.check_call, ())
 
     def check_call(self, numbers: tuple[Any, ...]) -> None:
         """The op's own check of its numbers, and that a graph which is being captured would miss nothing."""

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from operator import add, lt, mul
+from itertools import compress, count
+from operator import add, lt, mul, ne
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from phi.registry.plan import Plan
 from phi.registry.prepared import Addresses, Mask
 from phi.registry.source import caller
 
-_REMEMBERED_ADDRESSES = 1024  # sets of them, for each plan
+_REMEMBERED_ADDRESSES = 512  # sets of them, for each plan
 
 
 class MemoryGuard:
@@ -34,6 +35,7 @@ class MemoryGuard:
         self._targets = frozenset(targets)
         self._pointwise = call.op.pointwise
         self.cleared: set[tuple[int, ...]] = set()  # addresses that have passed
+        self._backed: tuple[int, ...] = (-1,) * len(self._operands)  # the last addresses that had enough storage
         self._spans = map_distinct(lambda operand: operand.footprint.span, self._operands)
         if call.op.meta_only:  # their memory is never touched
             touched = (name.partition("[")[0] not in call.op.meta_only for name in call.tensor_names)
@@ -48,13 +50,16 @@ class MemoryGuard:
             self.cleared.clear()
         self.cleared.add(addresses)
 
-    def _check_storage(self, tensors: Sequence[Any], addresses: Sequence[int]) -> None:
-        for position, (tensor, span, operand) in enumerate(zip(tensors, self._spans, self._operands, strict=True)):
+    def _check_storage(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> None:
+        """Of the tensors that have moved, as a resized storage does."""
+        for position in compress(count(), map(ne, addresses, self._backed)):
+            tensor, span, operand = tensors[position], self._spans[position], self._operands[position]
             if span and not operand.foreign:
                 start = tensor.storage_offset() * operand.footprint.itemsize
                 if addresses[position] <= start or tensor.untyped_storage().nbytes() < start + span:
                     with naming(self._op):
                         check_backed(self._call.tensor_names[position], tensor)
+        self._backed = addresses
 
     def _suspects(self, addresses: Sequence[int], spans: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Each target, with each other tensor whose range of addresses meets its own."""
@@ -113,8 +118,8 @@ def refuse_tangents(op: str, names: Sequence[str], tensors: Sequence[Any]) -> No
             raise InvalidArgumentError(f"{op}: {name} carries a forward-mode tangent, which the op would drop")
 
 
-def warn_if_recorded(form: CallForm) -> None:
-    """No error, since the call may be inside a function that the tracer records as a whole."""
+def check_torch_modes(form: CallForm) -> None:
+    """A tracer is no error, since the call may be inside a function that the tracer records as a whole."""
     if tensors_are_faked():
         raise InvalidArgumentError(f"{form.name}: new tensors get no memory under FakeTensorMode, so no kernel can run")
     if is_recording_a_graph():

@@ -56,8 +56,6 @@ class ListExecutor(PlanExecutor):
             self._invoke = NamedListInvocation(plan.kernel, form, call, route)
         in_place = not (plan.transforms or route.lists.results or self._checks_finite)
         self.leaves_out = in_place and isinstance(self._invoke, PreparedListInvocation)
-        self._no_results = dict.fromkeys(call.op.outputs)
-        self._returned = [(name, form.positions[partner]) for name, partner in route.returned_inputs.items()]
 
     def check(
         self, tensors: Sequence[Any], addresses: Addresses, numbers: tuple[Any, ...], taking_part: Mask | None
@@ -68,12 +66,10 @@ class ListExecutor(PlanExecutor):
         if func_transform_is_on():
             with naming(self.form.name):
                 check_can_allocate()
-        if self._minds_gradients:
+        if self.minds_gradients:
             self._refuse_gradients(tensors)
-        if self._checks_numbers:
-            self.form.check_numbers_for(self.plan.key.dtype, numbers)
-        if self._host_state:
-            self._refuse_capture()
+        if self.has_call_checks:
+            self.check_call(numbers)
 
     def execute(
         self,
@@ -84,13 +80,12 @@ class ListExecutor(PlanExecutor):
         taking_part: Mask | None,
     ) -> Any:
         assert taking_part is None or self.leaves_out
-        if self._gpu is not None and self._gpu != current_gpu():
-            with torch.cuda.device(self._gpu):
+        if self.gpu is not None and self.gpu != current_gpu():
+            with torch.cuda.device(self.gpu):
                 return self.execute(values, tensors, addresses, numbers, taking_part)
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.execute(values, tensors, addresses, numbers, taking_part)
-        route = self.plan.route
         everything: Any = [*tensors, *self._buffers] if self._buffers else tensors
         try:
             self._between_copies(self._invoke, everything, addresses, numbers)
@@ -101,20 +96,12 @@ class ListExecutor(PlanExecutor):
                 increment_versions(list(compress(tensors, (self._versioned & taking_part).tolist())))
         if self._checks_finite:
             check_finite(self.form.name, self.plan, everything)
-
-        results: dict[str, Any] = self._no_results.copy()
-        for name, at in self._returned:
-            results[name] = values[at]
-        for name, at in route.results.items():
-            results[name] = self._as_kind(everything[at], route.metas[at].place)
-        for name, positions in route.lists.results.items():
-            results[name] = [self._as_kind(everything[at], route.metas[at].place) for at in positions]
-        return self.form.op.result_type(*results.values()) if len(results) > 1 else results.popitem()[1]
+        return self._results(values, everything, self._as_kind)
 
     def launch(self, tensors: list[Any], addresses: Addresses, numbers: tuple[Any, ...]) -> list[torch.Tensor]:
         """The kernel alone, if it `leaves_out`: then it needs no item but by its address. Returns the new tensors."""
-        if self._gpu is not None and self._gpu != current_gpu():
-            with torch.cuda.device(self._gpu):
+        if self.gpu is not None and self.gpu != current_gpu():
+            with torch.cuda.device(self.gpu):
                 return self.launch(tensors, addresses, numbers)
         everything = tensors + self._buffers if self._buffers else tensors
         self._between_copies(self._invoke, everything, addresses, numbers)

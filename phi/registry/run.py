@@ -11,7 +11,7 @@ from phi.registry.cache import cache, remember
 from phi.registry.call import Operand, naming
 from phi.registry.executor import Executor
 from phi.registry.form import CallForm
-from phi.registry.guards import warn_if_recorded
+from phi.registry.guards import check_torch_modes
 from phi.registry.list_run import Staged, stage_lists
 from phi.registry.planner import make_plan
 from phi.registry.recorder import Recording, recorder
@@ -41,7 +41,7 @@ def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
         numbers = form.numbers(values) if form.number_names else ()
         static = form.static_key(values)
         if count_dispatch_modes() or jit_is_tracing():
-            warn_if_recorded(form)
+            check_torch_modes(form)
         if form.torch_lead is None:
             if form.op.takes_lists:
                 return stage_lists(entries, form, static, values, numbers).run()
@@ -82,7 +82,7 @@ def stage(op: str, arguments: dict[str, Any], present: Sequence[bool] | None = N
         values = tuple(arguments.values())
         form = form_of(entries, op, arguments)
         if count_dispatch_modes() or jit_is_tracing():
-            warn_if_recorded(form)
+            check_torch_modes(form)
         return stage_lists(entries, form, form.static_key(values), values, form.numbers(values), present, recording)
     finally:
         if recording is not None:

@@ -1,6 +1,7 @@
 """Plan a call for one kernel, whichever kernel the registry would choose."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from phi.core.flags import Flags
 from phi.core.meta import TensorMeta
+from phi.core.torch_internals import tensor_matcher
 from phi.registry.cache import cache
 from phi.registry.call import Call, naming
 from phi.registry.executor import Executor
@@ -21,6 +23,7 @@ from phi.registry.plan import Plan
 from phi.registry.planner import make_plan
 from phi.registry.prepared import prepared
 from phi.registry.run import form_of
+from phi.registry.shortcut import MISS, shortcut_to
 from phi.testing.samples import Arguments
 
 _FLAGS = Flags(enable_api_kernel_fallback=False)
@@ -65,7 +68,11 @@ class Pinned(NamedTuple):
             lists.check(tensors, addresses, numbers, None)
             return lambda: lists.execute(values, tensors, addresses, numbers, None)
         executor, plain = Executor(self.form, self.call, self.plan, _FLAGS), tuple(addresses.tolist())
-        return lambda: executor.execute(values, tensors, plain, numbers)
+        in_full = partial(executor.execute, values, tensors, plain, numbers)
+        if self.form.torch_lead is None or (matches := tensor_matcher(tensors)) is None:
+            return in_full
+        shortcut = shortcut_to(executor, matches)
+        return lambda: shortcut(values, numbers) is not MISS or in_full()
 
 
 def pin(kernel: Kernel, inplace: bool, arguments: Arguments, meta_of: Callable[[Any], TensorMeta]) -> Pinned:
