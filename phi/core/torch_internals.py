@@ -115,6 +115,8 @@ def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | Non
     # a lazy negation's and conjugation's, so a test must neither be made there nor pass there.
     if _guards_type is None or (is_like_plain := _guard(_guards_type, _PLAIN))(_NEGATED):
         return None
+    if not all(isinstance(each, torch.Tensor) for each in tensors):  # such as a NumPy array
+        return None
     identities = list(map(id, tensors))
     if len(set(identities)) < len(tensors):  # the guard itself refuses a tensor that comes twice
         first_of: dict[int, int] = {}

@@ -97,8 +97,9 @@ def test_exp_log_and_floor_call_no_library(define_op, target, dtype):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_tile_loop_is_vector_code(target):
     x, row = torch.ones(40, 40, dtype=torch.float16), torch.ones(40, dtype=torch.float16)
-    _, loop = assembly_of(target, "multiply_grad", x=x, y=row, dout=x.T)
-    assert re.search(r"addpd|fadd\s+v\d+\.2d", loop), "sums are kept in float64"
+    text, loop = assembly_of(target, "multiply_grad", x=x, y=row, dout=x.T)
+    assert re.search(r"addps|fadd\s+v\d+\.4s", loop), "a few terms are added in float32"
+    assert re.search(r"addpd|fadd\s+v\d+\.2d", text), "sums are kept in float64"
 
 
 @pytest.mark.parametrize("target", TARGETS)
