@@ -156,6 +156,9 @@ def test_ten_thousand_steps_leak_nothing(place):
         sys._clear_type_cache()  # which fills, slowly and up to a limit, with names that NumPy looks up
         return len(gc.get_objects()), torch.cuda.memory_allocated() if place == "cuda" else 0
 
+    if place == "cuda":  # a GPU that falls behind makes more mailboxes, up to a limit; so let it do that first
+        optimizer.step()
+        torch.cuda._sleep(1_000_000_000)
     before = steps(range(100))
     steps(range(100, 9000))
     tracemalloc.start()
