@@ -4,7 +4,8 @@ It works forwards from one input, so that an inf or NaN on the side that `where`
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import mul, truediv
 
 from phi.functor import Value, exp, sigmoid, where
 from phi.functor.value import Operand, UntraceableError
@@ -50,7 +51,7 @@ def _slope(value: Value, operands: Sequence[Value], slopes: Sequence[Slope]) -> 
         case "fma" | "multiply_add":
             return _plus(_plus(_times(dx, operands[1]), _times(slopes[1], x)), slopes[2])
         case "div" | "div_rounded":
-            return _times(_plus(dx, _negated(_times(dy, value))), 1 / y)
+            return _times(_plus(dx, _negated(_times(dy, value))), y, truediv)
         case "sqrt" | "sqrt_rounded":
             return _times(dx, 0.5 / value)
         case "exp":
@@ -58,7 +59,7 @@ def _slope(value: Value, operands: Sequence[Value], slopes: Sequence[Slope]) -> 
         case "fast_exp2":
             return _times(dx, math.log(2) * value)
         case "log":
-            return _times(dx, 1 / x)
+            return _times(dx, x, truediv)
         case "abs":
             return _times(dx, where(x > 0, 1, where(x < 0, -1, 0)))
         case "maximum" | "minimum" as operation:
@@ -70,11 +71,14 @@ def _slope(value: Value, operands: Sequence[Value], slopes: Sequence[Slope]) -> 
             raise UntraceableError(f"grad=True has no derivative for {operation}; write a gradient op, and name it")
 
 
-def _times(slope: Slope, factor: Value) -> Slope:
-    """0 times inf is 0 here: the root of a clamped value is flat, and so is a quotient whose divisor has overflowed."""
+def _times(slope: Slope, factor: Value, scale: Callable[[Operand, Value], Value] = mul) -> Slope:
+    """0 times inf is 0 here: the root of a clamped value is flat, and so is a quotient whose divisor has overflowed.
+
+    To divide, give `truediv`: the reciprocal of a denormal would overflow.
+    """
     if not isinstance(slope, Value):
-        return None if slope is None else slope * factor
-    product = slope * factor
+        return None if slope is None else scale(slope, factor)
+    product = scale(slope, factor)
     return where((product != product) & (slope == slope) & (factor == factor), 0, product)
 
 

@@ -121,7 +121,7 @@ def _register_forward(name: str, math: ScalarFunction, dtypes: tuple[DataType, .
             return math.function(*args, **kwargs)
         return run(name, *args, **kwargs)
 
-    grad_name = _gradient_name(name) if grad is True else grad.name if isinstance(grad, Op) else grad
+    grad_name = _gradient_name(name) if grad is True else grad.name if isinstance(grad, Op) else grad or None
     options = {"inplace": {"out": math.inputs[0]}, "pointwise": True, "grad": grad_name, "replace": replace}
     op = _register(name, math, infer, math.signature, functor, dtypes, _over_the_output, options)
     op.on_call = call

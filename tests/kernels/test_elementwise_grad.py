@@ -1,6 +1,8 @@
 """`@phi.elementwise(grad=True)`, against torch's autograd in float64."""
 
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -126,3 +128,26 @@ def test_more_kinds_of_sums_than_a_loop_has_axes(device, shapes):
     ours, theirs = phi.elementwise(product, grad=True)(*inputs), product(*inputs)
     dout = torch.randn_like(theirs)
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, dout), torch.autograd.grad(theirs, inputs, dout))
+
+
+def test_a_slope_is_divided_by_a_denormal():
+    op = phi.elementwise("log_sigmoid", grad=True)(lambda x: fn.log(fn.sigmoid(x)))
+    assert_same_gradients(op, torch.nn.functional.logsigmoid, torch.tensor([-90.0, -100.0]))
+
+
+def test_grad_false_refuses_to_drop_a_gradient():
+    with pytest.raises(phi.InvalidArgumentError, match="has no gradient"):
+        phi.elementwise("plain", grad=False)(lambda x: 2 * x)(torch.ones(1, requires_grad=True))
+
+
+def test_many_sums_fit_a_small_stack():
+    phi.elementwise("many", grad=True)(lambda x, a, b, c, d, e, f, g: x * (a + b + c + d + e + f + g))
+    x, rows = torch.ones(64, 4096), [torch.ones(4096) for _ in range(7)]
+    phi.run("many_grad", x, *rows, x)  # LLVM itself needs more
+    before = threading.stack_size(160 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            results = pool.submit(phi.run, "many_grad", x, *rows, x).result()
+    finally:
+        threading.stack_size(before)
+    assert [each.unique().item() for each in results] == [7] + [64] * 7

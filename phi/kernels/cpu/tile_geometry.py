@@ -29,7 +29,7 @@ _WIDEST_SUMMED = 2048
 _TRANSPOSED_HEIGHT = 64
 _STACK_BYTES = 1 << 16  # for a thread's staged tiles and running sums
 _NARROWEST_BUFFER = 64  # its rows are padded
-SUM_BYTES = 8
+SUM_BYTES, GROUP_BYTES = 8, 4  # of a running sum, and of its latest terms
 _MOST_TASKS = 256
 _QUICK_SUM = 1 << 17  # one thread adds up so many elements sooner than it wakes the others and adds their sums
 
@@ -110,6 +110,8 @@ def _tile(
 
     sums_each_column = any(any(each) and not each[COLUMNS] for each in summed)
     widest = _WIDEST_STAGED if staged else _WIDEST_SUMMED if sums_each_column and rows > 1 else area
+    if column_sums := sum(each[ROWS] and not each[COLUMNS] for each in summed):
+        widest = min(widest, _STACK_BYTES // ((SUM_BYTES + GROUP_BYTES) * column_sums))
     # A task sums along one axis. On another, each tile leaves partial sums of its own.
     if any(each[ROWS] for each in summed) and any(each[LAYERS] for each in summed):
         widest = min(widest, max(area // min(rows, TERMS), _SHORT_ROW))

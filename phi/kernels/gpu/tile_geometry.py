@@ -60,7 +60,8 @@ def rows_to_fold(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequen
     vector = shortest_vector(streams)
     rows = math.gcd(vector // math.gcd(width, vector), height)
     # Without a sum, short rows are joined anyway. With one, each partial sum must still stand for enough terms.
-    pays = width >= _LONG_AXIS if all(each.strides[1] for each in outputs) else 2 * height >= rows * TERMS
+    sums = sum(not each.strides[1] for each in outputs)
+    pays = 2 * height >= rows * sums * TERMS if sums else width >= _LONG_AXIS
     return rows if pays and height > rows and 2 * width * rows % vector == 0 else 1
 
 

@@ -9,10 +9,9 @@ from phi.core.dtype import DataType
 from phi.kernels.cpu.jit.conversions import COMPUTED_AS, cast
 from phi.kernels.cpu.jit.expression import F32, F64, I8, Expr, constant, counting, select, stack_memory
 from phi.kernels.cpu.loop_spec import Memory
-from phi.kernels.cpu.tile_geometry import SUM_BYTES
+from phi.kernels.cpu.tile_geometry import GROUP_BYTES, SUM_BYTES
 
 GROUP = 8  # terms
-_GROUP_BYTES = 4
 
 
 class Sums:
@@ -32,13 +31,13 @@ class Sums:
         if dtype is DataType.FLOAT32:
             self.empty_group = constant(pitch.builder, ir.VectorType(F32, lanes), 0)
             if self.over_rows and not self.over_columns:
-                self._groups = stack_memory(pitch.builder, (pitch + lanes) * _GROUP_BYTES)
+                self._groups = stack_memory(pitch.builder, (pitch + lanes) * GROUP_BYTES)
 
     def clear(self) -> None:
         with counting(self._count.like(0), self._count, self._lanes) as index:
             self._memory.at(index * self._itemsize).store(self.zeros)
             if self._groups is not None:
-                self._groups.at(index * _GROUP_BYTES).store(self.empty_group)
+                self._groups.at(index * GROUP_BYTES).store(self.empty_group)
 
     def end_row(self, row: Expr, height: Expr) -> None:
         """After a group of rows, and after a tile's last, their sums join the running ones."""
@@ -46,7 +45,7 @@ class Sums:
             return
         is_due = ((row & (GROUP - 1)) == GROUP - 1) | (row + 1 == height)
         with row.builder.if_then(is_due.value), counting(row.like(0), self._pitch, self._lanes) as column:
-            group = self._groups.at(column * _GROUP_BYTES)
+            group = self._groups.at(column * GROUP_BYTES)
             self._at(row, column).store(self.plus(self.read(row, column), group.load(self.empty_group.type)))
             group.store(self.empty_group)
 
@@ -62,7 +61,7 @@ class Sums:
     def add(self, row: Expr, column: Expr, terms: Expr) -> None:
         """Where the columns are kept, lanes past a row's end land in padding."""
         if self._groups is not None:
-            group = self._groups.at(column * _GROUP_BYTES)
+            group = self._groups.at(column * GROUP_BYTES)
             group.store(group.load(terms.type) + terms)
             return
         if self.over_columns:
