@@ -191,3 +191,18 @@ def test_forbid_copies(axpy):
         assert (x._version, x.sum()) == (0, 4)
         assert copies(phi.explain(axpy, x, x)) == [("x", "layout"), ("y", "layout")]
         assert traced(axpy, torch.ones(1), torch.ones(1).double())[1] == [("y", "dtype")]
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::phi.FallbackWarning")
+@pytest.mark.parametrize("lazy", [torch.conj, lambda x: x.conj().imag], ids=["conjugated", "negated"])
+@pytest.mark.parametrize("columns", [slice(None), slice(5), slice(1)], ids=str)
+def test_a_lazy_sign_survives_a_copy_between_devices(lazy, columns):
+    on_host = torch.randn(4, 6, dtype=torch.complex64)
+    x, y = lazy(on_host.cuda()[:, columns]), lazy(on_host[:, columns])
+    plain = y.resolve_conj().resolve_neg()
+    assert torch.equal(phi.run("add", x, y).cpu(), 2 * plain)
+    with phi.flags(disabled_kernels="*_triton"):
+        assert torch.equal(phi.run("scale", x, bias=1).cpu(), plain + 1)
+        phi.run("scale_", x, bias=1)
+    assert torch.equal(x.resolve_conj().resolve_neg().cpu(), plain + 1)

@@ -30,6 +30,9 @@ _broken_places: set[Place] = set()
 
 def copy_through_loops(target: torch.Tensor, source: torch.Tensor) -> None:
     """torch keeps the copies between devices, those of one element, and those that no fast loop can make here."""
+    if target.device != source.device and any((*Signs.of(target), *Signs.of(source))):
+        # Between devices torch applies a lazy sign twice if the view has gaps. So only plain values cross.
+        source = source.resolve_conj().resolve_neg().to(target.device)
     launch, place = None, place_of(target)
     if target.device == source.device and target.numel() > 1 and place not in _broken_places:
         views = ((tensor.stride(), tensor.dtype, Signs.of(tensor)) for tensor in (target, source))
