@@ -31,6 +31,7 @@ _NUMBER_KINDS: tuple[tuple[tuple[type, ...], str, Validator], ...] = (
     ((float, np.floating), "float64", float),
     ((complex, np.complexfloating), "complex128", complex),
 )
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})  # a subclass could deceive a matcher
 _TENSOR_TYPES = (torch.Tensor, DenseTensor, TensorMeta, TensorList)
 
 
@@ -50,7 +51,7 @@ class CallForm:
         self.pick_tensors = picker(self.positions[argument] for argument in self.tensor_names)
         kinds = {given[argument] for argument in self.tensor_names}
         self.pick_lists = picker(self.positions[argument] for argument in self.list_names)
-        all_torch = bool(kinds) and kinds <= {torch.Tensor, torch.nn.Parameter} and not self.op.takes_lists
+        all_torch = bool(kinds) and kinds <= PLAIN_TYPES and not self.op.takes_lists
         self.torch_lead = self.positions[self.tensor_names[0]] if all_torch else None  # if a shortcut can serve it
         self.result_kind = kind_of_results(given[self.tensor_names[0]] if self.tensor_names else torch.Tensor)
 

@@ -8,10 +8,9 @@ import torch
 from phi.core.picking import picker
 from phi.core.torch_internals import count_dispatch_modes, func_transform_is_on, jit_is_tracing, tensor_matcher
 from phi.registry.cache import cache
+from phi.registry.form import PLAIN_TYPES
 from phi.registry.list_run import Staged
 from phi.registry.recorder import Recording, recorder
-
-_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 class Repeat:
@@ -80,4 +79,4 @@ def _is_watched() -> bool:
 
 def _is_unusual(tensor: torch.Tensor) -> bool:
     """It would abort a matcher, or could deceive it."""
-    return type(tensor) not in _PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided
+    return type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided
