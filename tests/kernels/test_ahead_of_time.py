@@ -26,6 +26,13 @@ def test_compiles(target):
     for launch in launches:
         first = re.search(r"griddepcontrol\.wait|\b(ld|st)\.(volatile\.)?global|$", launch["assembly"])[0]
         assert (first == "griddepcontrol.wait") == (target != "sm_80"), "it may start early, and must wait first"
+    for name, followed in {
+        "float32": [True, False],
+        "one_block": [False],
+        "merged": [True, False] * 2 + [False],
+    }.items():
+        leads = ["griddepcontrol.launch_dependents" in launch["assembly"] for launch in calls[name]]
+        assert leads == [each and target != "sm_80" for each in followed], "only a loop of phi's may start early"
     for name in ("float32", "bfloat16", "float16_with_every_option"):
         ptx = calls[name][0]["assembly"]
         assert re.search(r"ld\.global\.v[48]", ptx), name

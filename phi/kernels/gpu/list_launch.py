@@ -15,7 +15,7 @@ from phi.functor import Input, Program
 from phi.kernels.buckets import DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
 from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Rows, Total
 from phi.kernels.gpu.loop_launch import LoopLaunch
-from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
+from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec, back_to_back
 from phi.kernels.gpu.pointer_table import PointerTables
 from phi.kernels.gpu.torch_pow import split_at_powers
 from phi.kernels.tiling import ceil_div
@@ -64,6 +64,7 @@ class ListLaunch:
         self.passes = [self._pass(each, Rows, ceil_div(bucket.rows, _SCALARS[0]), *_SCALARS) for each in scalars]
         if self._blocks:
             self.passes.append(self._pass(bucket.elements, Elements, self._blocks, block, warps))
+        self.passes[bool(powers) :] = back_to_back(self.passes[bool(powers) :])  # torch's kernels follow `before`
 
     def loaded(self) -> "ListLaunch":
         """Compiles. That is part of planning, so that a failure leaves no half-done step."""

@@ -14,7 +14,7 @@ from phi.core.picking import picker
 from phi.core.place import HOST
 from phi.functor import Program
 from phi.kernels.cpu.scalars import item_reader
-from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest
+from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest, back_to_back
 from phi.kernels.gpu.tile_access import geometry_of, nest_of, warps_of
 from phi.kernels.gpu.tile_geometry import choose_tiling, rows_to_fold
 from phi.kernels.passes import Pass, Passes
@@ -38,7 +38,7 @@ class LoopLaunch:
         on_host = {name: slot for name, slot in slots.items() if slot.meta.place == HOST}
         by_value = {**binding.numbers, **{name: len(binding.numbers) + index for index, name in enumerate(on_host)}}
         work = Passes(programs, binding, choose_tiling, rows_to_fold)
-        self.passes = [_loop_pass(each, binding, by_value) for each in work.passes]
+        self.passes = back_to_back([_loop_pass(each, binding, by_value) for each in work.passes])
         self._pick_vectorized = picker({position for each in self.passes for position in each.vectorized})
         self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None
         self._item = item_reader(on_host.values())

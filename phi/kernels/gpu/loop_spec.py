@@ -1,5 +1,6 @@
 """What one binary of a loop is compiled for, and what one launch of it takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -128,3 +129,8 @@ class LoopPass(NamedTuple):
     @property
     def vectorized(self) -> list[int]:
         return [self.groups[name][index] for name, index in self.spec.vectorized]
+
+
+def back_to_back(passes: Sequence[LoopPass]) -> list[LoopPass]:
+    """For passes with no other kernel between them: each but the last `leads`."""
+    return [*(work._replace(spec=work.spec._replace(leads=True)) for work in passes[:-1]), *passes[-1:]]

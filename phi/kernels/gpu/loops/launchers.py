@@ -29,9 +29,8 @@ _lock = fork_safe_lock()
 def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> Launch:
     if INTERPRETED:
         return in_sequence([functools.partial(_interpret, work) for work in passes])
-    specs = [work.spec._replace(leads=work is not passes[-1]) for work in passes]
     with _lock:
-        binaries = [_binary(spec, device.index) for spec in specs]
+        binaries = [_binary(work.spec, device.index) for work in passes]
     loaded = [
         LoadedPass(work, binary, functools.partial(_launch_through_triton, work, binary))
         for work, binary in zip(passes, binaries, strict=True)
