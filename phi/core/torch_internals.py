@@ -207,14 +207,17 @@ def ops_are_watched() -> bool:
     return count_dispatch_modes() > 0 or is_recording_a_graph()
 
 
+_optimizer_module = vars(sys.modules[torch.optim.Optimizer.__module__])
+_profiler_module = vars(torch.autograd.profiler)
+
+
 def step_is_observed(optimizer: Any) -> bool:
     """Whether torch's wrapper around a step has anything to do: for a hook, or for a profiler."""
-    module: Any = sys.modules["torch.optim.optimizer"]
     try:
         own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        shared = module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks
-        return bool(own or shared or torch.autograd.profiler._is_profiler_enabled)
-    except AttributeError:
+        shared = _optimizer_module["_global_optimizer_pre_hooks"] or _optimizer_module["_global_optimizer_post_hooks"]
+        return bool(own or shared or _profiler_module[PROFILER_IS_ON])
+    except (AttributeError, KeyError):
         return True
 
 
@@ -230,7 +233,7 @@ def _opens_a_range(range_type: Callable[[str], Any]) -> bool:
 
 # `profiler_state[PROFILER_IS_ON]` is read on every call, and costs a third of a function call.
 PROFILER_IS_ON = "_is_profiler_enabled"
-profiler_state: dict[str, Any] = vars(torch.autograd.profiler)
+profiler_state: dict[str, Any] = _profiler_module
 if _private("autograd.profiler._is_profiler_enabled", None, lambda is_on: type(is_on) is bool) is None:
     profiler_state = {PROFILER_IS_ON: False}
 profiler_range: Callable[[str], Any] = _private(

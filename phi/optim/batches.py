@@ -70,7 +70,7 @@ class Batches:
         self._members = list(group["params"])
         self.params = params = picker(chosen)(self._members)
         self._rest = picker(set(range(len(self._members))).difference(chosen))(self._members)
-        self._made_for = self._settings(group, first)
+        self._made_for = self._settings(group)
         numbers = [first + index for index in chosen]
         indices: dict[Hashable, list[int]] = {}
         seen: Counter[int] = Counter()
@@ -82,23 +82,18 @@ class Batches:
             indices.setdefault((param.device, param.dtype, sharding, seen[identity]), []).append(index)
         self.batches = [Batch(params, each, group, numbers) for each in indices.values()]
 
-    def serve(self, group: Group, first: int) -> bool:
+    def serve(self, group: Group) -> bool:
         same_params = len(group["params"]) == len(self._members) and all(map(is_, group["params"], self._members))
         others_are_idle = not self._rest or set(map(type, map(grad_of, self._rest))) == {NoneType}
-        return same_params and others_are_idle and self._made_for == self._settings(group, first)
+        return same_params and others_are_idle and self._made_for == self._settings(group)
 
     @staticmethod
-    def _settings(group: Group, first: int) -> tuple[Any, ...]:
-        return first, *map(group.get, _DECIDING)
+    def _settings(group: Group) -> tuple[Any, ...]:
+        return tuple(map(group.get, _DECIDING))
 
 
 def serve_all(known: Sequence[Batches], groups: Sequence[Group]) -> bool:
-    first = 0
-    for batches, group in zip(known, groups, strict=False):
-        if not batches.serve(group, first):
-            return False
-        first += len(group["params"])
-    return len(known) == len(groups)
+    return len(known) == len(groups) and all(map(Batches.serve, known, groups))
 
 
 def stage_present(op: str, arguments: dict[str, Any], present: Sequence[bool] | None) -> tuple[Staged, Staged]:

@@ -34,6 +34,7 @@ class _Watch:
     def __init__(self, scan: Callable[[Any], None], call: BatchCall) -> None:
         self.group, self.device, self.call = call.group, call.batch.device, Repeat(call.whole, call.scalars)
         self._scan, self._params = scan, call.batch.params
+        self._on_cpu = self.device.type == "cpu"  # torch formats that name each time, which takes 15 µs when cold
         items = self.call.items
         self.grads = items[GRAD]
         keys = [_KEYS.get(name) for name in self.call.list_names]
@@ -60,7 +61,7 @@ class _Watch:
 
     def compare(self, state: dict[Any, Any], held: list[object]) -> int:
         """A CPU kernel runs without the GIL, so its tensors go into `held`, where no other thread can free them."""
-        if self.device.type != "cpu":
+        if not self._on_cpu:
             return self.scan(COMPARE, state)
         if not held:
             held += gc.get_referents(*state.values())

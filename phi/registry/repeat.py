@@ -49,7 +49,8 @@ class Repeat:
         if self._pick_static(values) != self._static or _is_watched():
             return False
         self._numbers = form.numbers(values)
-        if singles := form.pick_tensors(values):
+        if self._single_spans:
+            singles = form.pick_tensors(values)
             if self._matches is None or any(map(_is_unusual, singles)) or not self._matches(*singles):
                 return False
             for position, tensor in enumerate(singles):

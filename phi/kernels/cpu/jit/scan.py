@@ -32,7 +32,7 @@ from phi.kernels.cpu.jit.expression import (
 from phi.kernels.cpu.scan_spec import CHANGED, FIRST_STATE, GRAD, PARAM, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 
 # After a backward pass none of these objects is in cache, and waiting for each in turn takes most of the time.
-_ROWS_AHEAD = 6
+_ROWS_AHEAD = 6, 3, 1
 _DICT_KEYS = 32  # where a dict points to its entries, which only steers a prefetch
 
 
@@ -77,14 +77,16 @@ class _Scan:
     def _prefetch_ahead_of(self, row: Expr) -> None:
         """All but the grads are where they were last time. Those are followed in stages."""
         given, fields = self._given, self._fields
-        far, near, next_row = ((row + rows).intrinsic("smin", given["rows"] - 1) for rows in (_ROWS_AHEAD, 3, 1))
+        far, near, next_row = ((row + rows).intrinsic("smin", given["rows"] - 1) for rows in _ROWS_AHEAD)
         with counting(self._zero, given["columns"]) as column:
             first, second, third = (self._trail(far, column, at).load(I64) for at in range(TRAIL))
             _prefetch(first, fields.grad + 8)
             _prefetch(second, fields.keys + 8)
             _prefetch(third, CACHE_LINE)
         _prefetch(_word(self._grad_of(near)[0]), fields.keys + 8)
-        _prefetch(_word(_word(self._grad_of(next_row)[0]), fields.storage), CACHE_LINE)
+        grad = _word(self._grad_of(next_row)[0])
+        _prefetch(_word(grad, fields.storage), CACHE_LINE)
+        _prefetch(_word(grad, fields.owner) + fields.type, 1)
 
     def _grad_of(self, row: Expr) -> tuple[Expr, Expr]:
         """The handle of its grad, and whether there is one. A plan takes a missing grad to be like its param."""
