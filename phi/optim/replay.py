@@ -38,9 +38,11 @@ class _Watch:
         items = self.call.items
         self.grads = items[GRAD]
         keys = [_KEYS.get(name) for name in self.call.list_names]
+        ranges = items.size - len(self.grads) + 1
         self._arrays: dict[str, Any] = {
             **{name: np.zeros_like(items) for name in ("digests", "homes", "counters")},
-            **{name: np.zeros(items.size - len(self.grads) + 1, np.int64) for name in ("starts", "ends")},
+            "starts": np.append(np.zeros(ranges, np.int64), np.iinfo(np.int64).max),
+            "ends": np.zeros(ranges, np.int64),
             "params": np.fromiter(map(id, self._params), np.int64),
             "keys": np.fromiter(map(id, keys), np.int64),
             "key_hashes": np.fromiter(map(hash, keys), np.int64),
@@ -49,7 +51,7 @@ class _Watch:
             "spans": self.call.spans,
         }
         pointers = {name: array.ctypes.data for name, array in self._arrays.items()}
-        sizes = {"columns": len(items), "rows": len(self.grads), "ranges": len(self._arrays["starts"])}
+        sizes = {"columns": len(items), "rows": len(self.grads), "ranges": ranges}
         self._arguments = ScanArguments(**pointers, **sizes)
         self._reference = ctypes.byref(self._arguments)
 
@@ -74,7 +76,7 @@ class _Watch:
             return False
         starts, spans = (np.delete(each, GRAD, axis=0).ravel() for each in (self.call.items, self.call.spans))
         order = starts.argsort()
-        self._arrays["starts"][1:] = starts[order]
+        self._arrays["starts"][1:-1] = starts[order]
         self._arrays["ends"][1:] = np.maximum.accumulate(np.where(spans > 0, starts + spans, 0)[order])
         return True
 

@@ -75,6 +75,26 @@ def test_another_kind_of_grad(place, kind):
     pair.step().check()
 
 
+@pytest.mark.parametrize("first", [0, 12, 26])
+def test_a_grad_may_touch_a_param_but_not_overlap_it(first):
+    """The scan remembers the gap in which the first grad lies. The second is tried at every offset."""
+    memory, starts = torch.ones(32), (6, 20)
+    params = [memory[start : start + 4] for start in starts]
+    params[0].grad, params[1].grad = memory[first : first + 4], torch.ones(4)
+    optimizer = phi.optim.AdamW(params)
+    for second in range(29):
+        params[1].grad = torch.ones(4)
+        optimizer.step()
+        params[1].grad = memory[second : second + 4]
+        if any(abs(second - start) < 4 for start in starts):
+            with pytest.raises(phi.InvalidArgumentError, match="overlaps"):
+                optimizer.step()
+        else:
+            with counting_stages() as stage:
+                optimizer.step()
+            assert not stage.called
+
+
 def test_a_lazy_clone_keeps_its_values(place):
     params = new_params(place)
     pair = Pair("AdamW", params, lr=0.1).step().step()

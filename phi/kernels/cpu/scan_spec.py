@@ -29,7 +29,7 @@ class ScanArguments(ctypes.Structure):
             "trails",  # what the last scan passed through: TRAIL addresses for each tensor, a row after the other
             "spans",  # the bytes that it reaches over
             "ranges",  # the number of those that are written
-            "starts",  # in order, the first being 0
+            "starts",  # in order, from a 0 to one more, which is past all memory
             "ends",  # the furthest so far
         )
     )

@@ -28,11 +28,14 @@ from phi.kernels.cpu.jit.expression import (
     last_index,
     prefetch_line,
     select,
+    stack_memory,
 )
 from phi.kernels.cpu.scan_spec import CHANGED, FIRST_STATE, GRAD, PARAM, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 
 # After a backward pass none of these objects is in cache, and waiting for each in turn takes most of the time.
 _ROWS_AHEAD = 6, 3, 1
+_RECORDS_AHEAD = 12  # rows
+_WORDS_IN_A_LINE = CACHE_LINE // 8
 _DICT_KEYS = 32  # where a dict points to its entries, which only steers a prefetch
 
 
@@ -59,6 +62,9 @@ class _Scan:
         }
         self._zero = self._given["task"].like(0)
         self._recording = self._given["task"] == RECORD
+        self._gap = [stack_memory(self._builder, 8) for _ in range(2)]  # between written ranges, where a grad last lay
+        for bound in self._gap:
+            bound.store(self._zero)
 
     def emit(self) -> None:
         given, builder = self._given, self._builder
@@ -70,9 +76,22 @@ class _Scan:
             builder.ret_void()
         self._result.store(self._zero)
         with counting(self._zero, given["rows"]) as row:
+            self._prefetch_records(row + _RECORDS_AHEAD)
             self._prefetch_ahead_of(row)
             self._scan_row(row)
         builder.ret_void()
+
+    def _prefetch_records(self, row: Expr) -> None:
+        """They are too many and too short for the processor's own prefetcher. The columns take turns."""
+        given = self._given
+        with (
+            counting(self._zero, given["columns"]) as column,
+            self._builder.if_then(((row + column) & (_WORDS_IN_A_LINE - 1) == 0).value),
+        ):
+            for array in ("digests", "homes", "spans", "addresses", "counters"):
+                prefetch_line(self._item(array, column * given["rows"] + row))
+        for line in range(2):
+            prefetch_line(self._trail(row, 0, line * _WORDS_IN_A_LINE))
 
     def _prefetch_ahead_of(self, row: Expr) -> None:
         """All but the grads are where they were last time. Those are followed in stages."""
@@ -137,9 +156,13 @@ class _Scan:
         owner = _word(_word(handle), self._fields.owner) & -2
         with self._builder.if_then((owner != 0).value):
             self._handle_of(owner)
-        with self._builder.if_then(((span != 0) & ~self._recording).value):
+        low, high = self._gap
+        elsewhere = (start < low.load(I64)) | (start + span > high.load(I64))
+        with self._builder.if_then((elsewhere & (span != 0) & ~self._recording).value):
             below = last_index(self._given["ranges"], lambda at: self._item("starts", at).load(I64) < start + span)
-            self._insist(self._item("ends", below).load(I64) <= start)
+            low.store(self._item("ends", below).load(I64))
+            high.store(self._item("starts", below + 1).load(I64))
+            self._insist(low.load(I64) <= start)
 
     def _address(self, handle: Expr, index: Expr) -> Expr:
         """torch itself gives it, since for a lazy clone that makes the copy."""
