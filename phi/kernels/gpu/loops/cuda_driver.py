@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -41,10 +42,22 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
+class _Frames(threading.local):
+    """A call takes one out while it fills it, since a signal's handler could make the same call."""
+
+    def __init__(self) -> None:
+        self.idle: list[Any] = []
+
+
+@functools.cache
+def _driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 @functools.cache
 def _launch_kernel_ex() -> Any:
     try:
-        return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+        return _driver().cuLaunchKernelEx
     except (OSError, AttributeError):
         return None
 
@@ -52,8 +65,17 @@ def _launch_kernel_ex() -> Any:
 @functools.cache
 def _driver_version() -> int:
     version = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    _driver().cuDriverGetVersion(ctypes.byref(version))
     return version.value
+
+
+def _ensure_context(gpu: int) -> None:
+    """A new thread has none until it calls CUDA's runtime. Its launch would fail, which NVIDIA's sanitizer reports."""
+    driver, context, device = _driver(), ctypes.c_void_p(), ctypes.c_int()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    if not context and not driver.cuDeviceGet(ctypes.byref(device), gpu):
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        driver.cuCtxSetCurrent(context)
 
 
 @functools.cache
@@ -74,19 +96,21 @@ def direct_launch(passes: Sequence[LoadedPass], gpu: int, address_count: int, nu
     ):
         return None
     pack = struct.Struct(f"={address_count}Q{number_count}d").pack_into
-    idle_frames: list[Any] = []  # a call takes a frame out, so that no two threads fill the same one
+    frames = _Frames()
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        idle_frames = frames.idle
         try:
             slots, launches = frame = idle_frames.pop()
         except IndexError:
+            _ensure_context(gpu)
             slots, launches = frame = _new_frame(passes, address_count, number_count)
         pack(slots, 0, *addresses, *numbers)
         stream = current_stream(gpu)
         for config, arguments, through_triton in launches:
             config.stream = stream
             if launch_kernel(*arguments):
-                # Nothing ran. Triton gives a new thread its CUDA context, and raises for any other failure.
+                # Nothing ran. Triton tries again, and raises if it fails too.
                 through_triton(tensors, addresses, numbers)
         idle_frames.append(frame)
 
