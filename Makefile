@@ -7,9 +7,13 @@ JOBS ?= 2
 FUZZ_SECONDS ?= 60
 FUZZ_SEED ?= $(shell date +%s)000
 # OpenMP's idle threads would spin on the cores that the other workers need.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+pytest_under = OMP_WAIT_POLICY=passive $(1) $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+PYTEST := $(call pytest_under)
+# Its backtraces on the host keep tensors alive, and launches that nobody waits for take its memory.
+SANITIZER := compute-sanitizer --error-exitcode 1 --launch-timeout 100 --show-backtrace device \
+	--force-synchronization-limit 500
 
-.PHONY: demo test test-slow fuzz check integration lint docs bench install-check
+.PHONY: demo test test-slow fuzz test-gpu sanitize check integration lint docs bench install-check
 
 demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
 	$(BIN)/python examples/train_transformer.py
@@ -23,6 +27,13 @@ test-slow: $(READY)  ## The tests that run whole programs: the docs, the demo, t
 
 fuzz: $(READY)  ## Random cases of every op for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
 	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --dist each tests/properties $(ARGS)
+
+test-gpu: $(READY)  ## The tests that run on a real GPU
+	$(PYTEST) -m "gpu or cuda"
+
+sanitize: test-gpu  ## The same under NVIDIA's memcheck, once their kernels are compiled
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(call pytest_under,$(SANITIZER)) -m "gpu and not cuda and not no_sanitizer"
+	$(call pytest_under,$(SANITIZER)) -m "cuda and not no_sanitizer"
 
 check: $(READY)  ## `phi check` on every kernel that this machine can run
 	$(BIN)/phi check

@@ -89,6 +89,14 @@ def _seeded():
         torch.default_generator.manual_seed(0)  # torch.manual_seed formats a traceback for each absent kind of device
 
 
+@pytest.fixture(autouse=True)
+def _gpu_memory_returned(request):
+    """Some tests take 20 GiB, which the other workers need."""
+    yield
+    if request.node.get_closest_marker("cuda"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def define_op():
     """Like `phi.register_op`, under a fresh name that is removed after the test."""

@@ -190,6 +190,7 @@ def test_results_are_right_through_torchs_fallbacks(how):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("binary_only", ["0", "1"], ids=["through_the_driver", "through_triton"])
+@pytest.mark.no_sanitizer("it compiles in other processes")
 def test_results_are_right_through_the_fallbacks_on_a_gpu(binary_only, tmp_path):
     """With no PTX to read, every loop takes Triton's own launch."""
     variables = {"TRITON_STORE_BINARY_ONLY": binary_only, "TRITON_CACHE_DIR": str(tmp_path)}

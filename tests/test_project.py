@@ -62,6 +62,7 @@ def test_cpu_benchmark_writes_json(tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.no_sanitizer("it times the GPU")
 def test_gpu_benchmark_writes_json(tmp_path):
     results = benchmark("gpu", tmp_path / "run.json", "--suite=adamw", "--suite=radam", "--suite=startup")
     assert [race.bytes_moved for race in results.races] == [4096 * 28, 4096 * 28, 4096 * 14, None, None, 4096 * 28]
@@ -115,6 +116,7 @@ def test_examples_in_the_docs_run(page, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.no_sanitizer("it runs in a fork, and hangs under the sanitizer")
 def test_the_guides_triton_kernel_runs(tmp_path):
     done = run_page(ROOT / "docs" / "writing-a-kernel.md", tmp_path, FLAGS_emulate_gpu=str(EMULATED))
     assert "was not checked" not in done.stderr

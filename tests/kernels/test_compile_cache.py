@@ -64,6 +64,7 @@ def test_four_processes_on_the_cpu(tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.no_sanitizer("it compiles in other processes")
 def test_four_processes_on_the_gpu(tmp_path):
     results = results_of(4, "cuda", tmp_path)
     cut_short(tmp_path, "*")

@@ -1,6 +1,7 @@
 """Streams, graphs, threads and cold caches."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -34,6 +35,7 @@ def test_no_block_sees_an_advanced_power(gpu, numel):
     assert arguments["beta2_pow"].item() == pytest.approx(0.999 ** (3 + steps), rel=1e-5)
 
 
+@pytest.mark.no_sanitizer("it compiles in other processes")
 def test_first_call_on_a_cold_cache_steps_once(gpu, tmp_path):
     script = f"""
 import phi
@@ -215,8 +217,35 @@ def test_driver_launch_is_used_and_tritons_own_can_stand_in(direct):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(
+    "fails", [False, pytest.param(True, marks=pytest.mark.no_sanitizer("a launch fails on purpose"))]
+)
+def test_a_new_threads_first_launch(fails):
+    from triton.compiler import CompiledKernel
+
+    from phi.kernels.gpu.loops import cuda_driver
+
+    arguments = all_on_gpu(100)
+    phi.run("adamw_", **arguments)
+    expected = expected_step(arguments)
+
+    def drop_context(_):
+        cuda_driver._driver().cuCtxSetCurrent(None)
+
+    with (
+        mock.patch.object(cuda_driver, "_ensure_context", drop_context) if fails else nullcontext(),
+        mock.patch.object(CompiledKernel, "__getitem__", autospec=True, side_effect=CompiledKernel.__getitem__) as own,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pool.submit(phi.run, "adamw_", **arguments).result()
+    assert own.called == fails
+    assert_state(arguments, expected)
+
+
+@pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 @pytest.mark.parametrize(("numel", "launches"), [(4096, 1), (4097, 2)])
+@pytest.mark.no_sanitizer("the profiler cannot attach beside it")
 def test_the_profiler_sees_each_launch(numel, launches):
     arguments = all_on_gpu(numel)
     phi.run("adamw_", **arguments)

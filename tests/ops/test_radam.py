@@ -91,12 +91,13 @@ def test_follows_torchs_optimizer_in_float64(device, betas):
 
 def test_rho_is_right_for_10000_steps(device):
     state = radam_arguments((1,), device, taken=0, beta2=0.9999)
-    steps, seen = 30 if EMULATED else 10_000, []
-    for _ in range(steps):
+    steps = 30 if EMULATED else 10_000
+    seen = state["rho"].new_empty(steps)
+    for step in range(steps):
         phi.run("radam_", **state, outputs=["beta2_pow_out", "rho_out"])
-        seen.append(state["rho"].clone())
+        seen[step : step + 1] = state["rho"]
     t = torch.arange(1, steps + 1, dtype=torch.float64)
-    torch.testing.assert_close(wide(torch.cat(seen)), t * 0.9999**t / (1 - 0.9999**t), rtol=1e-7, atol=0)
+    torch.testing.assert_close(wide(seen), t * 0.9999**t / (1 - 0.9999**t), rtol=1e-7, atol=0)
 
 
 @pytest.mark.parametrize("shaped", [(), SCALARS], ids=["one_element", "param_shaped"])

@@ -19,6 +19,7 @@ def work_on_the_gpu(step):
     return [event.name.split()[0] for event in events if "Optimizer" not in event.name]
 
 
+@pytest.mark.no_sanitizer("the profiler cannot attach beside it")
 def test_one_pass_over_a_table_that_is_reused():
     params = new_params("cuda", shapes=[(size,) for size in range(1, 3000, 10)])
     optimizer = train(phi.optim.AdamW(params), range(2))
@@ -30,6 +31,7 @@ def test_one_pass_over_a_table_that_is_reused():
 
 
 @pytest.mark.parametrize(("count", "steps"), [(10, 80), (3000, 4)])
+@pytest.mark.no_sanitizer("the sanitizer waits for the GPU")
 def test_never_waits_for_the_gpu(count, steps):
     params = new_params("cuda", shapes=[(8,)] * count)
     pair = Pair("AdamW", params, lr=0.1, max_grad_norm=1.0, skip_nonfinite=True).step()
@@ -164,6 +166,7 @@ def test_past_two_to_the_31():
     assert optimizer.grad_norm.item() == pytest.approx((2**31 + 46) ** 0.5, rel=1e-6)
 
 
+@pytest.mark.no_sanitizer("it compiles in other processes")
 def test_the_first_step_on_a_cold_cache_is_one_step(tmp_path):
     script = """
 from tests.optim_support import *
