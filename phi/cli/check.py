@@ -79,8 +79,9 @@ def command(
     """
     wanted = (Backend(backend), Backend.ALL_BACKEND) if backend else tuple(Backend)
     files = files_among(imports, *ops or ())
-    load_all(files)
-    named = dict.fromkeys(kernel for op in ops or ["*"] for kernel in kernels_named(op))
+    load_all(imports)
+    of_files = {file: kernels_named(file) for file in files_among(None, *ops or ())}  # they may define the other names
+    named = dict.fromkeys(kernel for op in ops or ["*"] for kernel in of_files.get(op) or kernels_named(op))
     kernels = [each for each in named if each.backend in wanted and fnmatchcase(each.name, pattern)]
     if not kernels:
         raise NotFoundError("no kernel matches; `phi kernels` lists them")

@@ -115,3 +115,12 @@ def test_a_file_that_loads_only_once_is_not_taken_for_a_crash(tmp_path):
     done = check(file)
     assert (done.returncode, done.stdout, "FileExistsError" in done.stderr) == (2, "", True)
     assert "imports your files again" in done.stderr.splitlines()[-1]
+
+
+def test_a_file_stands_for_the_kernels_that_it_imports(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "inner.py").write_text(BESIDE)
+    (file := tmp_path / "outer.py").write_text("from inner import doubled_arguments")
+    for names in ([file], ["doubled", file]):
+        reports = json.loads(check(*names, "--json").stdout)["reports"]
+        assert [(each["kernel"], each["status"]) for each in reports] == [("tripled", "passed")]
