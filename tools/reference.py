@@ -6,15 +6,17 @@ It reads only what ops and kernels declare, and runs no `when`, so the page is t
 import inspect
 import types
 import typing
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic.fields import FieldInfo
 
 from phi import Arg, Backend, DataType, Kernel, KernelKey, Layout
+from phi.cli.specs import spelled_inputs
 from phi.core.dtype import FLOAT_TYPES
+from phi.core.grouping import grouped
 from phi.registry.op import Op
 from phi.registry.schema import REQUIRED, AttributeSpec
 from phi.registry.source import is_built_in
@@ -22,8 +24,6 @@ from phi.registry.table import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 Table = Mapping[Op, Sequence[Kernel]]
 
 _DTYPES = tuple(dict.fromkeys((*FLOAT_TYPES, *DataType)))
@@ -76,7 +76,7 @@ def page() -> str:
 def _matrix(table: Table) -> str:
     """Backends and layouts with the same dtypes share a row, and dtypes with the same rows a column."""
     rows = [(op, *row) for op, kernels in table.items() for row in _support(kernels)]
-    columns = list(_grouped(_DTYPES, lambda dtype: tuple(dtype in row[-1] for row in rows)).values())
+    columns = list(grouped(_DTYPES, lambda dtype: tuple(dtype in row[-1] for row in rows)).values())
     columns.sort(key=lambda dtypes: -sum(dtypes[0] in row[-1] for row in rows))
     *named, last = (", ".join(dtypes) for dtypes in columns)
     is_long = len(columns[-1]) > _MOST_IN_A_HEADING
@@ -94,8 +94,8 @@ def _support(kernels: Sequence[Kernel]) -> Iterator[tuple[str, str, frozenset[Da
         return frozenset(dtype for kernel in serving for dtype in kernel.dtypes)
 
     devices = (backend for backend in Backend if backend not in (Backend.ALL_BACKEND, Backend.UNDEFINED))
-    for backends in _grouped(devices, lambda backend: tuple(served(backend, layout) for layout in Layout)).values():
-        for dtypes, layouts in _grouped(Layout, partial(served, backends[0])).items():
+    for backends in grouped(devices, lambda backend: tuple(served(backend, layout) for layout in Layout)).values():
+        for dtypes, layouts in grouped(Layout, partial(served, backends[0])).items():
             if dtypes:
                 yield ", ".join(backends), ", ".join(layouts), dtypes
 
@@ -103,7 +103,7 @@ def _support(kernels: Sequence[Kernel]) -> Iterator[tuple[str, str, frozenset[Da
 def _kernels(table: Table) -> str:
     kernels = sorted((kernel for each in table.values() for kernel in each), key=lambda kernel: -kernel.priority)
     rows = []
-    for (name, backend, layout, priority), alike in _grouped(
+    for (name, backend, layout, priority), alike in grouped(
         kernels, lambda each: (_pattern(each), each.backend, each.layout, each.priority)
     ).items():
         ops = [kernel.op for kernel in alike]
@@ -117,11 +117,10 @@ def _pattern(kernel: Kernel) -> str:
 
 
 def _section(op: Op, kernels: Sequence[Kernel]) -> str:
-    inputs = (name + "[]" * spec.many + "?" * spec.optional for name, spec in op.inputs.items())
     ranged = (name for name, spec in op.inputs.items() if spec.number)
-    ranges = _grouped(ranged, lambda name: _values(op.inputs[name].number))
+    ranges = grouped(ranged, lambda name: _values(op.inputs[name].number))
     facts = {
-        "Inputs": f"`{', '.join(inputs)}`; keyed on {' and '.join(f'`{name}`' for name in op.key)}",
+        "Inputs": f"`{', '.join(spelled_inputs(op))}`; keyed on {' and '.join(f'`{name}`' for name in op.key)}",
         "Given as Python numbers": "; ".join(f"{_code(names)}: {values}" for values, names in ranges.items()),
         "Read only for their dims and dtype": _code(name for name in op.inputs if name in op.meta_only),
         "Outputs": f"`{', '.join(op.outputs)}`",
@@ -153,7 +152,7 @@ def _attributes(op: Op) -> str:
         default = "required" if spec.default is REQUIRED else f"`{spec.default!r}`"
         return default, _values(spec.annotation) + "; per call" * spec.runtime
 
-    alike = _grouped(op.attributes, lambda name: described(op.attributes[name]))
+    alike = grouped(op.attributes, lambda name: described(op.attributes[name]))
     return _table(["attribute", "default", "values"], ([_code(names), *cells] for cells, names in alike.items()))
 
 
@@ -193,12 +192,12 @@ def _overrides(kernels: Sequence[Kernel]) -> str:
             for name, override in (inputs | outputs).items():
                 dtypes.setdefault((name, _override(override)), []).append(dtype)
         keys = {pair: "all" if len(each) == len(kernel.dtypes) else ", ".join(each) for pair, each in dtypes.items()}
-        alike = _grouped(keys, lambda pair: (keys[pair], pair[1]))
+        alike = grouped(keys, lambda pair: (keys[pair], pair[1]))
         return tuple((key, _code(name for name, _ in pairs), override) for (key, override), pairs in alike.items())
 
     rows = (
         [_code(dict.fromkeys(kernel.name.rpartition("_")[2] for kernel in alike)), *row]
-        for overrides, alike in _grouped(sorted(kernels, key=lambda kernel: -kernel.priority), declared).items()
+        for overrides, alike in grouped(sorted(kernels, key=lambda kernel: -kernel.priority), declared).items()
         for row in overrides
     )
     return _table(["kernels", "key dtypes", "argument", "override"], rows)
@@ -207,13 +206,6 @@ def _overrides(kernels: Sequence[Kernel]) -> str:
 def _override(override: Arg) -> str:
     dtypes = override.dtype if isinstance(override.dtype, tuple) else filter(None, [override.dtype])
     return "; ".join(filter(None, (" or ".join(dict.fromkeys(dtypes)), override.backend)))
-
-
-def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def _code(names: Iterable[str]) -> str:

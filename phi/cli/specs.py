@@ -48,9 +48,14 @@ def parse_call(op: Op, words: Sequence[str], place: Place = HOST) -> tuple[list[
     return args, kwargs
 
 
+def spelled_inputs(op: Op) -> list[str]:
+    """A list has [], and what is optional a ?."""
+    return [name + "[]" * spec.many + "?" * spec.optional for name, spec in op.inputs.items()]
+
+
 def signature(op: Op) -> str:
-    """Such as `sum(x, *, axis=None, keepdim=False) -> out`. A list has [], and what is optional a ?."""
-    inputs = (name + "[]" * spec.many + "?" * spec.optional for name, spec in op.inputs.items())
+    """Such as `sum(x, *, axis=None, keepdim=False) -> out`."""
+    inputs = spelled_inputs(op)
     attributes = [
         name if spec.default is REQUIRED else f"{name}={spec.default}" for name, spec in op.attributes.items()
     ]

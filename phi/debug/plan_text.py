@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from phi.debug.text import columns, counted, grouped, size, tensor
+from phi.core.grouping import grouped
+from phi.debug.text import columns, counted, size, tensor
 from phi.registry.kernel import Arg
 from phi.registry.plan import Plan, Transform
 
@@ -73,14 +74,14 @@ def _winner(plan: Plan) -> Iterator[str]:
 
 
 def _losers(plan: Plan) -> Iterator[str]:
-    for group in grouped((each for each in plan.candidates if each.reason), lambda each: each.reason):
+    for group in grouped((each for each in plan.candidates if each.reason), lambda each: each.reason).values():
         yield from _described([each.kernel.name for each in group], str(group[0].reason))
 
 
 def _copies(transforms: list[Transform]) -> Iterator[str]:
     """A cause and its advice are given once, after all the copies that they explain."""
     by_argument = grouped(transforms, lambda each: (each.argument.partition("[")[0], each.kind))
-    for alike in grouped(by_argument, lambda items: (items[0].reason, items[0].advice)):
+    for alike in grouped(by_argument.values(), lambda items: (items[0].reason, items[0].advice)).values():
         rows = []
         for first, *others in alike:
             nbytes = sum(each.nbytes for each in (first, *others))
@@ -96,7 +97,7 @@ _INDENTED: dict[str, Any] = {"initial_indent": "    ", "subsequent_indent": "   
 
 def _overrides(overrides: Mapping[str, Arg]) -> list[str]:
     lines = []
-    for names in grouped(overrides, overrides.get):
+    for names in grouped(overrides, overrides.get).values():
         override = overrides[names[0]]
         dtypes = " or ".join(override.dtype) if isinstance(override.dtype, tuple) else override.dtype
         parts = (f"{what} {value}" for what, value in (("dtype", dtypes), ("backend", override.backend)) if value)

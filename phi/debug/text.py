@@ -3,14 +3,12 @@
 import html
 import os
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Sequence
 
 from phi.core.meta import NumberMeta, TensorMeta
 
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
 _INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
-_Item = TypeVar("_Item")
 
 
 class Printable:
@@ -63,13 +61,6 @@ def short_path(location: str) -> str:
     if installed := _INSTALLED.match(location):
         return location[installed.end() :]
     return location.removeprefix(os.path.join(os.getcwd(), ""))
-
-
-def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> Iterable[list[_Item]]:
-    groups: dict[Hashable, list[_Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups.values()
 
 
 def columns(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "  ") -> list[str]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from phi.debug.text import Printable, columns, duration, grouped, size
+from phi.core.grouping import grouped
+from phi.debug.text import Printable, columns, duration, size
 from phi.testing.timing import Timing
 
 
@@ -45,4 +46,4 @@ class Benchmark(Printable, BaseModel):
 
 def by_reason(reasons: Mapping[str, str]) -> list[str]:
     """A line for each reason, with all the names that have it."""
-    return [f"{', '.join(names)}: {reasons[names[0]]}" for names in grouped(reasons, reasons.get)]
+    return [f"{', '.join(names)}: {reason}" for reason, names in grouped(reasons, reasons.get).items()]

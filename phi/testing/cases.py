@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from phi.core.dtype import DataType
+from phi.core.grouping import grouped
 from phi.core.place import HOST
 from phi.core.strides import Dims, channels_last, packed, row_major
 from phi.registry.op import Op
@@ -169,11 +170,9 @@ def _one_input_at_a_time(shapes: dict[str, Dims], full: Dims) -> Iterator[Case]:
 
 def share_of(cases: list[Case], turn: int, turns: int) -> list[Case]:
     """Views that differ only in size go together, since they need the same binary."""
-    groups: dict[object, list[Case]] = {}
-    for case in cases:
-        groups.setdefault(replace(case, dims=(1,) * len(case.dims)) if case.view or case.inplace else case, []).append(
-            case
-        )
+    groups = grouped(
+        cases, lambda case: replace(case, dims=(1,) * len(case.dims)) if case.view or case.inplace else case
+    )
     return [case for group in list(groups.values())[turn::turns] for case in group]
 
 
