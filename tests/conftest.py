@@ -69,6 +69,12 @@ def device(request):
         yield GPU_DEVICE if request.param == "gpu" else "cpu"
 
 
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])
+def place(request):
+    """The torch device for the GPU's kernels, and for the best of the CPU's."""
+    return GPU_DEVICE if request.param == "gpu" else "cpu"
+
+
 @pytest.fixture(params=ISAS)
 def isa(request):
     """Each instruction set in turn, forced."""

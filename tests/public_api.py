@@ -27,7 +27,7 @@ from phi.registry.op import Op
 from phi.registry.plan import Candidate, Transform, TransformKind
 from phi.registry.source import is_built_in, source_of
 from phi.registry.table import registered
-from phi.testing.benchmark import KernelTiming
+from phi.testing.bench_report import KernelTiming
 from phi.testing.guarded import Kind
 from phi.testing.timing import Timing
 

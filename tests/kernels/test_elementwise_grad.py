@@ -9,10 +9,8 @@ import torch
 
 import phi
 from phi import functor as fn
-from tests.support import GPU_DEVICE
 
 pytestmark = pytest.mark.usefixtures("restored_registry")
-GENERATED = ["cpu", pytest.param(GPU_DEVICE, marks=pytest.mark.gpu, id="gpu")]
 
 
 def gradients(function, arguments, dout):
@@ -50,14 +48,13 @@ def test_each_rule_holds_at_kinks_and_far_out(ours, theirs):
         assert_same_gradients(op, theirs, x)
 
 
-@pytest.mark.parametrize("on", GENERATED)
-def test_a_broadcast_input_gets_the_sum_in_its_own_dtype_and_order(on):
+def test_a_broadcast_input_gets_the_sum_in_its_own_dtype_and_order(place):
     @phi.elementwise(grad=True)
     def gated(x, gate, bias, *, beta=1.0):
         return (x + bias) * fn.sigmoid(beta * gate)
 
-    x, gate = torch.randn(37, 5, device=on).T, torch.randn(5, 1, device=on)
-    bias = torch.randn(37, device=on).half()
+    x, gate = torch.randn(37, 5, device=place).T, torch.randn(5, 1, device=place)
+    bias = torch.randn(37, device=place).half()
     assert_same_gradients(
         lambda *each: gated(*each, beta=2), lambda x, g, b: (x + b) * (2 * g).sigmoid(), x, gate, bias
     )
@@ -118,7 +115,6 @@ def test_dout_has_the_results_dims():
         phi.run("product_grad", torch.ones(2, 1), torch.ones(3), torch.ones(3))
 
 
-@pytest.mark.usefixtures("restored_registry")
 @pytest.mark.parametrize("shapes", [((3, 1, 1), (4, 1), (5,)), ((3, 4, 1, 6), (4, 5, 1), (3, 1, 5, 1))], ids=str)
 def test_more_kinds_of_sums_than_a_loop_has_axes(device, shapes):
     def product(a, b, c):

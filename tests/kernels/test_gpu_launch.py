@@ -39,8 +39,6 @@ def test_no_block_sees_an_advanced_power(gpu, numel):
 def test_first_call_on_a_cold_cache_steps_once(gpu, tmp_path):
     script = f"""
 import phi
-from phi.registry import shortcut
-from phi.registry.cache import cache
 from tests.adam_support import *
 arguments = adam_arguments((3000,), {gpu!r})
 expected = expected_step(arguments)

@@ -10,12 +10,6 @@ import phi
 from phi.core import tensor_fields
 from phi.optim import batches, replay
 from tests.optim_support import MODES, Pair, assert_same, give_grads, new_params, params_of, train, twins_of
-from tests.support import GPU_DEVICE
-
-
-@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])
-def place(request):
-    return GPU_DEVICE if request.param == "gpu" else "cpu"
 
 
 def counting_stages():

@@ -11,10 +11,10 @@ import traceback
 from contextlib import contextmanager, nullcontext
 
 import pytest
-import torch
 
 import phi
 from phi.registry.table import registered
+from phi.testing.trial import gpu_is_lost
 from tests.properties.seeds import OPS, check_seed, op_of
 from tests.support import EMULATED, HOST_ISAS, ISAS, ROOT
 
@@ -45,7 +45,7 @@ def test_seeds(device, request):
         except Exception as error:
             failures[seed] = "".join(traceback.format_exception(error, limit=-3))
             replays.append(replay)
-            if device == "cuda" and _gpu_is_lost():
+            if gpu_is_lost(phi.Place(device)):
                 break
     if SECONDS:
         request.node.user_properties.append(("fuzz", (request.node.name, ran, replays)))
@@ -88,12 +88,3 @@ def _noted_in_case_of_a_crash(replays):
         yield
     finally:
         note.unlink(missing_ok=True)
-
-
-def _gpu_is_lost():
-    """After a kernel's fault every later call would fail too."""
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
