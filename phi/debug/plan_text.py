@@ -74,8 +74,8 @@ def _winner(plan: Plan) -> Iterator[str]:
 
 
 def _losers(plan: Plan) -> Iterator[str]:
-    for group in grouped((each for each in plan.candidates if each.reason), lambda each: each.reason).values():
-        yield from _described([each.kernel.name for each in group], str(group[0].reason))
+    for reason, group in grouped((each for each in plan.candidates if each.reason), lambda each: each.reason).items():
+        yield from _described([each.kernel.name for each in group], str(reason))
 
 
 def _copies(transforms: list[Transform]) -> Iterator[str]:
@@ -97,8 +97,7 @@ _INDENTED: dict[str, Any] = {"initial_indent": "    ", "subsequent_indent": "   
 
 def _overrides(overrides: Mapping[str, Arg]) -> list[str]:
     lines = []
-    for names in grouped(overrides, overrides.get).values():
-        override = overrides[names[0]]
+    for override, names in grouped(overrides, lambda name: overrides[name]).items():
         dtypes = " or ".join(override.dtype) if isinstance(override.dtype, tuple) else override.dtype
         parts = (f"{what} {value}" for what, value in (("dtype", dtypes), ("backend", override.backend)) if value)
         lines += _described(names, ", ".join(parts) or "no change")

@@ -15,6 +15,7 @@ import torch
 from phi.core.distinct import distinct_rows
 from phi.core.dtype import DataType
 from phi.core.flags import current_flags
+from phi.core.grouping import grouped
 from phi.core.meta import TensorMeta
 from phi.core.strides import packed_like, same_walk
 from phi.functor import Functor, Input, Output, Program
@@ -49,10 +50,8 @@ class Kind(NamedTuple):
 
 
 def buckets_of(functor: Functor, binding: Binding) -> list["Bucket"]:
-    by_dtypes: dict[tuple[DataType, ...], list[list[int]]] = {}
     columns = [slots.metas for slots in binding.lists.values()]
-    for rows in distinct_rows(*columns):
-        by_dtypes.setdefault(tuple([metas[rows[0]].dtype for metas in columns]), []).append(rows)
+    by_dtypes = grouped(distinct_rows(*columns), lambda rows: tuple([metas[rows[0]].dtype for metas in columns]))
     return [Bucket(functor, binding, groups) for groups in by_dtypes.values()]
 
 
