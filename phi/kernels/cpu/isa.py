@@ -1,8 +1,10 @@
 """The instruction sets that code is generated for, and whether this process can use each."""
 
 import functools
-from collections.abc import Set
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Set
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar
 
 from phi.core.flags import current_flags
 from phi.core.locks import fork_safe_lock
@@ -22,6 +24,32 @@ AVX512 = InstructionSet("avx512", 64, ("avx512f", "avx512bw", "avx512dq", "avx51
 INSTRUCTION_SETS = (BASELINE, AVX2, AVX512)  # each is preferred to those before it
 
 llvm_lock = fork_safe_lock()
+_Result = TypeVar("_Result")
+
+
+def with_llvm(work: Callable[[], _Result]) -> _Result:
+    """Do `work` under the lock, which the caller must not hold, and where no signal's handler can interrupt it.
+
+    An exception between two of llvmlite's lines can leave an object with two owners, and then it is freed twice.
+    """
+    outcome: Future[_Result] = Future()
+
+    def attempt() -> None:
+        try:
+            with llvm_lock:
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    helper = threading.Thread(target=attempt, name="phi compiler")
+    try:
+        helper.start()
+    except RuntimeError:  # there are no new threads while Python exits
+        attempt()
+    else:
+        outcome.exception()  # waits; an interrupted `join` may mark the thread as done, and Python would exit under it
+        helper.join()
+    return outcome.result()
 
 
 def can_use(isa: InstructionSet) -> bool | str:
@@ -54,11 +82,15 @@ def confuses_addresses() -> bool:
 @functools.cache
 def host_features() -> Set[str] | str:
     """What the CPU has and the operating system allows, or a sentence that says why no code can be generated."""
-    try:
-        with loading_a_compiler(), llvm_lock:
-            from phi.kernels.cpu.jit import llvm
 
-            return llvm.start()
+    def start() -> Set[str]:
+        from phi.kernels.cpu.jit import llvm
+
+        return llvm.start()
+
+    try:
+        with loading_a_compiler():
+            return with_llvm(start)
     except MemoryError:
         raise  # so that the answer is not kept
     except Exception as error:  # a missing, broken or outdated llvmlite can fail in any way

@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 
-from phi.kernels.cpu.isa import InstructionSet, llvm_lock
+from phi.kernels.cpu.isa import InstructionSet, with_llvm
 from phi.kernels.cpu.jit import llvm
 from phi.kernels.cpu.jit.conversions import COMPUTED_AS, STORED_AS, cast, from_memory, to_memory
 from phi.kernels.cpu.jit.expression import F64, I1, I64, POINTER, Expr, constant, define
@@ -30,10 +31,14 @@ def compile_kernel(spec: LoopSpec, isa: InstructionSet) -> Callable[[bytes], Non
         return compile_for_host(functools.partial(kernel_module, spec), isa)
 
 
-def compile_for_host(module_for: Callable[[Target], ir.Module], isa: InstructionSet) -> Callable[[bytes], None]:
-    with llvm_lock:
+def compile_for_host(
+    module_for: Callable[[Target], ir.Module], isa: InstructionSet, kind: Any = llvm.WITHOUT_THE_GIL
+) -> Callable[[Any], None]:
+    def compile_and_load() -> Callable[[Any], None]:
         target = llvm.host_target(isa)
-        return llvm.load(module_for(target), ENTRY, target)
+        return llvm.load(module_for(target), ENTRY, target, kind)
+
+    return with_llvm(compile_and_load)
 
 
 def load_header(arguments: Expr) -> dict[str, Expr]:

@@ -14,7 +14,7 @@ _OLDEST_LLVM = 20
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "arm64": "generic"}
 # Generated code may call these. LLVM ends the process if it cannot find one.
 _C_LIBRARY = ("pow", "fma", "fmaf")
-_WITHOUT_THE_GIL = ctypes.CFUNCTYPE(None)
+WITHOUT_THE_GIL = ctypes.CFUNCTYPE(None)
 
 
 class Target(NamedTuple):
@@ -67,7 +67,7 @@ def _try_a_function(target: Target) -> None:
         raise RuntimeError("a generated function gives a wrong result")
 
 
-def load(module: ir.Module, name: str, target: Target, kind: Any = _WITHOUT_THE_GIL) -> Callable[[Any], None]:
+def load(module: ir.Module, name: str, target: Target, kind: Any = WITHOUT_THE_GIL) -> Callable[[Any], None]:
     """The module's function `void name(ptr)`. It keeps its code alive."""
     with binding.create_context() as context, _parsed(module, target, context) as parsed:
         code = _compiling_machine(target).emit_object(parsed)

@@ -13,8 +13,7 @@ import torch
 from llvmlite import ir
 
 from phi.core.tensor_fields import INLINE_RANK, KIND_MASK, TensorFields
-from phi.kernels.cpu.isa import BASELINE, llvm_lock
-from phi.kernels.cpu.jit import llvm
+from phi.kernels.cpu.isa import BASELINE
 from phi.kernels.cpu.jit.expression import (
     CACHE_LINE,
     I32,
@@ -30,6 +29,7 @@ from phi.kernels.cpu.jit.expression import (
     select,
     stack_memory,
 )
+from phi.kernels.cpu.jit.kernel import ENTRY, compile_for_host
 from phi.kernels.cpu.scan_spec import CHANGED, FIRST_STATE, GRAD, PARAM, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 
 # After a backward pass none of these objects is in cache, and waiting for each in turn takes most of the time.
@@ -42,10 +42,13 @@ _DICT_KEYS = 32  # where a dict points to its entries, which only steers a prefe
 @functools.cache
 def compile_scan(fields: TensorFields) -> Callable[[Any], None]:
     """It keeps the GIL, so no object can go away under it."""
-    with llvm_lock:
+
+    def scan_module(_: object) -> ir.Module:
         module = ir.Module()
-        _Scan(define(module, "scan"), fields).emit()
-        return llvm.load(module, "scan", llvm.host_target(BASELINE), ctypes.PYFUNCTYPE(None))
+        _Scan(define(module, ENTRY), fields).emit()
+        return module
+
+    return compile_for_host(scan_module, BASELINE, ctypes.PYFUNCTYPE(None))
 
 
 def _multiplier(index: int) -> int:
