@@ -17,6 +17,7 @@ from phi.core.flags import EMULATE_GPU, Flags, current_flags
 from phi.core.place import HOST, Place
 from phi.debug.text import Printable, columns, counted, size
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, can_use
+from phi.kernels.gpu.toolchain import missing_build_tool
 from phi.registry.plugins import Plugin
 from phi.testing.targets import has_gpu
 
@@ -95,8 +96,8 @@ def _version(package: str) -> str | None:
         return str(torch.__version__)  # which also names its build
     try:
         return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    except metadata.PackageNotFoundError:  # ROCm's and XPU's torch bring Triton under other names
+        return next(map(metadata.version, metadata.packages_distributions().get(package, ())), None)
 
 
 def _devices() -> Iterator[tuple[str, str]]:
@@ -125,7 +126,9 @@ def _hints() -> Iterator[str]:
         if _version("triton"):
             yield "FLAGS_emulate_gpu=1 runs the GPU kernels in Triton's interpreter, for `phi check` too"
     elif not _version("triton"):
-        yield "the GPU kernels need Triton, which is missing"
+        yield "the GPU kernels need Triton, which is missing; torch's builds for GPUs bring it on Linux"
+    if _version("triton") and not EMULATE_GPU and (missing := missing_build_tool()):
+        yield f"on a GPU, {missing}"
     names = [kernel.name for kernel in phi.list_kernels()]
     for pattern in current_flags().disabled_kernels:
         if not any(fnmatchcase(name, pattern) for name in names):

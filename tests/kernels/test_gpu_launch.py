@@ -11,7 +11,7 @@ import phi
 from phi.registry import shortcut
 from phi.registry.cache import cache
 from tests.adam_support import STATE, adam_arguments, assert_state, cloned, expected_step
-from tests.support import EMULATED, HOST_ISAS, python, same_bits
+from tests.support import EMULATED, HOST_ISAS, fresh_python, python, same_bits
 
 
 def all_on_gpu(numel=5000, device="cuda"):
@@ -281,3 +281,34 @@ def test_a_loop_that_starts_early_keeps_the_streams_order(side, in_a_graph):
         again()
     assert (x.min().item(), x.max().item()) == (600, 600)
     assert total.item() == sum(range(3, 601, 3)) * (side + side * side)
+
+
+FIRST_CALL = """
+import torch, phi
+x = torch.ones(4, device="cuda")
+try:
+    phi.run("add_", x, x)
+except phi.UnsupportedError as error:
+    print(error)
+with phi.flags(disabled_kernels="*_triton"):
+    print(phi.run("add_", x, x).tolist())
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.no_sanitizer("it runs in other processes")
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"TRITON_INTERPRET": "1"}, "TRITON_INTERPRET is set"),
+        ({"PATH": "/nowhere"}, "Triton needs a C compiler, but neither gcc nor clang"),
+        ({"CC": "no-such-cc"}, "Triton needs a C compiler, but CC is 'no-such-cc'"),
+        ({"CC": "false"}, "Triton's C compiler has failed"),
+    ],
+    ids=str,
+)
+def test_a_triton_that_cannot_run_says_why_and_what_else_works(variables, cause, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    message, result = fresh_python("-c", FIRST_CALL, TRITON_CACHE_DIR=str(tmp_path), **variables).stdout.splitlines()
+    assert cause in message
+    assert result == str([2.0] * 4)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from phi.core.dtype import DataType
+from phi.core.errors import UnsupportedError
 from phi.core.locks import fork_safe_lock
 from phi.kernels.gpu.list_spec import Rows
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
@@ -18,7 +19,7 @@ from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
-from phi.kernels.gpu.loops.triton_internals import load_binary
+from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, load_binary
 from phi.registry.compiles import compiling
 from phi.registry.prepared import Launch, in_sequence
 
@@ -27,6 +28,11 @@ _lock = fork_safe_lock()
 
 
 def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> Launch:
+    if device.type == "cuda" and (INTERPRETED or is_interpreting()):
+        raise UnsupportedError(
+            "TRITON_INTERPRET is set, and Triton's interpreter cannot run phi's kernels on a GPU's memory. Unset it, "
+            f"or {WITHOUT_TRITON}. FLAGS_emulate_gpu=1 interprets them on host tensors"
+        )
     if INTERPRETED:
         return in_sequence([functools.partial(_interpret, work) for work in passes])
     with _lock:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import re
+import subprocess
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple
 import triton
 
 from phi.core.errors import UnsupportedError
+from phi.kernels.gpu.toolchain import missing_build_tool
 
+WITHOUT_TRITON = "set FLAGS_disabled_kernels='*_triton' to run the CPU kernels instead"
 _LAUNCH_EXTRAS = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid", "launch_pdl")
 _CACHE_METHODS = {
     "__init__": ["self", "key", "override", "dump"],
@@ -38,8 +41,19 @@ def _without_fallback() -> Iterator[None]:
     except (AttributeError, ImportError, TypeError) as error:
         raise UnsupportedError(
             f"phi cannot compile its GPU kernels with Triton {triton.__version__} ({error}); use Triton 3.6 to 3.9, "
-            "or set FLAGS_disabled_kernels='*_triton' to run the CPU kernels instead"
+            f"or {WITHOUT_TRITON}"
         ) from error
+
+
+@contextmanager
+def _building_in_c() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
+        has_run = isinstance(error, subprocess.CalledProcessError)
+        if cause := missing_build_tool() or (has_run and "Triton's C compiler has failed. Name another in CC"):
+            raise UnsupportedError(f"{cause}; or {WITHOUT_TRITON} ({error!s:.200})") from error
+        raise
 
 
 @_without_fallback()
@@ -50,6 +64,7 @@ def target_named(name: str) -> Any:
 
 
 @_without_fallback()
+@_building_in_c()
 def current_target() -> Any:
     return triton.runtime.driver.active.get_current_target()
 
@@ -92,6 +107,7 @@ def compile_kernel(
 
 
 @_without_fallback()
+@_building_in_c()
 def load_binary(binary: Any) -> None:
     """Onto the current GPU. From then on `binary[grid](...)` launches it."""
     binary[1, 1, 1]
