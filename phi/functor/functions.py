@@ -8,7 +8,7 @@ import torch
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.functor.complex_value import Complex
-from phi.functor.value import Operand, Value, arithmetic, condition
+from phi.functor.value import Operand, Value, arithmetic, choose
 
 _Number = TypeVar("_Number", Value, Complex)
 
@@ -112,10 +112,7 @@ def round_stochastically(x: Value, draw: Value) -> Value:
 
 
 def where(test: Value, if_true: Operand, if_false: Operand) -> Value:
-    tracer = condition(test).tracer
-    branches = (if_true, if_false)
-    values = tracer.unify((test, *branches))[1:] if test.instruction.per_element else tracer.unify(branches)
-    return tracer.emit("where", [test, *values], values[0].instruction.dtype)
+    return choose(test, if_true, if_false)
 
 
 def conj(x: _Number) -> _Number:

@@ -10,11 +10,12 @@ from phi.core.dtype import DataType
 from phi.functor.complex_value import Complex
 from phi.functor.functions import conj
 from phi.functor.program import Instruction, Program
-from phi.functor.value import Operand, Tracer, Value
+from phi.functor.value import Operand, Tracer, UntraceableError, Value
 
 Body = Callable[..., Mapping[str, Operand | Complex | None]]
 
 HALF_WORD = 2**32
+_MOST_TRACES = 1024
 
 
 class Input(NamedTuple):
@@ -38,11 +39,37 @@ def second_part(name: str) -> str:
     return f"{name} (second part)"
 
 
+class FirstTraces:
+    """Finds out if a function reads something that changes, which would reach only the traces that are yet to come."""
+
+    def __init__(self) -> None:
+        self._known: dict[str | None, tuple[Callable[[], Program], Program]] = {}
+
+    def functor(self, body: Body) -> "Functor":
+        """One whose traces are held to those of the others from here."""
+        made = Functor(body)
+        made._first_traces = self
+        return made
+
+    def confirm(self, python_values: str, trace: Callable[[], Program], program: Program) -> None:
+        """Repeats the very first trace, and the first with these Python values, on which the function may branch."""
+        keys = None, python_values
+        for repeat, first in {self._known[key] for key in keys if key in self._known}:
+            if repeat() != first:
+                raise UntraceableError(
+                    "its function reads a value from outside, such as a global, that has changed since its first "
+                    "call; pass that value as an attribute, or define the op again"
+                )
+        if len(self._known) < _MOST_TRACES:
+            self._known = dict.fromkeys(keys, (trace, program)) | self._known
+
+
 class Functor:
     """The math of an op. Its parameters are named after the op's arguments, and it returns outputs by name."""
 
     def __init__(self, body: Body, scalars: Collection[str] = ()) -> None:
         self.body = body
+        self._first_traces: FirstTraces | None = None
         self.scalars = frozenset(scalars)
         self._parameters = tuple(inspect.signature(body).parameters)
 
@@ -52,7 +79,7 @@ class Functor:
         """Each `Input` becomes a `Value`. Other arguments stay Python values, on which the body may branch."""
         used = tuple((name, arguments[name]) for name in self._parameters if name in arguments)
         spelled = repr([value for _, value in used if not isinstance(value, Input)])  # 0.0 equals -0.0
-        return _trace(self.body, compute_type, used, tuple((outputs or {}).items()), spelled)
+        return _kept_trace(self._first_traces, spelled, self.body, compute_type, used, tuple((outputs or {}).items()))
 
 
 def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
@@ -60,13 +87,16 @@ def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
     return lambda body: Functor(body, scalars)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=_MOST_TRACES)
+def _kept_trace(first_traces: FirstTraces | None, python_values: str, *call: Any) -> Program:
+    program = _trace(*call)
+    if first_traces is not None:
+        first_traces.confirm(python_values, functools.partial(_trace, *call), program)
+    return program
+
+
 def _trace(
-    body: Body,
-    compute_type: DataType,
-    arguments: tuple[tuple[str, Any], ...],
-    outputs: tuple[tuple[str, Output], ...],
-    _: str,
+    body: Body, compute_type: DataType, arguments: tuple[tuple[str, Any], ...], outputs: tuple[tuple[str, Output], ...]
 ) -> Program:
     tracer = Tracer(compute_type.real_type)
     load = _load_complex if compute_type.is_complex else _load_real

@@ -89,6 +89,13 @@ def condition(operand: Operand) -> "Value":
     return operand
 
 
+def choose(test: "Value", if_true: Operand, if_false: Operand) -> "Value":
+    tracer = condition(test).tracer
+    branches = (if_true, if_false)
+    values = tracer.unify((test, *branches))[1:] if test.instruction.per_element else tracer.unify(branches)
+    return tracer.emit("where", [test, *values], values[0].instruction.dtype)
+
+
 def _operator(operation: str) -> Callable[["Value", Operand], "Value"]:
     return lambda left, right: arithmetic(operation, left, right)
 
@@ -131,10 +138,11 @@ class Value:
             )
         if exponent < 0:
             return 1 / self**-exponent
+        if exponent == 0.5:
+            return arithmetic("sqrt", self)
         if exponent % 1:
-            return (
-                arithmetic("sqrt", self) if exponent == 0.5 else arithmetic("exp", arithmetic("log", self) * exponent)
-            )
+            base = choose(self == -math.inf, math.inf, self)  # the one negative base that has such a power
+            return arithmetic("exp", arithmetic("log", base) * exponent)
         if exponent < 2:
             return self if exponent else self.tracer.as_value(1)
         half = self ** (exponent // 2)
@@ -143,7 +151,7 @@ class Value:
     def __rpow__(self, base: float) -> "Value":
         if not isinstance(base, int | float) or not 0 < base < math.inf:
             raise UntraceableError("`**` with a value for its exponent takes a fixed base above 0")
-        return arithmetic("exp", self * math.log(base))
+        return self.tracer.as_value(1) if base == 1 else arithmetic("exp", self * math.log(base))
 
     def __and__(self, other: "Value") -> "Value":
         return self.tracer.emit("and", [condition(self), condition(other)], DataType.BOOL)

@@ -105,7 +105,7 @@ def _forget_derived(name: str) -> None:
 
 
 def _register_forward(name: str, math: ScalarFunction, dtypes: tuple[DataType, ...], grad: Grad, replace: bool) -> Op:
-    functor = Functor(math.body())
+    functor = math.first_traces.functor(math.body())
 
     def infer(*by_position: TensorMeta, **by_name: Any) -> TensorMeta:
         arguments = math.defaults | dict(zip(math.inputs, by_position, strict=False)) | by_name

@@ -48,7 +48,7 @@ class Gradient:
             }
 
         body.__dict__.update(__signature__=self.signature, __wrapped__=self._math.function)
-        return Functor(body)
+        return self._math.first_traces.functor(body)
 
     def over_dout(self, binding: Binding) -> Binding:
         """A loop sums each gradient over the dimensions that its input lacks."""

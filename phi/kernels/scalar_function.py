@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args, get_origin
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Complex, Value
-from phi.functor.tracing import Body
+from phi.functor.tracing import Body, FirstTraces
 from phi.functor.value import UntraceableError
 from phi.registry.schema import Runtime
 from phi.registry.source import source_of
@@ -25,6 +25,7 @@ class ScalarFunction:
         if not inspect.isfunction(function):
             raise InvalidArgumentError(f"expected a plain Python function, not {function!r:.100}")
         self.function = function
+        self.first_traces = FirstTraces()  # of the op and its gradient
         parameters = inspect.signature(function).parameters
         self.inputs = tuple(name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)
         attributes = {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}

@@ -92,7 +92,8 @@ def test_time_goes_to_the_part_that_took_it(define_op, axpy, monkeypatch):
 
 @pytest.mark.usefixtures("restored_registry")
 def test_each_compile_has_its_cause(device):
-    op = phi.elementwise("fresh")(lambda x: fn.floor(x) * fn.floor(x + 1) - fn.floor(x + time.time() % 1))
+    unseen = time.time() % 1
+    op = phi.elementwise("fresh")(lambda x: fn.floor(x) * fn.floor(x + 1) - fn.floor(x + unseen))
     x = torch.ones(8, device=device)
     with phi.trace() as trace:
         op(x), op(x[:4]), op(x.half())

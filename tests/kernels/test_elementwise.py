@@ -1,5 +1,6 @@
 import math
 import re
+from types import SimpleNamespace
 from typing import Annotated
 
 import numpy as np
@@ -209,3 +210,31 @@ def test_help_shows_the_function_and_a_gradient_may_be_given_as_an_op():
     assert (doubled.grad, doubled.__doc__) == ("slope", "doubled(x, *, unused=1)\n\nTwice x.")
     with pytest.raises(phi.InvalidArgumentError, match="a lambda has no name"):
         phi.elementwise(lambda x: x)
+
+
+@pytest.mark.parametrize("exponent", [2.5, -2.5, 0.25, 0.5, -0.5, 3, -3, 0])
+def test_powers_of_special_values(device, exponent):
+    x = torch.tensor([-math.inf, math.inf, math.nan, -2, 0, 1], device=device)
+    raised = phi.elementwise("raised")(lambda x: x**exponent + 1**x)
+    torch.testing.assert_close(raised(x), x**exponent + 1**x, equal_nan=True)
+
+
+@pytest.mark.parametrize("next_use", ["dtype", "gradient", "attribute", "own branch"])
+def test_an_outside_value_that_changes_is_refused(next_use):
+    config = SimpleNamespace(scale=1)
+
+    @phi.elementwise(grad=True)
+    def scaled(x, *, times=1):
+        return x * config.scale * times if times else x
+
+    config.scale, x = 2, torch.ones(1, requires_grad=True)
+    if next_use == "own branch":
+        scaled(x, times=0)
+    out = scaled(x)
+    config.scale = 3
+    use = {"gradient": out.backward, "attribute": lambda: scaled(x, times=2)}.get(next_use, lambda: scaled(x.double()))
+    with pytest.raises(phi.InvalidArgumentError, match="has changed since its first call; pass that value as an attr"):
+        use()
+    assert (out.item(), scaled(x).item(), x.grad) == (2, 2, None)
+    config.scale = 2
+    assert scaled(x.double()).item() == 2
