@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from typing import Any
 
 import torch
 
@@ -40,12 +41,16 @@ torch.fx.wrap("fused_dropout_act_bias")  # a leaf for symbolic_trace
 
 
 class FusedDropoutActBias(torch.nn.Module):
-    """Owns the bias, at first zeros. After a `Linear(..., bias=False)`, it stands for the activation and dropout."""
+    """Owns the bias, at first zeros. After a `Linear(..., bias=False)`, it stands for the activation and dropout.
+
+    `p` and `training` are those of a child `torch.nn.Dropout`, where tools look for them. It is no subclass of one,
+    since a tool that removes dropout would then take the bias and the activation too.
+    """
 
     features: int
     activation: str
-    p: float
     bias: torch.nn.Parameter
+    fused_dropout: torch.nn.Module
 
     def __init__(
         self,
@@ -61,14 +66,46 @@ class FusedDropoutActBias(torch.nn.Module):
             raise InvalidArgumentError(f"features is {features!r:.100}; expected the width of the input")
         self.features = operator.index(features)
         self.activation = activation_named(activation)
-        self.p = _checked_rate(p)
+        self.fused_dropout = torch.nn.Dropout(_checked_rate(p))
         self.bias = torch.nn.Parameter(torch.zeros(self.features, device=device, dtype=dtype))
+
+    @property
+    def p(self) -> float:
+        return self.fused_dropout.p if isinstance(self.fused_dropout, torch.nn.Dropout) else 0.0
+
+    @p.setter
+    def p(self, value: float) -> None:
+        if not isinstance(self.fused_dropout, torch.nn.Dropout):
+            self.fused_dropout = torch.nn.Dropout().train(self.training)
+        self.fused_dropout.p = value
+
+    @property
+    def training(self) -> bool:
+        return self.fused_dropout.training
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        if hasattr(self, "fused_dropout"):
+            self.fused_dropout.training = value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "p" in state:  # stored format 1 has no child
+            self.fused_dropout = torch.nn.Dropout(vars(self).pop("p")).train(vars(self).pop("training"))
 
     def reset_parameters(self) -> None:
         torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return fused_dropout_act_bias(x, self.bias, activation=self.activation, p=self.p, training=self.training)
+        dropout = self.fused_dropout
+        is_fused = type(dropout) is torch.nn.Dropout  # or a tool has replaced it
+        p = self.p if is_fused else 0.0
+        out = fused_dropout_act_bias(x, self.bias, activation=self.activation, p=p, training=dropout.training)
+        return out if is_fused else dropout(out)
+
+    def __repr__(self) -> str:
+        is_fused = [type(child) for child in self.children()] == [torch.nn.Dropout]
+        return f"{type(self).__name__}({self.extra_repr()})" if is_fused else str(super().__repr__())
 
     def extra_repr(self) -> str:
         return f"{self.features}, activation={self.activation!r}, p={self.p}"

@@ -119,3 +119,19 @@ def test_the_module():
 def test_bad_input(call, message):
     with pytest.raises(phi.InvalidArgumentError, match=message):
         call(torch.ones(2, 4, requires_grad=True))
+
+
+def test_tools_that_look_for_torchs_dropout():
+    layer, x = FusedDropoutActBias(4, "relu"), torch.tensor([[-1.0, 1, 2, 3]] * 50)
+    (found,) = (each for each in layer.modules() if isinstance(each, torch.nn.Dropout))
+    found.p = 0
+    assert (layer.p, torch.equal(layer(x), x.relu())) == (0, True)
+    layer.eval().p = 1.0
+    assert (found.p, torch.equal(layer(x), x.relu())) == (1, True)
+    found.train()  # as for Monte Carlo dropout
+    assert not layer(x).any()
+    layer.training = False
+    assert torch.equal(layer(x), x.relu())
+    for name, _ in layer.train().named_children():
+        setattr(layer, name, torch.nn.Identity())
+    assert (layer.p, torch.equal(layer(x), x.relu())) == (0, True)
