@@ -16,7 +16,11 @@ import typer
 from phi.cli.output import others_print_to_stderr
 from phi.core.errors import InvalidArgumentError
 from phi.debug.text import short_path
-from phi.registry.source import is_library_code
+from phi.registry.kernel import Kernel
+from phi.registry.op import Op
+from phi.registry.plugins import plugin_kernels
+from phi.registry.source import is_built_in, is_library_code
+from phi.registry.table import kernels_since, list_kernels, registered
 
 Imports = Annotated[
     list[str] | None,
@@ -25,6 +29,7 @@ Imports = Annotated[
 
 _NOT_THE_USERS = "<frozen", sysconfig.get_path("stdlib") + os.sep
 _files: dict[Path, ModuleType] = {}
+_added: dict[ModuleType, set[Kernel]] = {}  # while each was loaded
 
 
 def load(name: str) -> ModuleType:
@@ -32,13 +37,30 @@ def load(name: str) -> ModuleType:
     if path is not None and not (path.is_file() and path.suffix == ".py"):
         raise InvalidArgumentError(f"cannot load {name}: there is no such Python file")
     ours, sys.argv = sys.argv, [name]  # it may parse its arguments as it is imported
+    before = registered()
     try:
         with others_print_to_stderr():
-            return _load_module(name) if path is None else _load_file(path)
+            module = _load_module(name) if path is None else _load_file(path)
     except (Exception, SystemExit) as error:
         raise InvalidArgumentError(f"cannot load {name}: {_described(error)}") from None
     finally:
         sys.argv = ours
+    _added.setdefault(module, set(kernels_since(before)).difference(plugin_kernels))
+    return module
+
+
+def kernels_from(name: str) -> list[Kernel]:
+    """Those that a file defines or imports, whatever was loaded before it."""
+    module = load(name)
+    held = [module, *vars(module).values()]
+    modules = [each for each in held if isinstance(each, ModuleType)]
+    added = set().union(*(_added.get(each, ()) for each in modules))
+    files = {vars(each).get("__file__") for each in modules} | {_file_of(x) for x in held if isinstance(x, Kernel | Op)}
+    return [x for x in list_kernels() if x in added or (_file_of(x) in files and not is_built_in(x.source))]
+
+
+def _file_of(entry: Kernel | Op) -> str:
+    return entry.source.rpartition(":")[0]
 
 
 def _described(error: BaseException) -> str:
@@ -62,6 +84,9 @@ def _load_module(name: str) -> ModuleType:
 
 
 def _load_file(path: Path) -> ModuleType:
+    imported = sys.modules.get(path.stem)
+    if imported is not None and Path(vars(imported).get("__file__") or "").resolve() == path:
+        return imported  # another file has, and a second run would register its kernels twice
     if path not in _files:
         taken = path.stem in sys.modules or not path.stem.isidentifier()
         spec = importlib.util.spec_from_file_location(f"_phi_file{len(_files)}" if taken else path.stem, path)

@@ -4,12 +4,11 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from phi.cli.loading import load
+from phi.cli.loading import kernels_from, load
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.registry.kernel import Kernel
 from phi.registry.op import Op
@@ -26,11 +25,7 @@ def kernels_named(name: str | None) -> list[Kernel]:
     if name is None:
         return list_kernels()
     if name.endswith(".py"):
-        path = str(Path(name).expanduser().resolve())
-        before = set(list_kernels())
-        load(name)
-        found = [each for each in list_kernels() if each not in before or each.source.rpartition(":")[0] == path]
-        if not found:
+        if not (found := kernels_from(name)):
             raise NotFoundError(f"{name} registers no kernels when it is imported")
         return found
     try:

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from phi.core.meta import NumberMeta, TensorMeta
+from phi.debug.text import Encodable
 from phi.registry.kernel import Arg, Kernel
 from phi.registry.plan import Plan, Transform
 
@@ -23,7 +24,7 @@ class TensorRecord(BaseModel):
         return cls(dims=meta.dims, strides=meta.strides, is_number=isinstance(meta, NumberMeta), **fields)
 
 
-class KernelRecord(BaseModel):
+class KernelRecord(Encodable, BaseModel):
     op: str
     name: str
     backend: str
@@ -65,7 +66,7 @@ class OverrideRecord(BaseModel):
 Tensors = dict[str, TensorRecord | list[TensorRecord] | None]
 
 
-class PlanRecord(BaseModel):
+class PlanRecord(Encodable, BaseModel):
     key: dict[str, str]
     inplace: bool
     inputs: Tensors

@@ -4,6 +4,9 @@ import html
 import os
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from phi.core.meta import NumberMeta, TensorMeta
 
@@ -11,20 +14,28 @@ _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
 _INSTALLED = re.compile(r".*[/\\](site|dist)-packages[/\\]")
 
 
-class Printable:
+class Encodable:
+    """For a model of pydantic's, so that it can be written as JSON whatever its text holds."""
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _encodable(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return encodable(serialize(self))
+
+
+class Printable(Encodable):
     """Shows the same text when it is printed, in a REPL and in a notebook."""
 
     def text(self) -> str:
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return self.text()
+        return str(encodable(self.text()))
 
     def __repr__(self) -> str:
-        return self.text()
+        return str(encodable(self.text()))
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre-wrap">{html.escape(self.text())}</pre>'
+        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
 
 
 def size(nbytes: int) -> str:
@@ -44,6 +55,15 @@ def duration(microseconds: float) -> str:
 def visible(text: str) -> str:
     """With escapes for what a browser would drop or obey, such as lone surrogates and changes of direction."""
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def encodable(value: Any) -> Any:
+    """With escapes for lone surrogates, in which Python holds a file name that is not UTF-8."""
+    if isinstance(value, dict):
+        return {encodable(key): encodable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(encodable, value))
+    return value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) else value
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:

@@ -3,12 +3,13 @@
 import warnings
 from dataclasses import dataclass
 from importlib import metadata
+from weakref import WeakSet
 
 from phi.core.errors import PluginWarning
 from phi.registry.kernel import Kernel
 from phi.registry.op import Op
 from phi.registry.source import caller
-from phi.registry.table import all_or_nothing, before_first_lookup, registered, run_deferred
+from phi.registry.table import all_or_nothing, before_first_lookup, kernels_since, registered, run_deferred
 
 GROUP = "phi.kernels"
 
@@ -24,6 +25,7 @@ class Plugin:
 
 
 _plugins: list[Plugin] = []
+plugin_kernels: WeakSet[Kernel] = WeakSet()
 
 
 def list_plugins() -> list[Plugin]:
@@ -61,10 +63,9 @@ def _load(entry: metadata.EntryPoint) -> Plugin:
                 target()
     except (Exception, SystemExit) as error:
         return Plugin(entry.name, entry.value, distribution, error=_described(error))
-    after, known = registered(), {kernel for kernels in before.values() for kernel in kernels}
-    ops = tuple(op.name for op in after if op not in before)
-    names = (kernel.name for kernels in after.values() for kernel in kernels if kernel not in known)
-    return Plugin(entry.name, entry.value, distribution, ops, tuple(dict.fromkeys(names)))
+    ops, kernels = tuple(op.name for op in registered() if op not in before), kernels_since(before)
+    plugin_kernels.update(kernels)
+    return Plugin(entry.name, entry.value, distribution, ops, tuple(dict.fromkeys(each.name for each in kernels)))
 
 
 def _described(error: BaseException) -> str:

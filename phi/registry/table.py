@@ -187,6 +187,12 @@ def registered() -> dict[Op, tuple[Kernel, ...]]:
         return {op: _kernels[op] for op in _ops.values()}
 
 
+def kernels_since(before: Mapping[Op, tuple[Kernel, ...]]) -> list[Kernel]:
+    """Those that were not yet `registered()` then."""
+    known = {kernel for kernels in before.values() for kernel in kernels}
+    return [kernel for kernels in registered().values() for kernel in kernels if kernel not in known]
+
+
 def list_kernels(op: str | None = None) -> list[Kernel]:
     """The kernels of one op, or of all, in the order they were registered."""
     with _lock:

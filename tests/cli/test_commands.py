@@ -190,3 +190,35 @@ def test_trace_runs_a_module(tmp_path):
     (data := tmp_path / "data.json").write_text("[1,   2]")
     done = python("-m", "phi", "trace", "-m", "json.tool", "--compact", data, tmp_path / "out.json")
     assert ((tmp_path / "out.json").read_text(), done.stdout.split()[:2]) == ("[1,2]\n", ["0", "calls,"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_whose_name_is_not_utf8(tmp_path, restored_registry):
+    (file := tmp_path / "caf\udce9.py").write_text(f"{KERNELS}\nhalved(torch.ones(2))")
+    done = python("-m", "phi", "trace", "--json", "-o", tmp_path / "t.html", "-o", tmp_path / "t.json", file)
+    assert "caf\\udce9.py" in str(json.loads(done.stdout)).replace("\\\\", "\\")
+    assert json.loads(run(f"kernels {file} --json").stdout)[0]["source"].endswith("caf\\udce9.py:5")
+    assert json.loads(run(f"explain {file} f32[3] --json").stdout)["kernel"]["source"].endswith("caf\\udce9.py:5")
+    assert b"caf\\udce9.py" in str(phi.explain("halved", torch.ones(2))).encode()
+
+
+@pytest.mark.parametrize("first", ["outer", "inner"])
+@pytest.mark.parametrize("spelling", ["import {}", "from {} import halved"])
+def test_a_file_stands_for_its_kernels_whatever_was_loaded_first(tmp_path, restored_registry, first, spelling):
+    files = {name: tmp_path / f"{name}_{tmp_path.name}.py" for name in ("inner", "outer")}
+    files["inner"].write_text(KERNELS)
+    own = "import phi\nphi.elementwise('doubled')(lambda x: 2 * x)"
+    files["outer"].write_text(f"{spelling.format(files['inner'].stem)}\n{own}")
+
+    def ops_of(name):
+        return {each["op"] for each in json.loads(run(f"kernels {files[name]} --import {files[first]} --json").stdout)}
+
+    assert ops_of("outer") == {"halved", "halved_grad", "doubled"}
+    assert ops_of("inner") == {"halved", "halved_grad"}
+
+
+def test_doctor_names_a_missing_c_compiler(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert "Triton needs a C compiler, but CC is 'no-such-cc'" in run("doctor").stdout

@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -110,3 +112,16 @@ def test_it_equals_the_plan_that_runs():
     with phi.trace() as trace:
         phi.run("add", x, x)
     assert trace.events[0].plan == phi.explain("add", x, x)
+
+
+def test_a_plan_is_pickled_with_its_kernels_by_name(axpy):
+    x = torch.ones(3, 2)
+    kernel = add_axpy_kernel(axpy)
+    plans = [phi.explain(axpy, x.T, x.T), phi.explain("add_", x, 1), phi.explain("merged_norm", [x, x.half()])]
+    pickled = pickle.dumps(plans)
+    assert pickle.loads(pickled) == copy.deepcopy(plans) == plans
+    phi.unregister(kernel)
+    elsewhere, *_ = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    assert (str(elsewhere), elsewhere.model_dump()) == (str(plans[0]), plans[0].model_dump())
+    with pytest.raises(phi.NotFoundError, match="is not registered here"):
+        elsewhere.kernel()

@@ -121,6 +121,6 @@ def test_a_file_stands_for_the_kernels_that_it_imports(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "inner.py").write_text(BESIDE)
     (file := tmp_path / "outer.py").write_text("from inner import doubled_arguments")
-    for names in ([file], ["doubled", file]):
+    for names in ([file], ["doubled", file], [file, "--import", file]):
         reports = json.loads(check(*names, "--json").stdout)["reports"]
         assert [(each["kernel"], each["status"]) for each in reports] == [("tripled", "passed")]

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -64,6 +65,11 @@ def whole_objects():
     return {"module": module, "optimizers": [train(each, range(STEPS)) for each in optimizers]}
 
 
+def plan():
+    with phi.flags(use_stride_kernel=False, cpu_isa="off"):
+        return phi.explain("add", torch.ones(3, 2).T, 1.0)
+
+
 def _copies(tensors):
     return [tensor.detach().clone() for tensor in tensors]
 
@@ -78,3 +84,5 @@ if __name__ == "__main__":
     for name, recipe in CHECKPOINTS.items():
         _add(name, checkpoint, *recipe)
     _add("whole_objects", whole_objects)
+    with mock.patch("phi.registry.kernel.source_of", return_value="phi/ops/binary.py:1"):  # and no path of a checkout
+        _add("plan", plan)

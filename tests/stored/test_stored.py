@@ -87,3 +87,10 @@ def test_a_pickled_module_runs_and_its_weights_load(whole_objects):
     new.load_state_dict({"bias": torch.tensor([-2.0, -1, 0, 1])})
     assert (module.p, module.training) == (0.25, True)
     assert module.eval()(torch.ones(4)).tolist() == new.eval()(torch.ones(4)).tolist() == [0, 0, 1, 2]
+
+
+def test_a_pickled_plan_can_be_read():
+    plan = torch.load(FOLDER / "plan.pt", weights_only=False)
+    assert (plan.kernel.name, plan.outputs["out"].dims) == ("add_reference", (2, 3))
+    assert [(each.argument, each.nbytes) for each in plan.transforms] == [("x", 24)]
+    assert "add_reference" in str(plan)
