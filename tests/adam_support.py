@@ -1,5 +1,7 @@
 """Arguments for the Adam ops, and their results worked out in float64 with plain torch."""
 
+import math
+
 import torch
 
 STATE = ("param", "moment1", "moment2", "moment2_max", "beta1_pow", "beta2_pow", "master_param")
@@ -75,7 +77,7 @@ def expected_step(arguments, op="adamw"):
     m = state["moment1"] = beta1 * state["moment1"] + (1 - beta1) * grad
     v = state["moment2"] = beta2 * state["moment2"] + (1 - beta2) * grad**2
     if get("amsgrad"):
-        v = state["moment2_max"] = torch.maximum(v, state["moment2_max"])
+        v = state["moment2_max"] = torch.maximum(v, state["moment2_max"].nan_to_num(0, math.inf))
     m_hat, v_hat = m / (1 - state["beta1_pow"].item()), v / (1 - state["beta2_pow"].item())
     state["param"] = p - lr * m_hat / (v_hat.sqrt() + get("epsilon", 1e-8))
     if get("multi_precision"):

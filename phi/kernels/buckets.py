@@ -49,21 +49,24 @@ class Kind(NamedTuple):
     numel: int
 
 
-def buckets_of(functor: Functor, binding: Binding) -> list["Bucket"]:
+def buckets_of(functor: Functor, binding: Binding, compute_type: DataType | None = None) -> list["Bucket"]:
     columns = [slots.metas for slots in binding.lists.values()]
     by_dtypes = grouped(distinct_rows(*columns), lambda rows: tuple([metas[rows[0]].dtype for metas in columns]))
-    return [Bucket(functor, binding, groups) for groups in by_dtypes.values()]
+    return [Bucket(functor, binding, groups, compute_type) for groups in by_dtypes.values()]
 
 
 class Bucket:
-    """The first list sets the compute type. An element output that is no list is `summed` over all rows."""
+    """The compute type is by default the first list's. An element output that is no list is `summed` over all rows."""
 
-    def __init__(self, functor: Functor, binding: Binding, groups: list[list[int]]) -> None:
+    def __init__(
+        self, functor: Functor, binding: Binding, groups: list[list[int]], compute_type: DataType | None = None
+    ) -> None:
         self.binding = binding
         self.compatible = current_flags().use_accuracy_compatible_kernel
         lists = binding.lists
         self.dtypes = {name: slots.metas[groups[0][0]].dtype for name, slots in lists.items()}
-        self.scalars, self.elements = self._trace(functor)
+        compute_type = compute_type or next(iter(self.dtypes.values())).compute_type
+        self.scalars, self.elements = self._trace(functor, compute_type)
         self.summed = any(name not in lists for name in self.elements.output_names)
         self.drawn = DRAWS in self.elements.inputs
         passed = [name for name in self.scalars.output_names if name not in lists and name != DRAW_OFFSET]
@@ -114,9 +117,8 @@ class Bucket:
             outputs = {name: slots.get(name, Slot(width, cell)) for name in self.elements.output_names}
             yield rows, Binding({name: slots[name] for name in self.elements.inputs}, outputs, {}, {}, {}, lead)
 
-    def _trace(self, functor: Functor) -> tuple[Program, Program]:
+    def _trace(self, functor: Functor, compute_type: DataType) -> tuple[Program, Program]:
         binding = self.binding
-        compute_type = next(iter(self.dtypes.values())).compute_type
         arguments: dict[str, Any] = {**binding.attributes, "compatible": self.compatible}
         arguments |= {name: number_input(name, binding, compute_type) for name in binding.numbers}
         arguments |= {name: slot and Input(slot.meta.dtype, False) for name, slot in binding.inputs.items()}

@@ -180,7 +180,7 @@ def adam_update(
     else:
         decayed = p if decay is None else p * (1 - lr * decay)
         m, v = moving_averages(grad, moment1, moment2, beta1, beta2)
-        u = v if peak is None else fn.maximum(v, peak)
+        u = v if peak is None else fn.where(v < peak, peak, v)  # as in Paddle, a stored NaN is dropped
         # With both corrections folded into two scalars, an element costs one root and one division.
         correction = fn.sqrt(1 - beta2_pow)
         size = lr * correction / (1 - beta1_pow)

@@ -13,17 +13,19 @@ from phi.ops.arithmetic_schema import check_dims_like, check_dtype
 from phi.ops.optimizer_schema import Beta, NotNegative, Power, Rate, check_needed, check_one_element, check_real
 from phi.registry.call import item_name
 from phi.registry.op import UNCHANGED, Inferred
+from phi.registry.schema import Runtime
 from phi.registry.table import register_op
 
 Tensors = list[TensorMeta]
 Norm = Annotated[TensorMeta, Field(ge=0)]
 Scale = Annotated[TensorMeta, Field(gt=0, allow_inf_nan=False)]
+Decay = Annotated[Runtime[float], Field(allow_inf_nan=False)]  # a schedule may run past 0
 Seeds = tuple[Annotated[int, Field(ge=0, lt=2**63)], ...] | None
 
 _ADAM_STATE = ("param", "moment1", "moment2", "moment2_max", "step", "master_param")
 _ADAM = {f"{name}_out": name for name in _ADAM_STATE}
 _RADAM = {output: name for output, name in _ADAM.items() if name != "moment2_max"}
-_STEP_TYPES = DataType.FLOAT32, DataType.FLOAT64, DataType.INT32, DataType.INT64
+STEP_TYPES = DataType.FLOAT32, DataType.FLOAT64, DataType.INT32, DataType.INT64
 
 
 @register_op("merged_norm", grad=False, yields=True)
@@ -54,7 +56,7 @@ def merged_adam(
     beta1: Beta = 0.9,
     beta2: Beta = 0.999,
     epsilon: NotNegative = 1e-8,
-    coeff: NotNegative = 0.0,
+    coeff: Decay = 0.0,
     amsgrad: bool = False,
     maximize: bool = False,
     multi_precision: bool = False,
@@ -73,7 +75,7 @@ def merged_adam(
     _check_scalars(learning_rate=learning_rate, grad_scale=grad_scale, max_grad_norm=max_grad_norm, grad_norm=grad_norm)
     _check_scalars(beta1_tensor=beta1_tensor, beta2_tensor=beta2_tensor)
     check_one_element(skip_update=skip_update)
-    check_dtype("skip_update", skip_update, DataType.BOOL, *_STEP_TYPES)
+    check_dtype("skip_update", skip_update, DataType.BOOL, *STEP_TYPES)
     takes_norm = grad_norm is None and (skip_nonfinite or max_grad_norm is not None)
     return (
         param,
@@ -107,7 +109,7 @@ def merged_adamw(
     beta2: Beta = 0.999,
     epsilon: NotNegative = 1e-8,
     lr_ratio: NotNegative = 1.0,
-    coeff: NotNegative = 0.01,
+    coeff: Decay = 0.01,
     with_decay: bool = True,
     amsgrad: bool = False,
     maximize: bool = False,
@@ -145,7 +147,7 @@ def merged_radam(
     beta1: Beta = 0.9,
     beta2: Beta = 0.999,
     epsilon: NotNegative = 1e-8,
-    coeff: NotNegative = 0.0,
+    coeff: Decay = 0.0,
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     multi_precision: bool = False,
@@ -185,7 +187,7 @@ def _check_lists(optional: dict[str, Tensors | None]) -> None:
             label, meta = item_name(name, index), metas[index]
             if name == "step":
                 check_one_element(**{label: meta})
-                check_dtype(label, meta, *_STEP_TYPES)
+                check_dtype(label, meta, *STEP_TYPES)
             else:
                 check_dims_like(label, meta, item_name("param", index), param)
                 check_dtype(label, meta, *((param.dtype.compute_type,) if name == "master_param" else FLOAT_TYPES))

@@ -15,6 +15,7 @@ DRAW_OFFSET = "draw_offset"
 """A functor that takes `draws` returns this scalar: where, in its item's stream, they are to come from."""
 
 _NORM_EPSILON = 1e-6  # as in clip_grad_norm_
+_SHIFT = 2.0**-64
 
 
 class Item(NamedTuple):
@@ -139,7 +140,9 @@ def _unscaled_and_clipped(
         grad = fn.divide_rounded(grad, scale) if compatible else grad * (1 / scale)
     if max_norm is None or norm is None:
         return grad
-    return grad * fn.minimum(max_norm / ((norm if scale is None else norm / scale) + _NORM_EPSILON), 1)
+    factor = fn.minimum(max_norm / ((norm if scale is None else norm / scale) + _NORM_EPSILON), 1)
+    shift = fn.where(factor < _SHIFT, _SHIFT, 1)  # exact, and it keeps a tiny factor from vanishing in float32
+    return grad * shift * (factor / shift)
 
 
 def _skip(asked: Value | None, norm: Value | None) -> Value | None:

@@ -189,7 +189,9 @@ def test_nan_and_inf_propagate(device, dtype):
     expected = expected_step(arguments)
     phi.run("adamw_", **arguments)
     assert_state(arguments, expected)
-    assert arguments["param"].isfinite().tolist() == [False] * 5 + [True] * 3
+    assert arguments["param"].isfinite().tolist() == [False] * 3 + [True, False] + [True] * 3
+    assert arguments["moment2_max"][0].isnan(), "a new NaN is stored, as in Paddle"
+    assert arguments["moment2_max"][3] == arguments["moment2"][3], "a stored NaN is dropped, as in Paddle"
 
 
 def test_float64_is_rounded_to_bfloat16_once(device):

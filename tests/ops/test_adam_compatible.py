@@ -116,3 +116,26 @@ def run_beside_torch(
 @pytest.mark.parametrize("run", RUNS)
 def test_has_the_bits_of_torchs_fused_kernel(run):
     assert run_beside_torch(**RUNS[run]) == 0
+
+
+def maximum_after_nans(device, step):
+    """From a stored NaN, and from a new one."""
+    param, grad = torch.ones(2, device=device), torch.tensor([1.0, np.nan], device=device)
+    peak = torch.tensor([np.nan, 5.0], device=device)
+    step(param, grad, peak)
+    return peak.nan_to_num(-1).tolist()
+
+
+def test_a_maximum_keeps_its_value_beside_a_nan(device):
+    def ours(param, grad, peak):
+        phi.run("adamw_", grad=grad, learning_rate=0.1, **fresh_arguments(param, moment2_max=peak, amsgrad=True))
+
+    def torchs(param, grad, peak):
+        optimizer, param.grad = torch.optim.AdamW([param], amsgrad=True, fused=True), grad
+        moments = {"exp_avg": 0 * param, "exp_avg_sq": 0 * param, "max_exp_avg_sq": peak}
+        optimizer.state[param] = {"step": param.new_zeros(()), **moments}
+        optimizer.step()
+
+    assert maximum_after_nans(device, ours) == [-1, 5]
+    if device == "cuda":
+        assert maximum_after_nans(device, torchs) == [-1, 5]

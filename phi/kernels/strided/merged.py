@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from phi.core.allocation import allocator
-from phi.core.dtype import FLOAT_TYPES
+from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.meta import TensorMeta
 from phi.functor import Functor
 from phi.kernels.buckets import Bucket, BucketLaunch, Finish, buckets_of
@@ -38,7 +38,8 @@ class Backend(NamedTuple):
 def _prepare_norm(functor: Functor, backend: Backend, binding: Binding) -> ListLaunch:
     if not binding.outputs:
         return lambda *_: None
-    launches, out = list(map(backend.bucket, buckets_of(functor, binding))), binding.outputs["out"]
+    buckets = buckets_of(functor, binding, DataType.FLOAT64)  # which holds the square of any float32
+    launches, out = list(map(backend.bucket, buckets)), binding.outputs["out"]
     finish = backend.finish(sum(each.partial_sums for each in launches), out.meta)
 
     def launch(tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> None:
