@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from operator import attrgetter, is_
 from types import FrameType, NoneType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -224,6 +224,29 @@ def step_is_observed(optimizer: Any) -> bool:
 def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
     """Take back what torch sets for fused=True. With it Lightning refuses to clip, and Accelerate misses skips."""
     vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+class FlatShard(NamedTuple):
+    """What FSDP1 has flattened into one param."""
+
+    params: list[torch.Tensor]  # that one, and with `use_orig_params` the user's
+    group: Any  # over which it is sharded, if it is
+    has_every_rank: bool  # each holds a shard or a copy
+
+
+def flat_handle_type() -> type | None:
+    return getattr(sys.modules.get("torch.distributed.fsdp._flat_param"), "FlatParamHandle", None)
+
+
+def flat_shards(handles: Sequence[Any]) -> list[FlatShard]:
+    shards = []
+    for handle in handles:
+        with suppress(AttributeError):
+            flat, group = handle.flat_param, handle.process_group
+            is_whole = "HYBRID" in handle._sharding_strategy.name or group.size() == torch.distributed.get_world_size()
+            sharded_over = group if handle.uses_sharded_strategy else None
+            shards.append(FlatShard([flat, *(flat._params or ())], sharded_over, is_whole))
+    return shards
 
 
 def _opens_a_range(range_type: Callable[[str], Any]) -> bool:

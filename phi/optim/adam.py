@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from phi.core.dtype import DataTypeLike
 from phi.optim.base import MergedOptimizer
 from phi.optim.options import Group
+from phi.optim.ranks import NormGroup
 
 Scalar = float | torch.Tensor
 
@@ -18,7 +19,7 @@ class Adam(MergedOptimizer, torch.optim.Adam):
     `max_grad_norm` clips the norm of all grads inside the step, and leaves it in `grad_norm`. `skip_nonfinite` skips a
     step whose norm is inf or NaN. `master_weights` keeps float32 copies of half params, and `moment_dtype` stores the
     moments as float32 or bfloat16. `stochastic_rounding` is for bfloat16 params without such a copy, and for
-    bfloat16 moments.
+    bfloat16 moments. `norm_group` is the process group over which params that are plain shards sum their norm.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Adam(MergedOptimizer, torch.optim.Adam):
         master_weights: bool = False,
         moment_dtype: DataTypeLike | None = None,
         stochastic_rounding: bool = False,
+        norm_group: NormGroup = None,
     ) -> None:
         torch.optim.Adam.__init__(
             self,
@@ -55,6 +57,7 @@ class Adam(MergedOptimizer, torch.optim.Adam):
         self._take_options(
             max_grad_norm,
             skip_nonfinite,
+            norm_group,
             master_weights=master_weights,
             moment_dtype=moment_dtype,
             stochastic_rounding=stochastic_rounding,
@@ -87,6 +90,7 @@ class AdamW(Adam, torch.optim.AdamW):
         master_weights: bool = False,
         moment_dtype: DataTypeLike | None = None,
         stochastic_rounding: bool = False,
+        norm_group: NormGroup = None,
     ) -> None:
         super().__init__(
             *(params, lr, betas, eps, weight_decay, amsgrad),
@@ -98,6 +102,7 @@ class AdamW(Adam, torch.optim.AdamW):
             decoupled_weight_decay=True,
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
+            norm_group=norm_group,
             master_weights=master_weights,
             moment_dtype=moment_dtype,
             stochastic_rounding=stochastic_rounding,

@@ -1,7 +1,7 @@
 """Share a group's params among the fewest calls. A batch holds no state, so what the user lets go of is freed."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, is_, itemgetter
 from types import NoneType
@@ -11,7 +11,7 @@ import torch
 
 from phi.core.picking import picker
 from phi.core.tensor_list import TensorList, unchecked_list
-from phi.optim.options import GROUP_OPTIONS, Group
+from phi.optim.options import GLOBAL_OPTIONS, GROUP_OPTIONS, Group
 from phi.optim.shards import placed_like, sharding_of
 from phi.optim.state import ARGUMENTS, MASTER, STEP, State, keys_of
 from phi.registry.list_run import Staged
@@ -23,14 +23,16 @@ CallOf = Callable[[Group, torch.device, torch.Tensor | None], tuple[str, dict[st
 """The op for a group's params on one device, and its arguments that are not lists, given the grads' norm."""
 
 grad_of = attrgetter("grad")
-_DECIDING = (*GROUP_OPTIONS, "amsgrad", "differentiable")
+_DECIDING = (*GROUP_OPTIONS, *GLOBAL_OPTIONS, "amsgrad", "differentiable")
 
 
 class Batch:
     """Params of one device, dtype and sharding."""
 
-    def __init__(self, params: Tensors, indices: list[int], group: Group, numbers: Sequence[int]) -> None:
-        first = params[indices[0]]
+    def __init__(
+        self, params: Tensors, indices: list[int], group: Group, numbers: Sequence[int], fsdp_group: Hashable
+    ) -> None:
+        first, self.fsdp_group = params[indices[0]], fsdp_group
         self.device, self.dtype, self.sharding = first.device, first.dtype, sharding_of(first)
         self.pick = picker(indices) if len(indices) < len(params) else tuple
         self.params = self.pick(params)
@@ -64,23 +66,26 @@ class Batch:
 
 
 class Batches:
-    """Of some params of one group. `first` counts the params of the groups before it."""
+    """Of some params of one group, which is stepped with `options`. `first` counts the params of earlier groups."""
 
-    def __init__(self, group: Group, chosen: list[int], first: int) -> None:
+    def __init__(
+        self, group: Group, options: Group, chosen: list[int], first: int, fsdp_groups: Mapping[int, Hashable]
+    ) -> None:
         self._members = list(group["params"])
         self.params = params = picker(chosen)(self._members)
         self._rest = picker(set(range(len(self._members))).difference(chosen))(self._members)
         self._made_for = self._settings(group)
         numbers = [first + index for index in chosen]
-        indices: dict[Hashable, list[int]] = {}
+        indices: dict[tuple[Hashable, ...], list[int]] = {}
         seen: Counter[int] = Counter()
         for index, param in enumerate(params):
             sharding = sharding_of(param)
             # torch steps a param that is listed twice, or tied through `.data`, once for each.
             identity = id(param) if sharding or not param.numel() else param.data_ptr()
             seen[identity] += 1
-            indices.setdefault((param.device, param.dtype, sharding, seen[identity]), []).append(index)
-        self.batches = [Batch(params, each, group, numbers) for each in indices.values()]
+            key = fsdp_groups.get(id(param)), param.device, param.dtype, sharding, seen[identity]
+            indices.setdefault(key, []).append(index)
+        self.batches = [Batch(params, each, options, numbers, key[0]) for key, each in indices.items()]
 
     def serve(self, group: Group) -> bool:
         same_params = len(group["params"]) == len(self._members) and all(map(is_, group["params"], self._members))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from phi.core.errors import InvalidArgumentError
-from phi.optim.options import GROUP_OPTIONS, Group, checked_options
+from phi.optim.options import GROUP_OPTIONS, LOWEST_ZERO, Group, checked_options, only_item, stepped_with
 from phi.optim.state import ARGUMENTS, PEAK, State, check_fits, fitted
 from phi.registry.call import naming
 
@@ -28,18 +28,19 @@ def read_checkpoint(
     for number, (saved, own) in enumerate(zip(saved_groups, optimizer.param_groups, strict=True)):
         with naming(f"group {number}"):
             groups.append(group := _read_group(saved, own))
+        options = stepped_with(group, optimizer)
         for key, param in zip(group["params"], own["params"], strict=True):
             # A checkpoint that went through JSON, or the like, has its numbers as words.
             state = left.pop(key, None) or left.pop(str(key), None)
             if state:
                 with naming(f"param {key}"):
-                    states[param] = _read_state(state, param, group, optimizer.state.get(param, {}))
-    if strays := [key for key in left if str(key).isdigit()]:
-        raise InvalidArgumentError(f"it has state for param {strays[0]}, which is in none of its groups")
-    return groups, states | left
+                    states[param] = _read_state(state, param, options, optimizer.state.get(param, {}))
+    return groups, states | left  # as in torch, state that is no param's stays under its key
 
 
 def _read_group(saved: Any, own: Group) -> Group:
+    if isinstance(saved, Mapping) and not own["params"]:  # torch.distributed.checkpoint drops its options
+        saved = {**own, **saved}
     needed = ("params", "lr", "betas", "eps", "weight_decay")
     if missing := [key for key in needed if not isinstance(saved, Mapping) or key not in saved]:
         raise InvalidArgumentError(f"it has no {missing[0]}, so it is not that of an Adam, AdamW or RAdam")
@@ -51,9 +52,9 @@ def _read_group(saved: Any, own: Group) -> Group:
         first_beta, second_beta = saved["betas"]
     except (TypeError, ValueError):
         raise InvalidArgumentError(f"betas is {saved['betas']!r:.100}; expected two numbers") from None
-    _check_range("lr", saved["lr"], lowest=-float("inf"))  # a schedule may have run past zero
-    for name in ("eps", "weight_decay"):
-        _check_range(name, saved[name])
+    for name in ("lr", "weight_decay"):
+        _check_range(name, saved[name], lowest=-float("inf"))  # a schedule may have run past zero
+    _check_range("eps", saved["eps"])
     for beta in (first_beta, second_beta):
         _check_range("a beta", beta, below=1)
 
@@ -86,8 +87,8 @@ def _moved(value: Any, param: torch.Tensor) -> Any:
 
 
 def _check_range(name: str, value: Any, lowest: float = 0, below: float = float("inf")) -> None:
-    number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    if not isinstance(number, Real) or not lowest <= float(number) < below:
+    number = only_item(value)
+    if not isinstance(number, Real) or not lowest + LOWEST_ZERO <= float(number) < below:
         raise InvalidArgumentError(f"{name} is {value!r:.100}; expected a number from {lowest} to below {below}")
 
 

@@ -1,6 +1,7 @@
 """Look at each param in Python: give it the state that it needs now, or name what is wrong with it."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from phi.core.backing import check_can_allocate
 from phi.core.errors import PhiError, UnsupportedError
 from phi.optim.batches import Batches
-from phi.optim.options import Group, checked_options
+from phi.optim.options import Group, checked_options, stepped_with
 from phi.optim.state import State, check_fits, fitted
 from phi.registry.call import naming
+from phi.registry.source import caller
 
 
 @contextmanager
@@ -27,21 +29,21 @@ def new_state_undone_on_failure(optimizer: torch.optim.Optimizer) -> Iterator[No
         raise
 
 
-def inspect(optimizer: torch.optim.Optimizer, capturing: bool) -> list[Batches]:
+def inspect(optimizer: torch.optim.Optimizer, capturing: bool, fsdp_groups: Mapping[int, Hashable]) -> list[Batches]:
     with naming(type(optimizer).__name__):
         check_can_allocate()
     known, first = [], 0
     for number, group in enumerate(optimizer.param_groups):
         group.update(checked_options(group))
-        chosen = []
+        options, chosen = stepped_with(group, optimizer), []
         for index, param in enumerate(group["params"]):
             try:
-                if _admit(optimizer, param, group, capturing):
+                if _admit(optimizer, param, options, capturing):
                     chosen.append(index)
             except PhiError as error:
                 name = group["param_names"][index] if "param_names" in group else f"{index} of group {number}"
                 raise type(error)(f"{type(optimizer).__name__}: param {name}: {error}") from None
-        known.append(Batches(group, chosen, first))
+        known.append(Batches(group, options, chosen, first, fsdp_groups))
         first += len(group["params"])
     return known
 
@@ -56,6 +58,10 @@ def _admit(optimizer: torch.optim.Optimizer, param: torch.Tensor, group: Group, 
     new = _checked_state(param, param.grad, state, group)
     if capturing and not _is_unchanged(state, new):
         raise UnsupportedError("each replay of the graph would make its state anew; step once before capturing")
+    for key, old in state.items():
+        if new[key] is not old and type(old) is torch.Tensor and old.is_cpu and old.is_shared():
+            message = f"{key} leaves shared memory, since a step needs it as {new[key].dtype} on {param.device}"
+            warnings.warn(f"{type(optimizer).__name__}: {message}", stacklevel=caller()[1])
     optimizer.state[param].update(new)
     return True
 

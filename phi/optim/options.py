@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +15,41 @@ from phi.registry.call import naming
 from phi.registry.source import caller
 
 Group = dict[str, Any]
+_Value = TypeVar("_Value")
 
 GROUP_OPTIONS = ("master_weights", "moment_dtype", "stochastic_rounding")
-_GLOBAL_OPTIONS = ("max_grad_norm", "skip_nonfinite")
+GLOBAL_OPTIONS = ("max_grad_norm", "skip_nonfinite", "norm_group")
+LOWEST_ZERO = -1e-12  # where rounding may leave a schedule that ends at 0
+
+
+class Shared(Generic[_Value]):
+    """An optimizer's attribute that its wrappers set and read too.
+
+    Lightning's is a subclass with a `__dict__` of its own, which asks the optimizer only for what it lacks. So the
+    value is kept in the object that `_itself` refers to.
+    """
+
+    def __init__(self, default: _Value, checked: Callable[[Any], _Value] = lambda value: value) -> None:
+        self._default, self._checked = default, checked
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> _Value:
+        value: _Value = self._home(optimizer).get(self._name, self._default)
+        return value
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        self._home(optimizer)[self._name] = self._checked(value)
+
+    def __delete__(self, optimizer: Any) -> None:
+        self._home(optimizer).pop(self._name, None)
+
+    @staticmethod
+    def _home(optimizer: Any) -> dict[str, Any]:
+        itself = getattr(optimizer, "_itself", None)
+        home: dict[str, Any] = getattr((itself and itself()) or optimizer, "__dict__", {})
+        return home
 
 
 def checked_options(group: Mapping[str, Any]) -> Group:
@@ -28,11 +60,23 @@ def checked_options(group: Mapping[str, Any]) -> Group:
     return {name: _moment_dtype(x) if name == "moment_dtype" else checked_switch(name, x) for name, x in given.items()}
 
 
-def refuse_global_options(group: Group) -> None:
-    """This also stops ZeroRedundancyOptimizer, under which each rank would clip by the norm of its own part."""
-    for name in _GLOBAL_OPTIONS:
-        if group.get(name):
-            raise InvalidArgumentError(f"{name} holds for all groups at once; give it to the optimizer, not to a group")
+def stepped_with(group: Group, optimizer: torch.optim.Optimizer) -> Group:
+    """RAdam ignores `amsgrad`, which its groups have after it has loaded an Adam's."""
+    return group if "amsgrad" in optimizer.defaults else group | {"amsgrad": False}
+
+
+def global_options_in(groups: Iterable[Group]) -> list[tuple[str, Any]]:
+    return [(name, group[name]) for group in groups for name in GLOBAL_OPTIONS if group.get(name)]
+
+
+def refuse_global_options(groups: Iterable[Group], loaded: Container[tuple[str, Any]] = ()) -> None:
+    """Except for those that were `loaded`: other libraries' checkpoints have such keys."""
+    for name, value in global_options_in(groups):
+        if (name, value) not in loaded:
+            raise InvalidArgumentError(
+                f"{name} holds for all groups at once; give it to the optimizer, not to a group. "
+                "Under ZeroRedundancyOptimizer, bind it to the class with functools.partial"
+            )
 
 
 def checked_switch(name: str, value: object) -> bool:
@@ -42,10 +86,15 @@ def checked_switch(name: str, value: object) -> bool:
     return bool(value)
 
 
+def only_item(value: object) -> object:
+    """The number in a tensor or an array of one element. Anything else stays as it is."""
+    return value.item() if isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) == 1 else value
+
+
 def checked_max_norm(value: object) -> float | None:
     if value is None:
         return None
-    number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    number = only_item(value)
     if isinstance(number, bool) or not isinstance(number, Real) or not 0 < float(number) <= math.inf:
         raise InvalidArgumentError(f"max_grad_norm is {value!r:.100}; expected a number above 0, or None not to clip")
     return float(number)

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from phi.core.dtype import DataTypeLike
 from phi.optim.base import MergedOptimizer
 from phi.optim.options import Group
+from phi.optim.ranks import NormGroup
 
 
 class RAdam(MergedOptimizer, torch.optim.RAdam):
@@ -32,6 +33,7 @@ class RAdam(MergedOptimizer, torch.optim.RAdam):
         master_weights: bool = False,
         moment_dtype: DataTypeLike | None = None,
         stochastic_rounding: bool = False,
+        norm_group: NormGroup = None,
     ) -> None:
         super().__init__(
             *(params, lr, betas, eps, weight_decay, decoupled_weight_decay),
@@ -43,6 +45,7 @@ class RAdam(MergedOptimizer, torch.optim.RAdam):
         self._take_options(
             max_grad_norm,
             skip_nonfinite,
+            norm_group,
             master_weights=master_weights,
             moment_dtype=moment_dtype,
             stochastic_rounding=stochastic_rounding,

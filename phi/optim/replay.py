@@ -86,10 +86,10 @@ class Replay:
         self._known, self._watches, self._norm = known, watches, norm
         self.grad_norm: torch.Tensor | None = None
 
-    def take(self, optimizer: torch.optim.Optimizer, call_of: CallOf, measures: bool) -> bool:
+    def take(self, optimizer: torch.optim.Optimizer, call_of: CallOf) -> bool:
         """False if anything has changed, and then no param has moved."""
         groups, state = optimizer.param_groups, optimizer.state
-        if measures != (self._norm is not None) or not _is_plain(state) or not serve_all(self._known, groups):
+        if not _is_plain(state) or not serve_all(self._known, groups):
             return False
         busy: list[_Watch] = []
         held: list[object] = []
@@ -113,10 +113,6 @@ class Replay:
             for watch in busy:
                 watch.scan(RAISE_VERSIONS, state)
         return True
-
-    def give_up(self) -> None:
-        for watch in self._watches:
-            watch.call.give_up()
 
 
 def record(

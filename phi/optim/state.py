@@ -8,6 +8,7 @@ import torch
 from phi.core.backing import check_backed
 from phi.core.errors import InvalidArgumentError
 from phi.core.torch_internals import is_wrapper_type
+from phi.ops.merged import STEP_TYPES
 from phi.optim.options import Group
 from phi.optim.shards import sharding_of
 
@@ -17,6 +18,7 @@ STEP, MASTER, PEAK = "step", "master_param", "max_exp_avg_sq"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 ARGUMENTS = {"exp_avg": "moment1", "exp_avg_sq": "moment2", PEAK: "moment2_max", STEP: "step", MASTER: "master_param"}
 """What the ops call each."""
+_STEP_TYPES = [dtype.torch_dtype for dtype in STEP_TYPES]
 
 
 def keys_of(param: torch.Tensor, group: Group) -> tuple[str, ...]:
@@ -57,10 +59,13 @@ def fitted(state: Mapping[str, Any], param: torch.Tensor, group: Group, copy: bo
     """The state, completed, on the param's device and in the group's dtypes. A tensor that fits is kept, or copied."""
     new = dict(state)
     step = state.get(STEP, 0)
-    is_usable = type(step) is torch.Tensor and (step.dtype, step.device, step.ndim) == (torch.float32, param.device, 0)
-    if copy or not is_usable:
+    # Other optimizers may count in the same tensor, so it is kept in any form that the ops take.
+    is_usable = type(step) is torch.Tensor and (step.device, step.numel()) == (param.device, 1)
+    is_kept = is_usable and step.dtype in _STEP_TYPES and not copy
+    if not is_kept or step.is_cpu:  # on a GPU the host would wait for each count
         _check_readable(STEP, step)
-        new[STEP] = torch.full((), step_count(step), dtype=torch.float32, device=param.device)
+        count = step_count(step)
+        new[STEP] = step if is_kept else torch.full((), count, dtype=torch.float32, device=param.device)
     keys = keys_of(param, group)
     for key in (*MOMENTS, PEAK, MASTER):
         held = state.get(key)

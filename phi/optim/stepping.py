@@ -4,6 +4,7 @@ Most steps are a replay of the last. Otherwise the registry finds each call's pl
 strides, dtypes and devices; so only if one is new does an inspection of each param mend its state, or name the fault.
 """
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
@@ -15,10 +16,14 @@ import torch
 from phi.core.errors import PhiError, UnsupportedError
 from phi.core.torch_internals import increment_versions, is_capturing
 from phi.optim.batches import Batches, CallOf, grad_of, serve_all, stage_present
+from phi.optim.cautions import cautions
 from phi.optim.clipping import GradNorm
 from phi.optim.inspection import inspect, new_state_undone_on_failure
+from phi.optim.options import refuse_global_options
+from phi.optim.ranks import Spread
 from phi.optim.replay import BatchCall, Replay, record
 from phi.registry.list_run import Staged
+from phi.registry.source import caller
 
 # What a param, grad or state that has changed may raise on its way into a call.
 _SIGNS_OF_CHANGE = PhiError, LookupError, TypeError, AttributeError, RuntimeError
@@ -27,37 +32,53 @@ _SIGNS_OF_CHANGE = PhiError, LookupError, TypeError, AttributeError, RuntimeErro
 class Stepper:
     """What an optimizer keeps from one step to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, loaded: Sequence[tuple[str, Any]] = (), earlier: "Stepper | None" = None) -> None:
+        self._loaded = loaded  # the optimizer's options that came in a checkpoint's groups
+        self._said: set[str] = earlier._said if earlier else set()
         self._known: list[Batches] = []  # for each group, from the last inspection
+        self._spread: Spread | None = None  # likewise, if it was for a step with a norm
         self._replay: Replay | None = None
+        self._norm_options: tuple[bool, Any] = False, None
 
-    def step(self, optimizer: torch.optim.Optimizer, call_of: CallOf, measures: bool) -> torch.Tensor | None:
+    def step(
+        self, optimizer: torch.optim.Optimizer, call_of: CallOf, measures: bool, norm_group: Any
+    ) -> torch.Tensor | None:
         """Returns the norm of the grads, if it `measures`."""
+        if (measures, norm_group) != self._norm_options:
+            self._norm_options, self._known, self._spread, self._replay = (measures, norm_group), [], None, None
         capturing = torch.cuda.is_initialized() and is_capturing()
         replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
-        if replay is not None:
-            if not capturing and replay.take(optimizer, call_of, measures):
-                self._replay = replay
-                return replay.grad_norm
-            replay.give_up()
+        if replay is not None and not capturing and replay.take(optimizer, call_of):
+            self._replay = replay
+            return replay.grad_norm
         if capturing and not all(group["capturable"] for group in optimizer.param_groups):
             raise UnsupportedError(f"{type(optimizer).__name__}: a step in a CUDA graph needs capturable=True")
         with torch.no_grad():
-            step = self._staged(optimizer, call_of, measures, capturing)
+            step = self._staged(optimizer, call_of, capturing)
             norm = step.run()
-            if not capturing:
+            # A replay may give up after its norm, and that rank alone would then sum it twice.
+            if not capturing and (self._spread is None or self._spread.is_local):
                 self._replay = record(optimizer, self._known, step.calls, step.norm.calls if step.norm else ())
         return norm
 
-    def _staged(self, optimizer: torch.optim.Optimizer, call_of: CallOf, measures: bool, capturing: bool) -> "_Step":
+    def _staged(self, optimizer: torch.optim.Optimizer, call_of: CallOf, capturing: bool) -> "_Step":
         if serve_all(self._known, optimizer.param_groups):
             with suppress(*_SIGNS_OF_CHANGE):
-                step = _Step(optimizer, self._known, call_of, measures)
+                step = _Step(optimizer, self._known, call_of, self._spread)
                 if all(call.whole.executor.plan is call.batch.plan for call in step.calls):
                     return step
+        refuse_global_options(optimizer.param_groups, self._loaded)
+        measures, norm_group = self._norm_options
+        if measures and not (self._spread and self._spread.serves(optimizer)):
+            self._spread = Spread(optimizer, norm_group)
         with new_state_undone_on_failure(optimizer):
-            self._known = inspect(optimizer, capturing)
-            step = _Step(optimizer, self._known, call_of, measures)
+            known = inspect(optimizer, capturing, self._spread.fsdp_groups if self._spread else {})
+            step = _Step(optimizer, known, call_of, self._spread)
+            for caution in cautions(optimizer, step.calls, self._spread):
+                if caution not in self._said:
+                    warnings.warn(f"{type(optimizer).__name__} {caution}", stacklevel=caller()[1])
+                    self._said.add(caution)
+        self._known = known
         for call in step.calls:
             call.batch.plan = call.whole.executor.plan
         return step
@@ -66,9 +87,11 @@ class Stepper:
 class _Step:
     """Staged on construction. Batches without any grad count too, so that the norm is always summed in one order."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, known: list[Batches], call_of: CallOf, measures: bool) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, known: list[Batches], call_of: CallOf, spread: Spread | None
+    ) -> None:
         is_double = any(batch.dtype.to_real() is torch.float64 for each in known for batch in each.batches)
-        self.norm = GradNorm(is_double) if measures else None
+        self.norm = GradNorm(is_double, spread) if spread else None
         self.calls: list[BatchCall] = []
         self._to_run: list[Staged] = []
         self._wrappers: list[torch.Tensor] = []  # DTensors, whose versions are not those of their parts

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from phi.core.backing import check_backed
 from phi.core.dense_tensor import DenseTensor, lazy_sign
 from phi.core.errors import InvalidArgumentError
 from phi.core.footprint import Footprint
@@ -86,6 +87,7 @@ def _checked_metas(
 
 
 def _check_memory(name: str, tensor: DenseTensor, layout: Layout, backend: Backend, written: bool) -> None:
+    check_backed(name, tensor.data)
     any_view = layout is Layout.STRIDED
     if backend is not tensor.place.backend or not (any_view or tensor.is_contiguous) or lazy_sign(tensor.data):
         order = "plain" if any_view else "row-major"

@@ -100,7 +100,7 @@ class Executor(PlanExecutor):
         super().__init__(form, call, plan, flags)
         kernel, route = plan.kernel, plan.route
         assert kernel is not None
-        self.memory = MemoryGuard(form, call, route.targets.values())
+        self.memory = MemoryGuard(form, call, route, route.targets.values())
         self._bridge = Bridge(form, call, plan)
         self._versioned = [at for name, at in route.targets.items() if not call.operands[name].foreign]
         self._buffers = [None] * (len(route.metas) - len(form.tensor_names))
@@ -121,8 +121,7 @@ class Executor(PlanExecutor):
         if self.gpu is not None and self.gpu != current_gpu():
             with torch.cuda.device(self.gpu):
                 return again()
-        if addresses not in self.memory.cleared:  # a training loop's allocator keeps handing out the same ones
-            self.memory.check(tensors, addresses)
+        self.memory.check(tensors, addresses)
         if self.minds_gradients and forward_ad_may_be_on():
             refuse_tangents(self.form.name, self.form.tensor_names, tensors)
         if torch.is_grad_enabled() and any(map(_requires_grad, tensors)):

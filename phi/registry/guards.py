@@ -1,9 +1,8 @@
 """The checks that no plan can settle, since they depend on addresses, autograd or the stream."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, count
-from operator import add, lt, mul, ne
+from collections.abc import Iterable, Sequence
+from operator import add, lt, mul
 from typing import Any
 
 import numpy as np
@@ -14,35 +13,49 @@ from phi.core.backing import check_backed
 from phi.core.distinct import map_distinct
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta
+from phi.core.overlap import suspects
+from phi.core.picking import picker
 from phi.core.place import HOST
 from phi.core.torch_internals import is_recording_a_graph, tensors_are_faked
 from phi.registry.call import Call, naming
 from phi.registry.form import CallForm
-from phi.registry.plan import Plan
+from phi.registry.plan import Plan, Route
 from phi.registry.prepared import Addresses, Mask
 from phi.registry.source import caller
 
 _REMEMBERED_ADDRESSES = 512  # sets of them, for each plan
+_storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 
 
 class MemoryGuard:
     """Refuses a tensor whose memory is gone or too small, and an in-place target that overlaps another argument."""
 
-    def __init__(self, form: CallForm, call: Call, targets: Iterable[int]) -> None:
+    def __init__(self, form: CallForm, call: Call, route: Route, targets: Iterable[int]) -> None:
         self._op = form.name
         self._call = call
         self._operands = call.tensor_operands
         self._targets = frozenset(targets)
         self._pointwise = call.op.pointwise
         self.cleared: set[tuple[int, ...]] = set()  # addresses that have passed
-        self._backed: tuple[int, ...] = (-1,) * len(self._operands)  # the last addresses that had enough storage
         self._spans = map_distinct(lambda operand: operand.footprint.span, self._operands)
-        if call.op.meta_only:  # their memory is never touched
-            touched = (name.partition("[")[0] not in call.op.meta_only for name in call.tensor_names)
+        if route.unread:
+            touched = (name.partition("[")[0] not in route.unread for name in call.tensor_names)
             self._spans = list(map(mul, self._spans, touched))
+        # A storage may be resized and come to lie where it did, so no address vouches for its size.
+        self.sized = [
+            (at, operand.footprint.itemsize, span)
+            for at, (operand, span) in enumerate(zip(self._operands, self._spans, strict=True))
+            if span and not operand.foreign
+        ]
 
     def check(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> None:
-        self._check_storage(tensors, addresses)
+        for at, itemsize, span in self.sized:
+            start = tensors[at].storage_offset() * itemsize
+            # Without memory, a view has its offset for an address.
+            if addresses[at] <= start or len(tensors[at].untyped_storage()) < start + span:
+                self._check_backed(at, tensors)
+        if addresses in self.cleared:  # a training loop's allocator keeps handing out the same ones
+            return
         # Ranges are disjoint if each start, in order, is past the end before it.
         if self._targets and any(map(lt, sorted(addresses)[1:], sorted(map(add, addresses, self._spans)))):
             self._check_overlap(addresses, self._spans)
@@ -50,29 +63,13 @@ class MemoryGuard:
             self.cleared.clear()
         self.cleared.add(addresses)
 
-    def _check_storage(self, tensors: Sequence[Any], addresses: tuple[int, ...]) -> None:
-        """Of the tensors that have moved, as a resized storage does."""
-        for position in compress(count(), map(ne, addresses, self._backed)):
-            tensor, span, operand = tensors[position], self._spans[position], self._operands[position]
-            if span and not operand.foreign:
-                start = tensor.storage_offset() * operand.footprint.itemsize
-                if addresses[position] <= start or tensor.untyped_storage().nbytes() < start + span:
-                    with naming(self._op):
-                        check_backed(self._call.tensor_names[position], tensor)
-        self._backed = addresses
-
-    def _suspects(self, addresses: Sequence[int], spans: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """Each target, with each other tensor whose range of addresses meets its own."""
-        open_ranges: dict[bool, list[int]] = {True: [], False: []}  # of targets, and of the rest
-        for position in sorted((at for at, span in enumerate(spans) if span), key=addresses.__getitem__):
-            written = position in self._targets
-            for kind in (True, False) if written else (True,):
-                open_ranges[kind] = [at for at in open_ranges[kind] if addresses[at] + spans[at] > addresses[position]]
-                yield from ((at, position) if kind else (position, at) for at in open_ranges[kind])
-            open_ranges[written].append(position)
+    def _check_backed(self, position: int, tensors: Sequence[Any]) -> None:
+        with naming(self._op):
+            check_backed(self._call.tensor_names[position], tensors[position])
 
     def _check_overlap(self, addresses: Sequence[int], spans: Sequence[int]) -> None:
-        for target, other in self._suspects(addresses, spans):
+        views = {at: (addresses[at], self._operands[at].footprint) for at, span in enumerate(spans) if span}
+        for target, other in suspects(views, self._targets):
             here, there = addresses[target], addresses[other]
             written, read = self._operands[target].footprint, self._operands[other].footprint
             if self._pointwise and here == there and other not in self._targets and written.is_same_view(read):
@@ -86,16 +83,24 @@ class MemoryGuard:
 
 
 class ListMemoryGuard(MemoryGuard):
-    """The check of overlap for thousands of tensors, with NumPy."""
+    """The same for thousands of tensors, with NumPy."""
 
-    def __init__(self, form: CallForm, call: Call, written: Mask) -> None:
-        super().__init__(form, call, np.flatnonzero(written).tolist())
+    def __init__(self, form: CallForm, call: Call, route: Route, written: Mask) -> None:
+        super().__init__(form, call, route, np.flatnonzero(written).tolist())
         self._pointwise = False  # a kernel may take the items in any order
         self.all_spans = np.array(self._spans, np.int64)
         self._has_empty = not self.all_spans.all()
         self._passed = b""
+        self._sized = np.array(self.sized, np.int64).reshape(-1, 3).T
+        self._pick_sized = picker(self._sized[0].tolist())
 
-    def check_all(self, addresses: Addresses, taking_part: Mask | None) -> None:
+    def check_all(self, tensors: Sequence[Any], addresses: Addresses, taking_part: Mask | None) -> None:
+        (positions, itemsizes, spans), picked = self._sized, self._pick_sized(tensors)
+        starts = np.fromiter(map(_offset, picked), np.int64, len(picked)) * itemsizes
+        held = np.fromiter(map(len, map(_storage, picked)), np.int64, len(picked))
+        short = (held < starts + spans) | (addresses[positions] <= starts)
+        for at in positions[short if taking_part is None else short & taking_part[positions]]:
+            self._check_backed(at, tensors)
         key = addresses.tobytes()
         if key == self._passed and taking_part is None:
             return
@@ -134,10 +139,10 @@ def host_state(call: Call, plan: Plan) -> str | None:
         return "the call falls back to a CPU kernel"
     for name, metas in call.distinct_metas.items():
         on_host = any(meta.place == HOST and not isinstance(meta, NumberMeta) for meta in metas)
-        if on_host and name not in call.op.meta_only:
+        if on_host and name not in route.unread:
             return f"{name} is on the host"
     for name, position in (*route.inputs.items(), *route.outputs.items(), *route.results.items()):
-        if route.metas[position].place == HOST and name not in call.op.meta_only:
+        if route.metas[position].place == HOST and name not in route.unread:
             return f"{name} would be on the host"
     if call.lists and any(meta.place == HOST for meta in route.metas[len(call.tensor_operands) :]):
         return "an item of a list would be on the host"

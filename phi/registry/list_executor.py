@@ -20,7 +20,6 @@ from phi.registry.executor import AS_KIND, PlanExecutor
 from phi.registry.form import CallForm
 from phi.registry.guards import ListMemoryGuard, refuse_tangents
 from phi.registry.list_invocation import NamedListInvocation, PreparedListInvocation
-from phi.registry.list_storage import StorageGuard
 from phi.registry.plan import Plan
 from phi.registry.prepared import Addresses, Mask, prepared
 
@@ -41,10 +40,9 @@ class ListExecutor(PlanExecutor):
         written = np.zeros(len(operands), bool)
         for positions in (list(route.targets.values()), *route.lists.targets.values()):
             written[np.asarray(positions, int)] = True
-        self._memory = ListMemoryGuard(form, call, written)
+        self._memory = ListMemoryGuard(form, call, route, written)
         self.spans = self._memory.all_spans
         foreign = np.array(map_distinct(attrgetter("foreign"), operands), bool)
-        self.storage = StorageGuard(form.name, call, self.spans, foreign)
         self._versioned = written & ~foreign
         self._pick_versioned = picker(np.flatnonzero(self._versioned).tolist())
 
@@ -61,8 +59,7 @@ class ListExecutor(PlanExecutor):
         self, tensors: Sequence[Any], addresses: Addresses, numbers: tuple[Any, ...], taking_part: Mask | None
     ) -> None:
         """Raises for all that the plan could not know. Writes nothing."""
-        self.storage.check(tensors, addresses, taking_part)
-        self._memory.check_all(addresses, taking_part)
+        self._memory.check_all(tensors, addresses, taking_part)
         if func_transform_is_on():
             with naming(self.form.name):
                 check_can_allocate()

@@ -75,6 +75,7 @@ class Route:
     returned_inputs: dict[str, str] = field(default_factory=dict)  # outputs for which it gets an input back
     targets: dict[str, int] = field(default_factory=dict)  # the inputs that are overwritten
     lists: ListRoute = field(default_factory=ListRoute)
+    unread: frozenset[str] = frozenset()  # the inputs whose memory is never touched
 
     @property
     def read(self) -> dict[str, int]:

@@ -60,10 +60,6 @@ class Repeat:
                     return False
         return True
 
-    def give_up(self) -> None:
-        """Something has changed. If it was a storage's size, its address may be the old one."""
-        self._executor.storage.forget()
-
     def run(self) -> list[torch.Tensor]:
         """Returns the outputs that are new."""
         recording = Recording() if recorder.logs else None

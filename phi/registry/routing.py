@@ -11,8 +11,10 @@ from phi.registry.call import Call, Operand
 from phi.registry.kernel import Arg, Kernel
 from phi.registry.op import UNCHANGED, Inferred
 from phi.registry.plan import Copy, Route, Transform, TransformKind
+from phi.registry.prepared import prepared
 
 NO_OVERRIDE = Arg()
+MAX_BYTES = 2**63 - 1
 
 
 class Router:
@@ -30,11 +32,14 @@ class Router:
         self._operands = dict(call.operands)
         self._given = {name: position for position, name in enumerate(tensors)}
         self._viewable = dict(self._given)  # each input's first form that torch can address
-        self.route = Route(metas=[operand.meta for operand in tensors.values()])
+        # A user's kernel may still read what its op `ignores`. A functor's loads only what its outputs need.
+        unread = call.op.unread_for(call.wanted) if isinstance(kernel.function, prepared) else call.op.meta_only
+        unread -= set(call.op.inplace.values())
+        self.route = Route(metas=[operand.meta for operand in tensors.values()], unread=unread)
 
     def add_input(self, name: str, override: Arg) -> None:
         if name in self._given:
-            untouched = name in self._call.op.meta_only
+            untouched = name in self.route.unread
             self.route.inputs[name] = self._given[name] if untouched else self._read(name, override)
 
     def add_output(self, name: str, inferred: Inferred, override: Arg) -> None:
@@ -164,6 +169,8 @@ class Router:
         return changes
 
     def _new_buffer(self, meta: TensorMeta) -> int:
+        if meta.nbytes > MAX_BYTES:
+            raise InvalidArgumentError(f"a {meta.dtype} tensor of dims {meta.dims} would take 2^63 bytes or more")
         self.route.metas.append(meta)
         return len(self.route.metas) - 1
 

@@ -45,7 +45,8 @@ class _Steps(NamedTuple):
     gpu: int | None
     minds_gradients: bool
     checks_call: bool
-    versioned: tuple[int, ...]  # among the tensors
+    sized: tuple[int, ...]  # among the tensors: those whose memory is touched
+    versioned: tuple[int, ...]
     new: int
     results: tuple[str, ...]
 
@@ -63,6 +64,7 @@ def shortcut_to(executor: Executor, matches: Callable[..., bool]) -> Shortcut:
         executor.gpu,
         executor.minds_gradients,
         executor.has_call_checks,
+        tuple(at for at, *_ in executor.memory.sized),
         tuple(route.targets.values()),
         len(allocators),
         tuple(results.get(name, "None") for name in form.op.outputs),
@@ -76,6 +78,7 @@ def _binder(steps: _Steps) -> Callable[..., Any]:
     lines = (
         f"def bind(executor, matches, launch, {_each('allocate{}', range(steps.new))}):",
         "    cleared = executor.memory.cleared",
+        f"    [{_each('(_, itemsize{0}, span{0})', steps.sized)}] = executor.memory.sized",
         "    def shortcut(values, numbers):",
         *(f"        {line}" for line in _body(steps)),
         "    return shortcut",
@@ -106,7 +109,8 @@ def _body(steps: _Steps) -> Iterator[str]:
     if steps.minds_gradients:
         yield f"if ({_any('t{}.requires_grad', given)}) and is_grad_enabled() or forward_ad_may_be_on():"
         yield f"    {in_full}"
-    yield "if addresses not in cleared:"
+    is_short = "len(t{0}.untyped_storage()) < t{0}.storage_offset() * itemsize{0} + span{0}"
+    yield f"if addresses not in cleared or {_any(is_short, steps.sized) or False}:"
     yield f"    executor.memory.check(({tensors}), addresses)"
     if steps.checks_call:
         yield "executor.check_call(numbers)"

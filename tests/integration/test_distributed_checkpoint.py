@@ -84,3 +84,33 @@ def test_one_process_resumes_from_two_ranks(on_two_ranks, mode, tmp_path):
         assert_close(resumed, unbroken, (len(GRADS) - HALFWAY) * torch.finfo(torch.bfloat16).eps)
     else:
         assert_same(resumed, unbroken)
+
+
+def test_an_empty_group(tmp_path):
+    def build_with(rate):
+        model = GivenGrads(torch.float32, 0)
+        return model, phi.optim.AdamW([{"params": []}, {"params": model.parameters()}], lr=rate)
+
+    model, optimizer = build_with(0.5)
+    take_step(model, optimizer, GRADS[0])
+    dcp.save(checkpoint_of(model, optimizer), checkpoint_id=tmp_path)
+    checkpoint = checkpoint_of(*(resumed := build_with(0.1)))
+    dcp.load(checkpoint, checkpoint_id=tmp_path)
+    set_state_dict(*resumed, model_state_dict=checkpoint["model"], optim_state_dict=checkpoint["optimizer"])
+    assert_same(finish(*resumed)[1], finish(model, optimizer)[1])
+
+
+def test_masters_are_added_after_loading_a_checkpoint_without_them(tmp_path):
+    model = GivenGrads(torch.bfloat16, 0)
+    take_step(model, optimizer := torch.optim.AdamW(model.parameters(), **SETTINGS), GRADS[0])
+    dcp.save(checkpoint_of(model, optimizer), checkpoint_id=tmp_path)
+    direct = phi.optim.AdamW(model.parameters(), master_weights=True)
+    direct.load_state_dict(optimizer.state_dict())
+
+    other = GivenGrads(torch.bfloat16, 1)
+    checkpoint = checkpoint_of(other, resumed := phi.optim.AdamW(other.parameters()))
+    dcp.load(checkpoint, checkpoint_id=tmp_path)
+    set_state_dict(other, resumed, model_state_dict=checkpoint["model"], optim_state_dict=checkpoint["optimizer"])
+    for group in resumed.param_groups:
+        group["master_weights"] = True
+    assert_same(finish(other, resumed)[1], finish(model, direct)[1])

@@ -100,3 +100,30 @@ def test_a_resumed_run_equals_an_unbroken_one(options, tmp_path):
     resumed = fit(make_optimizer, checkpoint=checkpoint, max_epochs=4)
     assert len(resumed.lightning_module.losses) == 2 * len(BATCHES)
     assert_same(outcome(resumed), outcome(fit(make_optimizer, max_epochs=4)))
+
+
+class Clipping(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.norms = torch.nn.Parameter(torch.ones(2)), []
+
+    def on_train_start(self):
+        self.optimizers().max_grad_norm = 1
+        self.optimizers().skip_nonfinite = True
+
+    def training_step(self, batch):
+        return self.weight @ batch
+
+    def on_train_batch_end(self, *_):
+        self.norms.append(self.optimizers().grad_norm.item())
+
+    def configure_optimizers(self):
+        return phi.optim.AdamW(self.parameters(), lr=0.1, weight_decay=0)
+
+
+def test_the_wrapper_sets_and_reads_the_optimizers_attributes():
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer, module = lightning.Trainer(accelerator=DEVICE, devices=1, max_epochs=1, **quiet), Clipping()
+    trainer.fit(module, torch.utils.data.DataLoader(torch.tensor([[3.0, 4.0], [torch.inf, 0]]), batch_size=None))
+    assert module.norms == [5, torch.inf]
+    assert trainer.optimizers[0].state[module.weight]["exp_avg"].tolist() == pytest.approx([0.06, 0.08])

@@ -60,6 +60,7 @@ def test_torchs_switches_change_nothing(name, switch):
         ({"master_weights": "false"}, "expected True or False"),
         ({"skip_nonfinite": "no"}, "expected True or False"),
         ({"params": [{"params": [ONE], "max_grad_norm": 1.0}]}, "give it to the optimizer"),
+        *(({"norm_group": value}, "expected a process group") for value in (True, 0, "world", [0, 1], -100)),
     ],
     ids=str,
 )
@@ -99,6 +100,8 @@ def test_a_sparse_grad_in_the_last_group(device, steps_before):
     ("change", "message"),
     [
         (lambda group, param: group.update(lr=math.nan), "learning_rate is nan"),
+        (lambda group, param: group.update(max_grad_norm=1.0), "max_grad_norm holds for all groups"),
+        (lambda group, param: group.update(skip_nonfinite=True), "skip_nonfinite holds for all groups"),
         (lambda group, param: group.update(betas=(0.9, 1.0)), "beta2 is 1.0"),
         (lambda group, param: setattr(param, "data", torch.ones(7)), r"param 0 of group 1: it is \(7,\) on cpu"),
         (lambda group, param: setattr(param, "grad", param.detach()), r"param\[0\] .* overlaps grad\[0\]"),

@@ -4,6 +4,7 @@ import gc
 import sys
 import tracemalloc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -168,3 +169,42 @@ def test_ten_thousand_steps_leak_nothing(place):
     assert after[0] < before[0] + 100
     assert after[1] <= before[1]
     assert second - first < 4000, "under a pointer for each step"
+
+
+@pytest.mark.parametrize("step", [torch.zeros(1), torch.zeros((1, 1), dtype=torch.int64), torch.zeros((), dtype=float)])
+def test_optimizers_that_share_their_state(step):
+    param, state = torch.ones(4), {"step": step, "exp_avg": torch.zeros(4), "exp_avg_sq": torch.zeros(4)}
+    state = {key: value.clone().share_memory_() for key, value in state.items()}
+    optimizers, param.grad = [phi.optim.AdamW([param], lr=0.1, weight_decay=0) for _ in range(2)], torch.ones(4)
+    for optimizer in optimizers:
+        optimizer.state[param] = dict(state)
+    for optimizer in optimizers * 3:
+        optimizer.step()
+    assert (state["step"].item(), param.tolist()) == (6, pytest.approx([0.4] * 4))
+
+
+def test_shared_state_is_not_replaced_in_silence():
+    optimizer = train(phi.optim.AdamW(new_params("cpu", shapes=[(3,)])), [0])
+    (state,) = optimizer.state.values()
+    state["step"] = state["step"].half().share_memory_()
+    with pytest.warns(UserWarning, match="step leaves shared memory, since a step needs it as torch.float32"):
+        train(optimizer, [1])
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adam", "RAdam"])
+@pytest.mark.parametrize("decay", [-5.6e-17, -0.1])
+def test_schedules_that_run_past_zero(name, decay):
+    pair = Pair(name, new_params("cpu", shapes=[(9,)]), lr=0.1).step()
+    for optimizer in (pair.ours, pair.theirs):
+        optimizer.param_groups[0] |= {"weight_decay": decay, "eps": -5.6e-17, "betas": (-5.6e-17, 0.999)}
+    pair.step().step().check()
+
+
+def test_columns_of_one_buffer_are_not_compared_in_pairs():
+    params = list(torch.ones(8, 300).unbind(1))
+    for param, grad in zip(params, torch.ones(8, 300).unbind(1), strict=True):
+        param.grad = grad
+    with mock.patch("numpy.shares_memory", side_effect=np.shares_memory) as compare:
+        phi.optim.AdamW(params, lr=0.1, weight_decay=0).step()
+    assert compare.call_count < len(params)
+    torch.testing.assert_close(torch.stack(params), torch.full((300, 8), 0.9))

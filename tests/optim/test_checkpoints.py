@@ -94,7 +94,9 @@ def test_a_subclass_keeps_its_own_state():
     checkpoint = copy.deepcopy(first.state_dict())
     checkpoint["state"][0]["averages"] = [torch.ones(3).half()]
     checkpoint["param_groups"][0] |= {"betas": np.array([0.5, 0.75]), "max_grad_norm": 5.0}
-    second = train(resumed(first, checkpoint, Averaging), [1])
+    with pytest.warns(UserWarning, match="max_grad_norm in a checkpoint's groups has no effect"):
+        second = train(resumed(first, checkpoint, Averaging), [1])
+    assert train(copy.deepcopy(second), [2]).param_groups[0]["max_grad_norm"] == 5
     (state,) = second.state.values()
     assert (state["count"], state["averages"][0].dtype, second.grad_norm) == (7, torch.float32, None)
 
@@ -196,7 +198,6 @@ FAULTS = {
     "param 4: step is -1": lambda c: c["state"][4].update(step=-1),
     "param 4: step is 'two'": lambda c: c["state"][4].update(step="two"),
     "param 4: step is tensor": lambda c: c["state"][4].update(step=torch.ones(2)),
-    "state for param 9": lambda c: c["state"].update({9: c["state"][0]}),
     "no max_exp_avg_sq": lambda c: c["param_groups"][0].update(amsgrad=True),
     "group 0: it has no betas": lambda c: c["param_groups"][0].pop("betas"),
     "a beta is 1.5": lambda c: c["param_groups"][0].update(betas=(0.9, 1.5)),
@@ -219,3 +220,34 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(message):
     assert_same(optimizer, before)
     assert optimizer.param_groups[0]["lr"] == 1e-3
     optimizer.load_state_dict(optimizer.state_dict())
+
+
+AS_TORCH_LOADS = {
+    "arrays": lambda c: c["param_groups"][0].update(lr=np.array(0.5), eps=np.array(0.1), weight_decay=np.array(0.1)),
+    "a decay past zero": lambda c: c["param_groups"][0].update(weight_decay=-5.6e-17),
+    "state in no group": lambda c: c["state"].update({9: copy.deepcopy(c["state"][0])}),
+    "amsgrad": lambda c: c["param_groups"][0].update(amsgrad=True),
+    "amsgrad and its state": lambda c: (
+        c["param_groups"][0].update(amsgrad=True),
+        c["state"][0].update(max_exp_avg_sq=torch.ones(3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", AS_TORCH_LOADS)
+def test_what_torch_loads_goes_on_alike(case):
+    first = train(torch.optim.RAdam(new_params("cpu", shapes=[(3,)])), [0])
+    checkpoint = first.state_dict()
+    AS_TORCH_LOADS[case](checkpoint)
+    ours = train(resumed(first, copy.deepcopy(checkpoint), phi.optim.RAdam), [1, 2])
+    theirs = resumed(first, copy.deepcopy(checkpoint), torch.optim.RAdam)
+    theirs.param_groups[0] |= {key: float(theirs.param_groups[0][key]) for key in ("lr", "eps", "weight_decay")}
+    torch.testing.assert_close(everything_of(ours), everything_of(train(theirs, [1, 2])))
+    assert ours.state_dict()["state"].keys() == checkpoint["state"].keys()
+
+
+def test_a_float16_params_bfloat16_moments_become_float32():
+    first = train(phi.optim.AdamW(new_params("cpu", torch.bfloat16, [(3,)])), [0])
+    second = phi.optim.AdamW(twins_of(params_of(first), torch.float16))
+    second.load_state_dict(first.state_dict())
+    assert everything_of(second)[0, "exp_avg"].dtype is torch.float32

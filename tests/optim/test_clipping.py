@@ -1,6 +1,7 @@
 """`max_grad_norm` and `skip_nonfinite`."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -65,3 +66,22 @@ def test_without_skipping_a_nan_spreads_as_in_torch(device):
     params[0].grad[0] = math.nan
     phi.optim.AdamW(params, max_grad_norm=1.0).step()
     assert all(param.isnan().all() for param in params)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [3e19, 1.6e38, 1e-30])
+@pytest.mark.parametrize("step", [1, 2], ids=["flat", "with gaps"])
+def test_grads_whose_squares_float32_cannot_hold(device, dtype, size, step):
+    param = torch.ones(4, dtype=dtype, device=device)
+    param.grad = torch.full((4 * step,), size, dtype=dtype, device=device)[::step]
+    optimizer = phi.optim.AdamW([param], lr=0.1, weight_decay=0, max_grad_norm=1, skip_nonfinite=True)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(2 * param.grad[0].item(), rel=1e-6, abs=0)
+    assert param.tolist() == pytest.approx([0.9 if size > 1 else 1] * 4, rel=torch.finfo(dtype).eps)
+
+
+def test_an_option_can_be_patched_for_a_while():
+    optimizer = phi.optim.AdamW(new_params("cpu"), max_grad_norm=1.0)
+    with mock.patch.object(optimizer, "max_grad_norm", None):
+        assert train(optimizer, [0]).grad_norm is None
+    assert train(optimizer, [1]).grad_norm > optimizer.max_grad_norm == 1

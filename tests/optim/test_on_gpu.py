@@ -5,7 +5,7 @@ import torch
 
 import phi
 from tests.optim_support import MODES, NAMES, Pair, assert_same, give_grads, new_params, params_of, train, twins_of
-from tests.support import FLOATS, python
+from tests.support import FLOATS, fresh_python, python
 
 pytestmark = pytest.mark.cuda
 LONG_SLEEP = 2_000_000_000  # cycles: about a second
@@ -174,3 +174,23 @@ Pair("AdamW", new_params("cuda"), lr=0.1, max_grad_norm=1.0).step().check()
 print("once")
 """
     assert python("-c", script, TRITON_CACHE_DIR=str(tmp_path)).stdout == "once\n"
+
+
+ONE_NCCL_RANK = """
+import torch, torch.distributed as dist, phi
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+for device in ("cpu", "cuda"):
+    param = torch.ones(2, device=device)
+    optimizer = phi.optim.AdamW([param], max_grad_norm=1, norm_group=dist.group.WORLD)
+    for param.grad in (None, torch.tensor([3.0, 4.0], device=device)):
+        optimizer.step()
+        print(optimizer.grad_norm.item())
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.no_sanitizer("it runs in another process")
+def test_nccl_sums_the_norm_of_params_on_the_host_too():
+    done = fresh_python("-c", ONE_NCCL_RANK, NCCL_SOCKET_IFNAME="lo", NCCL_DEBUG="")
+    assert done.stdout.split()[-4:] == ["0.0", "5.0"] * 2

@@ -82,6 +82,7 @@ def test_grad_scaler(device, in_the_kernel):
         if step == 2:
             assert_same(pair.ours, before)
             continue
+        torch.testing.assert_close(params[0].grad, values[0] * (1024 / (1 + (step > 2)) if in_the_kernel else 1))
         norm = torch.nn.utils.clip_grad_norm_(params_of(pair.theirs), 1.0)
         pair.theirs.step()
         pair.check()

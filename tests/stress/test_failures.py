@@ -13,7 +13,7 @@ from phi.registry.recorder import recorder, this_thread
 from tests.optim_support import assert_same, everything_of, params_of
 from tests.stress.faults import functions_entered, raising_at
 from tests.stress.workloads import WORKLOADS, assert_equal, new_optimizer, values
-from tests.support import add_axpy_kernel
+from tests.support import add_axpy_kernel, fresh_python
 
 
 @pytest.mark.slow
@@ -72,6 +72,43 @@ def test_an_output_that_no_machine_can_hold():
     with pytest.raises(RuntimeError, match="allocate"):
         phi.run("add", x.expand(1 << 58), x)
     assert phi.run("add", x.expand(3), x).tolist() == [2, 2, 2]
+
+
+def test_an_output_whose_size_no_int64_can_hold(place):
+    one = torch.ones(1, 1, device=place)
+    for call in (phi.run, phi.explain):
+        with pytest.raises(phi.InvalidArgumentError, match=r"add: .*\(1099511627776, 1099511627776\).* 2\^63 bytes"):
+            call("add", one.expand(1 << 40, 1), one.expand(1, 1 << 40))
+        with pytest.raises(phi.InvalidArgumentError, match=r"2\^63 bytes"):
+            call("add", one.expand(1 << 62, 1), one)
+
+
+INTERRUPTED = """
+import atexit, os, signal, time, torch, phi
+from llvmlite.binding import executionengine
+
+def interrupt(*arguments, made=executionengine.ExecutionEngine.__init__, **options):
+    "Here LLVM owns the module, and llvmlite has not noted that yet."
+    executionengine.ExecutionEngine.__init__ = made
+    os.kill(os.getpid(), signal.SIGINT)
+    made(*arguments, **options)
+    print("finished")
+
+for op in ("add", "multiply"):  # the first call also starts LLVM
+    executionengine.ExecutionEngine.__init__ = interrupt
+    try:
+        phi.run(op, torch.ones(3), 2.0)
+        time.sleep(10)
+    except KeyboardInterrupt:
+        print(phi.run(op, torch.ones(3), 2.0).tolist())
+atexit.register(lambda: print(phi.run("subtract", torch.ones(3), 2.0).tolist()))
+"""
+
+
+@pytest.mark.slow
+def test_ctrl_c_does_not_stop_llvmlite_between_its_lines():
+    lines = fresh_python("-c", INTERRUPTED, CUDA_VISIBLE_DEVICES="").stdout.splitlines()
+    assert lines == ["finished", str([3.0] * 3), "finished", str([2.0] * 3), str([-1.0] * 3)]
 
 
 def test_a_copy_that_runs_out_of_memory_is_no_reason_to_give_up_the_loops(place):

@@ -6,7 +6,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 import phi
-from phi.registry.cache import cache
 from tests.optim_support import assert_same, everything_of, params_of
 from tests.stress.workloads import assert_equal, new_optimizer, values
 
@@ -107,7 +106,6 @@ def test_refused_in_calls(place, kind):
     for call in CALLS:
         x, plain = values(place, SIZE), values(place, SIZE)
         odd = make(x)
-        cache.invalidate()  # or its address may be one that has passed, and is not looked at again
         call(x, plain)
         with pytest.raises(phi.InvalidArgumentError, match=message):
             call(odd, plain)
@@ -131,19 +129,61 @@ def test_refused_in_a_replay(kind, role):
     assert_same(optimizer, before)
 
 
-@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs a newer torch")
+def shrink_where_it_lies(tensor):
+    """As when an allocator hands a freed block out again. Returns what owns the memory."""
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    if tensor.is_cuda:
+        nbytes = storage.nbytes()
+        storage.resize_(0).resize_(nbytes - 1)
+        return None
+    if not hasattr(storage, "_swap_data_ptr_"):
+        pytest.skip("needs a newer torch")
+    shorter = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes() - 1)
+    storage._swap_data_ptr_(owner := torch.UntypedStorage())
+    storage._swap_data_ptr_(shorter)
+    assert tensor.data_ptr() == address
+    return owner
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("call", [*CALLS, lambda x, plain: phi.run("add_", plain, x)])
+def test_a_storage_that_shrinks_after_a_warm_call(place, call, wrapped):
+    x, plain = values(place, SIZE).clone(), values(place, SIZE)
+    plain = phi.DenseTensor(plain) if wrapped else plain  # which takes the path without a shortcut
+    for _ in range(3):
+        call(x, plain)
+    _owner = shrink_where_it_lies(x)
+    with pytest.raises(phi.InvalidArgumentError, match="its storage was resized to 39"):
+        call(x, plain)
+
+
+def test_a_short_storage_in_a_direct_call():
+    kernel = phi.explain("scale", torch.ones(SIZE)).kernel
+    x, out = phi.DenseTensor(torch.ones(SIZE)), phi.DenseTensor(torch.ones(SIZE))
+    out.data.untyped_storage().resize_(4)
+    with pytest.raises(phi.InvalidArgumentError, match="out needs 40 bytes"):
+        kernel(x=x, scale=2.0, bias=0.0, bias_after_scale=True, out=out)
+
+
+@pytest.mark.parametrize("strided", [True, False])
+def test_an_input_that_no_wanted_output_needs_may_have_no_memory(device, strided):
+    x, y, dout = (torch.full((3, 4), value, device=device).T for value in (2.0, 3.0, 5.0))
+    x.untyped_storage().resize_(0)
+    with phi.flags(use_stride_kernel=strided):
+        for _ in range(2):
+            assert phi.run("multiply_grad", x, y, dout, outputs=["dx"]).dx.unique().tolist() == [15]
+            assert phi.run("multiply_grad", y, x, dout, outputs=["dy"]).dy.unique().tolist() == [15]
+        with pytest.raises(phi.InvalidArgumentError, match="x has no memory"):
+            phi.run("multiply_grad", x, y, dout)
+
+
 @pytest.mark.parametrize("role", ["grad", "exp_avg", "lr"])
-def test_a_storage_that_shrinks_where_it_lies(role):
-    """As when an allocator hands a freed block out again."""
+def test_a_storage_that_shrinks_after_a_step(role):
     optimizer, param = after_a_step("cpu")
     group, state = optimizer.param_groups[1], optimizer.state[param]
     group["lr"] = torch.tensor(0.1)
     optimizer.step()
-    storage = {"grad": param.grad, **state, **group}[role].untyped_storage()
-    shorter = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes() - 1)
-    storage._swap_data_ptr_(owner := torch.UntypedStorage())
-    storage._swap_data_ptr_(shorter)
-    assert storage.data_ptr() == owner.data_ptr()
+    _owner = shrink_where_it_lies({"grad": param.grad, **state, **group}[role])
     with pytest.raises(phi.InvalidArgumentError, match="its storage was resized"):
         optimizer.step()
 
