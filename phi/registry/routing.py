@@ -14,7 +14,7 @@ from phi.registry.plan import Copy, Route, Transform, TransformKind
 from phi.registry.prepared import prepared
 
 NO_OVERRIDE = Arg()
-MAX_BYTES = 2**63 - 1
+_LARGEST_INT64 = 2**63 - 1
 
 
 class Router:
@@ -169,8 +169,8 @@ class Router:
         return changes
 
     def _new_buffer(self, meta: TensorMeta) -> int:
-        if meta.nbytes > MAX_BYTES:
-            raise InvalidArgumentError(f"a {meta.dtype} tensor of dims {meta.dims} would take 2^63 bytes or more")
+        if max((meta.nbytes, *meta.strides)) > _LARGEST_INT64:
+            raise InvalidArgumentError(f"a {meta.dtype} tensor of dims {meta.dims} would span 2^63 bytes or more")
         self.route.metas.append(meta)
         return len(self.route.metas) - 1
 

@@ -81,6 +81,8 @@ def test_an_output_whose_size_no_int64_can_hold(place):
             call("add", one.expand(1 << 40, 1), one.expand(1, 1 << 40))
         with pytest.raises(phi.InvalidArgumentError, match=r"2\^63 bytes"):
             call("add", one.expand(1 << 62, 1), one)
+        with pytest.raises(phi.InvalidArgumentError, match=r"2\^63 bytes"):
+            call("add", one.expand(1 << 40, 1), one.expand(0, 1, 1 << 40))
 
 
 INTERRUPTED = """
@@ -94,6 +96,7 @@ def interrupt(*arguments, made=executionengine.ExecutionEngine.__init__, **optio
     made(*arguments, **options)
     print("finished")
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 for op in ("add", "multiply"):  # the first call also starts LLVM
     executionengine.ExecutionEngine.__init__ = interrupt
     try:

@@ -32,6 +32,9 @@ def with_llvm(work: Callable[[], _Result]) -> _Result:
 
     An exception between two of llvmlite's lines can leave an object with two owners, and then it is freed twice.
     """
+    if threading.current_thread() is not threading.main_thread():  # the only one that runs handlers
+        with llvm_lock:
+            return work()
     outcome: Future[_Result] = Future()
 
     def attempt() -> None:
