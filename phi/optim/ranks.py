@@ -71,6 +71,7 @@ class Spread:
         for zero in _instances(getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)):
             if getattr(zero, "optim", None) is optimizer:
                 self.group, self.is_in_doubt = zero.process_group, zero.world_size < world
+                self._device = next((x.device for each in zero.param_groups for x in each["params"]), self._device)
                 return
         flat = {id(param): found for found in flat_shards(_instances(flat_handle_type())) for param in found.params}
         meshes = [sharding[0].size() for sharding in map(sharding_of, params) if sharding is not None]
