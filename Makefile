@@ -20,10 +20,11 @@ demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
 
 test: $(READY)  ## The quick tests, then the GPU kernels again in Triton's interpreter
 	$(PYTEST) -m "not slow"
-	FLAGS_emulate_gpu=1 $(PYTEST)
+	FLAGS_emulate_gpu=1 $(PYTEST) -m "not slow"
 
-test-slow: $(READY)  ## The tests that run whole programs: the docs, the demo, the benchmark, forks and other GPUs' compilers
+test-slow: $(READY)  ## Long sweeps, and whole programs: the docs, the demo, the benchmark, forks and other GPUs' compilers
 	$(PYTEST) -m slow
+	FLAGS_emulate_gpu=1 $(PYTEST) -m slow
 
 fuzz: $(READY)  ## Random cases of every op for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
 	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --dist each tests/properties $(ARGS)

@@ -115,6 +115,7 @@ def test_examples_in_the_docs_run(page, tmp_path):
     run_page(page, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.no_sanitizer("it runs in a fork, and hangs under the sanitizer")
 def test_the_guides_triton_kernel_runs(tmp_path):

@@ -35,6 +35,7 @@ def test_no_block_sees_an_advanced_power(gpu, numel):
     assert arguments["beta2_pow"].item() == pytest.approx(0.999 ** (3 + steps), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.no_sanitizer("it compiles in other processes")
 def test_first_call_on_a_cold_cache_steps_once(gpu, tmp_path):
     script = f"""

@@ -69,6 +69,7 @@ def test_random_views(seed, device):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_rows_that_do_and_do_not_start_a_philox_block(dims, dtype, transposed, device):
     src = values(dims[::-1], dtype, device).T if transposed else values(dims, dtype, device)
     with as_if_large():

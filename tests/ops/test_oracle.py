@@ -46,6 +46,7 @@ def test_matches_paddle(case, suffix, device, arrays):
         np.testing.assert_allclose(got.cpu().numpy(), want, rtol=case["rtol"], atol=case["atol"], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", BINARY_CASES, ids=lambda case: case["id"])
 def test_binary_ops_match_paddle_with_the_stride_flags_on_and_off(case, device, arrays):
     inputs = inputs_of(case, arrays, device)
@@ -60,6 +61,7 @@ def test_binary_ops_match_paddle_with_the_stride_flags_on_and_off(case, device, 
             np.testing.assert_allclose(got.cpu().numpy(), arrays[key], case["rtol"], case["atol"], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", DROPOUT_CASES, ids=lambda case: case["id"])
 def test_dropout_matches_paddle(case, device, arrays):
     result = phi.run(case["op"], **inputs_of(case, arrays, device), **case["attrs"])

@@ -25,6 +25,7 @@ def test_another_layout_is_not_trusted(monkeypatch):
     assert tensor_fields.tensor_fields.__wrapped__() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_replays_give_the_bits_of_the_long_way(place, mode):
     dtype, options = MODES[mode]

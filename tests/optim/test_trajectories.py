@@ -47,6 +47,7 @@ def random_options(rng, name):
     return options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])
 @pytest.mark.parametrize("seed", range(12))
 def test_random_configurations(backend, seed):

@@ -260,6 +260,7 @@ def test_gpu_memory_is_guarded_too(op, gpu, body):
             exec(failure.code, {})
 
 
+@pytest.mark.slow
 def test_arguments_are_guessed_from_shape_inference(define_op):
     @define_op(outputs=("out", "norms"))
     def project(
