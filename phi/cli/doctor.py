@@ -77,16 +77,17 @@ def command(as_json: AsJson = False) -> None:
     verdicts = {isa.name: can_use(isa) for isa in reversed(INSTRUCTION_SETS)}
     used = next((name for name, verdict in verdicts.items() if verdict is True), None)
     defaults = Flags().model_dump()
+    packages = {name: _version(name) for name in _PACKAGES}
     diagnosis = Diagnosis(
         ok=not any(each.error for each in plugins) and not any(each.error for each in tests),
-        versions={"phi": phi.__version__, "Python": platform.python_version(), **{n: _version(n) for n in _PACKAGES}},
+        versions={"phi": phi.__version__, "Python": platform.python_version(), **packages},
         devices=dict(_devices()),
         instruction_set=used,
         instruction_sets_not_used={name: why for name, why in verdicts.items() if isinstance(why, str)},
         flags={name: value for name, value in current_flags().model_dump().items() if value != defaults[name]},
         plugins=plugins,
         smoke_tests=tests,
-        hints=list(_hints()),
+        hints=list(_hints(has_triton=bool(packages["triton"]))),
     )
     show(diagnosis, as_json, failed=not diagnosis.ok)
 
@@ -120,14 +121,14 @@ def _why_no_gpu() -> str:
     return "torch finds no GPU, or no driver that fits its build"
 
 
-def _hints() -> Iterator[str]:
+def _hints(has_triton: bool) -> Iterator[str]:
     if not has_gpu():
         yield "without a GPU, `phi explain --device gpu` still shows the plan of a GPU call"
-        if _version("triton"):
+        if has_triton:
             yield "FLAGS_emulate_gpu=1 runs the GPU kernels in Triton's interpreter, for `phi check` too"
-    elif not _version("triton"):
+    elif not has_triton:
         yield "the GPU kernels need Triton, which is missing; torch's builds for GPUs bring it on Linux"
-    if _version("triton") and not EMULATE_GPU and (missing := missing_build_tool()):
+    if has_triton and not EMULATE_GPU and (missing := missing_build_tool()):
         yield f"on a GPU, {missing}"
     names = [kernel.name for kernel in phi.list_kernels()]
     for pattern in current_flags().disabled_kernels:

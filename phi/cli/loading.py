@@ -19,7 +19,7 @@ from phi.debug.text import short_path
 from phi.registry.kernel import Kernel
 from phi.registry.op import Op
 from phi.registry.plugins import plugin_kernels
-from phi.registry.source import is_built_in, is_library_code
+from phi.registry.source import file_of, is_built_in, is_library_code
 from phi.registry.table import kernels_since, list_kernels, registered
 
 Imports = Annotated[
@@ -55,12 +55,9 @@ def kernels_from(name: str) -> list[Kernel]:
     held = [module, *vars(module).values()]
     modules = [each for each in held if isinstance(each, ModuleType)]
     added = set().union(*(_added.get(each, ()) for each in modules))
-    files = {vars(each).get("__file__") for each in modules} | {_file_of(x) for x in held if isinstance(x, Kernel | Op)}
-    return [x for x in list_kernels() if x in added or (_file_of(x) in files and not is_built_in(x.source))]
-
-
-def _file_of(entry: Kernel | Op) -> str:
-    return entry.source.rpartition(":")[0]
+    files = {vars(each).get("__file__") for each in modules}
+    files |= {file_of(each.source) for each in held if isinstance(each, Kernel | Op)}
+    return [x for x in list_kernels() if x in added or (file_of(x.source) in files and not is_built_in(x.source))]
 
 
 def _described(error: BaseException) -> str:

@@ -32,7 +32,7 @@ class Printable(Encodable):
         return str(encodable(self.text()))
 
     def __repr__(self) -> str:
-        return str(encodable(self.text()))
+        return str(self)
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'

@@ -26,11 +26,10 @@ from phi.functor.functions import (
     sqrt,
     sqrt_rounded,
     tanh,
-    where,
 )
 from phi.functor.program import Instruction, Program
 from phi.functor.tracing import Functor, Input, Output, functor
-from phi.functor.value import Value
+from phi.functor.value import Value, where
 
 __all__ = [
     "Complex",

@@ -8,7 +8,7 @@ import torch
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.functor.complex_value import Complex
-from phi.functor.value import Operand, Value, arithmetic, choose
+from phi.functor.value import Operand, Value, arithmetic, where
 
 _Number = TypeVar("_Number", Value, Complex)
 
@@ -109,10 +109,6 @@ def power(base: Operand, exponent: Operand) -> Value:
 def round_stochastically(x: Value, draw: Value) -> Value:
     """One of the two bfloat16 numbers around a float32, the nearer the likelier. `draw` is uniform on 0 to 65,535."""
     return where(x != x, x, arithmetic("round_stochastically", x, draw))
-
-
-def where(test: Value, if_true: Operand, if_false: Operand) -> Value:
-    return choose(test, if_true, if_false)
 
 
 def conj(x: _Number) -> _Number:

@@ -89,7 +89,7 @@ def condition(operand: Operand) -> "Value":
     return operand
 
 
-def choose(test: "Value", if_true: Operand, if_false: Operand) -> "Value":
+def where(test: "Value", if_true: Operand, if_false: Operand) -> "Value":
     tracer = condition(test).tracer
     branches = (if_true, if_false)
     values = tracer.unify((test, *branches))[1:] if test.instruction.per_element else tracer.unify(branches)
@@ -141,7 +141,7 @@ class Value:
         if exponent == 0.5:
             return arithmetic("sqrt", self)
         if exponent % 1:
-            base = choose(self == -math.inf, math.inf, self)  # the one negative base that has such a power
+            base = where(self == -math.inf, math.inf, self)  # the one negative base that has such a power
             return arithmetic("exp", arithmetic("log", base) * exponent)
         if exponent < 2:
             return self if exponent else self.tracer.as_value(1)

@@ -29,7 +29,7 @@ class ListRouter(Router):
             super().add_input(name, override)
             return
         items, positions = self._call.lists[name], list(self._ranges[name])
-        if name not in self._call.op.meta_only:
+        if name not in self.route.unread:
             groups = (group for group in distinct_rows(items) if self._needs_buffer(items[group[0]], override))
             for index in sorted(index for group in groups for index in group):
                 positions[index] = self._read(self._named(name, index), override)

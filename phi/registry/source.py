@@ -40,6 +40,11 @@ def source_of(function: Callable[..., Any]) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "<built-in>:0"
 
 
+def file_of(source: str) -> str:
+    """Without the line."""
+    return source.rpartition(":")[0]
+
+
 def same_definition(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
     """Whether `new` is `old` defined again, as when a notebook cell runs twice."""
     if old is new:
@@ -52,7 +57,7 @@ def same_definition(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
 
 def redefined_elsewhere(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
     """Whether it is also in another file, as an edited notebook cell is. One file may reuse a name on purpose."""
-    return same_definition(old, new) and source_of(old).rpartition(":")[0] != source_of(new).rpartition(":")[0]
+    return same_definition(old, new) and file_of(source_of(old)) != file_of(source_of(new))
 
 
 def caller(level: int = 1) -> tuple[str, int]:
