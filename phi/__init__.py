@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 # First, so that a bad variable is refused at once, and with a short traceback.
 from phi.core.flags import flags, get_flags, set_flags
+from phi.core.support.moved import keep_names
 
 # isort: split
 from phi import functor, nn, optim
-from phi import kernels as kernels  # registers the built-in ops and kernels
+from phi import ops as ops  # registers the built-in ops and kernels
 from phi.core.dense_tensor import DenseTensor
 from phi.core.dtype import DataType
 from phi.core.errors import (
@@ -28,15 +29,15 @@ from phi.core.place import Backend, Place
 from phi.core.tensor_list import TensorList
 from phi.debug.explain import explain
 from phi.debug.trace import trace
-from phi.kernels.elementwise import elementwise
-from phi.registry.kernel import Arg, Kernel
-from phi.registry.key import KernelKey
-from phi.registry.op import UNCHANGED
-from phi.registry.output import OutputTensor
-from phi.registry.plugins import list_plugins
+from phi.kernels.define.elementwise import elementwise
+from phi.registry.define.kernel import Arg, Kernel
+from phi.registry.define.key import KernelKey
+from phi.registry.define.op import UNCHANGED
+from phi.registry.define.plugins import list_plugins
+from phi.registry.define.schema import Runtime
+from phi.registry.define.table import list_kernels, register_kernel, register_op, unregister
+from phi.registry.execute.output import OutputTensor
 from phi.registry.run import run
-from phi.registry.schema import Runtime
-from phi.registry.table import list_kernels, register_kernel, register_op, unregister
 
 if TYPE_CHECKING:
     from phi import testing
@@ -48,6 +49,17 @@ else:
             raise AttributeError(f"module 'phi' has no attribute {name!r}")
         return importlib.import_module("phi.testing")
 
+
+keep_names(
+    {
+        "functor.complex_value": "compiler.complex_value",
+        "functor.value": "compiler.value",
+        "kernels.elementwise": "kernels.define.elementwise",
+        "registry.event": "registry.observe.event",
+        "registry.output": "registry.execute.output",
+        **{f"registry.{name}": f"registry.define.{name}" for name in ("kernel", "key", "op", "plugins", "table")},
+    }
+)
 
 __version__ = "0.1.0"
 

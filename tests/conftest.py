@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import phi
-from phi.registry.table import registered
+from phi.registry.define.table import registered
 from tests.support import EMULATED, GPU_DEVICE, HOST_ISAS, ISAS
 
 settings.register_profile(

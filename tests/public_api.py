@@ -21,15 +21,15 @@ from phi.debug import records, summary
 from phi.debug.explain import Explanation
 from phi.debug.torch_copies import TorchCopy
 from phi.debug.trace import Trace
-from phi.registry import plugins
-from phi.registry.event import Compile, Event, Times
-from phi.registry.op import Op
-from phi.registry.plan import Candidate, Transform, TransformKind
-from phi.registry.source import is_built_in, source_of
-from phi.registry.table import registered
-from phi.testing.bench_report import KernelTiming
-from phi.testing.guarded import Kind
-from phi.testing.timing import Timing
+from phi.registry.define import plugins
+from phi.registry.define.op import Op
+from phi.registry.define.source import is_built_in, source_of
+from phi.registry.define.table import registered
+from phi.registry.observe.event import Compile, Event, Times
+from phi.registry.plan.route import Candidate, Transform, TransformKind
+from phi.testing.checker.guarded import Kind
+from phi.testing.timer.bench_report import KernelTiming
+from phi.testing.timer.timing import Timing
 
 STORED = Path(__file__).with_suffix(".txt")
 MODULES = [phi, phi.functor, phi.nn, phi.optim, phi.testing]
@@ -50,17 +50,17 @@ INTERNAL = {
     "DataType": "arithmetic_type has_numpy_dtype",
     "Event": "laps spans",
     "Explanation": "rejections route",
-    "Instruction": "is_run_time_scalar",
+    "Functor": "first_traces graph",
     "Kernel": "aliases check_against objection overrides reads_signs schema stacked_on",
     "MergedOptimizer": "profile_hook_step",
     "Op": "argument_names infer unread_for",
     "OutputTensor": "memory written",
-    "Program": "element_operands family hoisted in_place only pruned skip with_inputs",
+    "Program": "element_operands family in_place only pruned skip with_inputs",
     "Report": "merged",
     "Summary": "notes",
     "TensorList": "items places",
     "Trace": "admit count",
-    "Value": "index instruction tracer",
+    "Value": "index instruction is_input tracer",
 }
 _SET_BY_INIT = {Op: ["name"], Trace: ["dropped", "events"]}
 _PLUMBING = {"__init__", "__new__", "__post_init__", "__repr__", "__getstate__", "__setstate__"}

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 
 import phi
-from phi.kernels.cpu.pool import register_pool
-from phi.kernels.functor_call import named_kernel
+from phi.kernels.define.variant import register_pool
 from phi.kernels.gpu.functor_kernel import prepare_functor
+from phi.kernels.lowering.functor_call import named_kernel
 from tests import processes
 
 ROOT = processes.ROOT

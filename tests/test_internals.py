@@ -13,14 +13,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import phi
-from phi.core import tensor_fields, torch_internals
-from phi.registry.compiles import triton_compiles
+from phi.core import torch_internals
+from phi.core.memory import tensor_fields
+from phi.registry.observe.compiles import triton_compiles
 from tests.support import ROOT, python
 
 PLACES = {
-    "private name": {"core/torch_internals.py", "core/tensor_fields.py"},
+    "private name": {"core/torch_internals.py", "core/memory/tensor_fields.py"},
     # The registry lies below the kernels, and finds Triton's listener without an import.
-    "triton": {"kernels/gpu/loops/triton_internals.py", "registry/compiles.py"},
+    "triton": {"kernels/gpu/loops/triton_internals.py", "registry/observe/compiles.py"},
     "llvmlite": {"kernels/cpu/jit/llvm.py"},
 }
 FREE_TO_USE = re.compile(r"triton(\.(jit|constexpr_function|language(\.\w+)*))?|llvmlite(\.ir(\.\w+)*)?")

@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from phi.kernels import tiling
 from phi.kernels.cpu import tile_geometry as cpu_geometry
 from phi.kernels.gpu import tile_geometry as gpu_geometry
-from phi.registry.cache import cache
+from phi.kernels.lowering import tiling
+from phi.registry.plan.cache import cache
 
 NUMERIC = [
     torch.float32,

@@ -1,4 +1,4 @@
-"""Fit the polynomials of phi/ops/gelu_tables.py, and print them with their errors."""
+"""Fit the polynomials of phi/compiler/gelu_tables.py, and print them with their errors."""
 
 from collections.abc import Callable
 from typing import Any

@@ -16,11 +16,11 @@ from pydantic.fields import FieldInfo
 from phi import Arg, Backend, DataType, Kernel, KernelKey, Layout
 from phi.cli.specs import spelled_inputs
 from phi.core.dtype import FLOAT_TYPES
-from phi.core.grouping import grouped
-from phi.registry.op import Op
-from phi.registry.schema import REQUIRED, AttributeSpec
-from phi.registry.source import is_built_in
-from phi.registry.table import registered
+from phi.core.support.grouping import grouped
+from phi.registry.define.op import Op
+from phi.registry.define.schema import REQUIRED, AttributeSpec
+from phi.registry.define.source import is_built_in
+from phi.registry.define.table import registered
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 

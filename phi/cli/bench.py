@@ -13,8 +13,8 @@ from phi.cli.tensor_spec import dtype_named
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Place
-from phi.testing.benchmark import ROUNDS, bench_with
-from phi.testing.samples import Sample
+from phi.testing.calls.samples import Sample
+from phi.testing.timer.benchmark import ROUNDS, bench_with
 
 
 def command(

@@ -15,9 +15,9 @@ from phi.cli.workers import Options, default_jobs, reports_of
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.place import Backend
 from phi.debug.text import Printable, counted
-from phi.registry.kernel import Kernel
-from phi.registry.source import is_built_in
-from phi.testing.report import NEVER_COVERED, Report
+from phi.registry.define.kernel import Kernel
+from phi.registry.define.source import is_built_in
+from phi.testing.checker.report import NEVER_COVERED, Report
 
 _MOST_KERNELS_IN_FULL = 12
 

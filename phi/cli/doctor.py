@@ -18,8 +18,8 @@ from phi.core.place import HOST, Place
 from phi.debug.text import Printable, columns, counted, size
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, can_use
 from phi.kernels.gpu.toolchain import missing_build_tool
-from phi.registry.plugins import Plugin
-from phi.testing.targets import has_gpu
+from phi.registry.define.plugins import Plugin
+from phi.testing.calls.targets import has_gpu
 
 _PACKAGES = ("torch", "triton", "llvmlite", "numpy", "pydantic")
 

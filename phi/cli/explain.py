@@ -11,7 +11,7 @@ from phi.cli.output import FAILED, AsJson, show_text
 from phi.core.errors import InvalidArgumentError
 from phi.core.place import Place
 from phi.debug.explain import explain
-from phi.registry.table import find_spelling
+from phi.registry.define.table import find_spelling
 
 
 def command(

@@ -15,8 +15,8 @@ from phi.core.layout import Layout
 from phi.core.place import Backend
 from phi.debug.records import KernelRecord
 from phi.debug.text import columns, short_path
-from phi.registry.kernel import Kernel
-from phi.registry.table import find_spelling
+from phi.registry.define.kernel import Kernel
+from phi.registry.define.table import find_spelling
 
 _SHORT = {"bfloat": "bf", "float8_": "", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 

@@ -16,11 +16,11 @@ import typer
 from phi.cli.output import others_print_to_stderr
 from phi.core.errors import InvalidArgumentError
 from phi.debug.text import short_path
-from phi.registry.kernel import Kernel
-from phi.registry.op import Op
-from phi.registry.plugins import plugin_kernels
-from phi.registry.source import file_of, is_built_in, is_library_code
-from phi.registry.table import kernels_since, list_kernels, registered
+from phi.registry.define.kernel import Kernel
+from phi.registry.define.op import Op
+from phi.registry.define.plugins import plugin_kernels
+from phi.registry.define.source import file_of, is_built_in, is_library_code
+from phi.registry.define.table import kernels_since, list_kernels, registered
 
 Imports = Annotated[
     list[str] | None,

@@ -10,9 +10,9 @@ import typer
 
 from phi.cli.loading import kernels_from, load
 from phi.core.errors import InvalidArgumentError, NotFoundError
-from phi.registry.kernel import Kernel
-from phi.registry.op import Op
-from phi.registry.table import list_kernels
+from phi.registry.define.kernel import Kernel
+from phi.registry.define.op import Op
+from phi.registry.define.table import list_kernels
 
 Reference = Annotated[
     str | None,

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from phi.cli.tensor_spec import MORE_DTYPES, TENSOR, dtype_named, read_tensor
-from phi.core.errors import InvalidArgumentError
+from phi.core.errors import InvalidArgumentError, naming
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Place
-from phi.registry.call import naming
-from phi.registry.op import Op
-from phi.registry.schema import REQUIRED, InputSpec
+from phi.registry.define.op import Op
+from phi.registry.define.schema import REQUIRED, InputSpec
 
 HELP = """\b
 A tensor is DTYPE[DIMS], then any views, then @cpu (the default) or @gpu:

@@ -16,12 +16,12 @@ from phi.cli.loading import load_all
 from phi.cli.names import function_for
 from phi.core.errors import InvalidArgumentError
 from phi.core.place import Backend, Place
-from phi.registry.kernel import Kernel
-from phi.registry.table import list_kernels
-from phi.testing.checking import check_each
-from phi.testing.report import Failure, Report
-from phi.testing.targets import places_for
-from phi.testing.trial import gpu_is_lost
+from phi.registry.define.kernel import Kernel
+from phi.registry.define.table import list_kernels
+from phi.testing.calls.targets import places_for
+from phi.testing.checker.checking import check_each
+from phi.testing.checker.report import Failure, Report
+from phi.testing.checker.trial import gpu_is_lost
 
 _MOST_JOBS, _MOST_THREADS = 8, 4
 

@@ -118,3 +118,9 @@ _SHORT_NAMES = {
     **dict.fromkeys(("c128", "cdouble"), "complex128"),
     "bf16": "bfloat16",
 }
+
+
+def check_computable(**dtypes: DataType) -> None:
+    for name, dtype in dtypes.items():
+        if dtype in FLOAT8_TYPES:
+            raise InvalidArgumentError(f"{name} is {dtype}, which has no arithmetic; cast it first")

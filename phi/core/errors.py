@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _NAMES_IN_TORCH = {
     "mul": "multiply",
@@ -68,3 +69,18 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
     match = translated if translated in options else nearest(name, options)
     hint = f"did you mean {match!r}?" if match else f"expected one of: {', '.join(options) or '(none)'}"
     return f"unknown {what} {name!r:.100}; {hint}"
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put the op or argument that is being worked on in front of any complaint about it."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        if not str(error).startswith(f"{subject}: "):
+            error.args = (f"{subject}: {error}",)
+        raise
+
+
+def item_name(name: str, index: int) -> str:
+    return f"{name}[{index}]"

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from phi.core.errors import InvalidArgumentError, nearest, unknown
-from phi.core.locks import fork_safe_lock
+from phi.core.support.locks import fork_safe_lock
 
 _PREFIX = "FLAGS_"
 

@@ -15,7 +15,7 @@ import torch
 from torch.autograd import forward_ad
 
 from phi.core.errors import UnsupportedError
-from phi.core.picking import picker
+from phi.core.support.picking import picker
 
 with suppress(ImportError):
     import torch.utils._python_dispatch

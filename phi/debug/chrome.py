@@ -4,7 +4,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from phi.registry.event import Event
+from phi.registry.observe.event import Event
 
 if TYPE_CHECKING:
     from phi.debug.trace import Trace

@@ -3,15 +3,15 @@
 from dataclasses import fields
 from typing import Any
 
+from phi.core.errors import naming
 from phi.core.flags import current_flags
 from phi.core.torch_internals import graph_break
 from phi.debug.plan_text import plan_text
 from phi.debug.text import Printable
 from phi.registry import pickling  # noqa: F401  (for a plan's kernels)
-from phi.registry.call import naming
-from phi.registry.form import CallForm, kind_of_results
-from phi.registry.plan import Plan
-from phi.registry.planner import make_plan
+from phi.registry.plan.form import CallForm, kind_of_results
+from phi.registry.plan.planner import make_plan
+from phi.registry.plan.route import Plan
 
 
 class Explanation(Printable, Plan):

@@ -15,8 +15,8 @@ from phi.debug.summary import CallSite, CompileRecord, CopySite, Summary
 from phi.debug.text import counted, duration, short_path, size, visible
 from phi.debug.timeline_data import TimelineData
 from phi.debug.torch_copies import TorchCopy
-from phi.registry.event import Event, Times
-from phi.registry.plan import TransformKind
+from phi.registry.observe.event import Event, Times
+from phi.registry.plan.route import TransformKind
 
 if TYPE_CHECKING:
     from phi.debug.trace import Trace

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from phi.core.grouping import grouped
+from phi.core.support.grouping import grouped
 from phi.debug.text import columns, counted, size, tensor
-from phi.registry.kernel import Arg
-from phi.registry.plan import Plan, Transform
+from phi.registry.define.kernel import Arg
+from phi.registry.plan.route import Plan, Transform
 
 WIDTH = 100
 

@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.debug.text import Encodable
-from phi.registry.kernel import Arg, Kernel
-from phi.registry.plan import Plan, Transform
+from phi.registry.define.kernel import Arg, Kernel
+from phi.registry.plan.route import Plan, Transform
 
 
 class TensorRecord(BaseModel):

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from phi.debug.records import TensorRecord
 from phi.debug.tally import Calls, Copies, CopyKey, Tally
 from phi.debug.text import Printable, columns, counted, duration, short_path, size
-from phi.registry.event import Times
-from phi.registry.kernel import Kernel
+from phi.registry.define.kernel import Kernel
+from phi.registry.observe.event import Times
 
 ROWS = 8
 

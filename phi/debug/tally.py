@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from phi.debug.torch_copies import TorchCopy
-from phi.registry.event import Compile, Event, Times
-from phi.registry.kernel import Kernel
-from phi.registry.plan import Transform
+from phi.registry.define.kernel import Kernel
+from phi.registry.observe.event import Compile, Event, Times
+from phi.registry.plan.route import Transform
 
 MAX_SITES = 4096
 MAX_COMPILES = 1024

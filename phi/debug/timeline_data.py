@@ -6,7 +6,7 @@ from typing import Any
 
 from phi.debug.text import duration, short_path, size, visible
 from phi.debug.torch_copies import TorchCopy
-from phi.registry.event import Event, Times
+from phi.registry.observe.event import Event, Times
 
 MAX_LANES = 32
 # Calls of ever new shapes share no text. Past this many bytes of it, a call keeps only its name and its line.

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from phi.core.errors import InvalidArgumentError
-from phi.core.locks import fork_safe_lock
 from phi.core.meta import TensorMeta
 from phi.core.place import place_of
 from phi.core.strides import same_walk
+from phi.core.support.locks import fork_safe_lock
 from phi.core.torch_internals import (
     backend_keys,
     dispatch_mode_type,
@@ -22,8 +22,8 @@ from phi.core.torch_internals import (
     running_node_number,
 )
 from phi.debug.text import short_path
-from phi.registry.recorder import this_thread
-from phi.registry.source import caller
+from phi.registry.define.source import caller
+from phi.registry.observe.recorder import this_thread
 
 # Inference mode skips autograd, so these arrive whole. Each returns a view of its input, or a copy.
 _WHOLE = {f"aten::{name}" for name in ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")}

@@ -8,12 +8,12 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 from phi.core.errors import InvalidArgumentError
-from phi.core.locks import fork_safe_lock
+from phi.core.support.locks import fork_safe_lock
 from phi.debug.tally import Tally
 from phi.debug.text import counted
 from phi.debug.torch_copies import TorchCopy, TorchCopyWatch
-from phi.registry.event import Event
-from phi.registry.recorder import recorder
+from phi.registry.observe.event import Event
+from phi.registry.observe.recorder import recorder
 
 if TYPE_CHECKING:
     from phi.debug.summary import Summary

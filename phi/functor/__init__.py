@@ -4,16 +4,23 @@ A functor is a plain function over `Value`s. Python's arithmetic and comparison 
 `&`, `|` and `~` on conditions, and the functions here.
 """
 
-from phi.functor.complex_value import Complex
+from phi.compiler.complex_value import Complex
+from phi.compiler.tracing import Input, Output
+from phi.compiler.value import Value, where
 from phi.functor.functions import (
+    clamp,
     conj,
+    cos,
     divide_rounded,
+    erf,
     exp,
+    expm1,
     fast_exp2,
     floor,
     fma,
     is_normal,
     log,
+    log1p,
     maximum,
     minimum,
     multiply_add,
@@ -21,15 +28,18 @@ from phi.functor.functions import (
     polynomial,
     power,
     round_stochastically,
+    round_to,
     rsqrt,
     sigmoid,
+    sign,
+    sin,
     sqrt,
     sqrt_rounded,
+    stop_gradient,
     tanh,
 )
 from phi.functor.program import Instruction, Program
-from phi.functor.tracing import Functor, Input, Output, functor
-from phi.functor.value import Value, where
+from phi.functor.tracing import Functor, functor
 
 __all__ = [
     "Complex",
@@ -39,15 +49,20 @@ __all__ = [
     "Output",
     "Program",
     "Value",
+    "clamp",
     "conj",
+    "cos",
     "divide_rounded",
+    "erf",
     "exp",
+    "expm1",
     "fast_exp2",
     "floor",
     "fma",
     "functor",
     "is_normal",
     "log",
+    "log1p",
     "maximum",
     "minimum",
     "multiply_add",
@@ -55,10 +70,14 @@ __all__ = [
     "polynomial",
     "power",
     "round_stochastically",
+    "round_to",
     "rsqrt",
     "sigmoid",
+    "sign",
+    "sin",
     "sqrt",
     "sqrt_rounded",
+    "stop_gradient",
     "tanh",
     "where",
 ]

@@ -1,62 +1,61 @@
 """The functions of the functor language."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 
-from phi.core.dtype import DataType
+from phi.compiler import expansions, primitives
+from phi.compiler.complex_value import Complex
+from phi.compiler.value import Numeric, UntraceableError, Value, tracer_of, where
 from phi.core.errors import InvalidArgumentError
-from phi.functor.complex_value import Complex
-from phi.functor.value import Operand, Value, arithmetic, where
 
 _Number = TypeVar("_Number", Value, Complex)
 
 
 def sqrt(x: Value) -> Value:
     """In float32 on a GPU this, like `/`, may be two units in the last place off."""
-    return arithmetic("sqrt", x)
+    return primitives.sqrt(x)
 
 
 def sqrt_rounded(x: Value) -> Value:
     """The square root, rounded as IEEE 754 prescribes."""
-    return arithmetic("sqrt_rounded", x)
+    return primitives.sqrt_rounded(x)
 
 
-def divide_rounded(x: Operand, y: Operand) -> Value:
+def divide_rounded(x: Numeric, y: Numeric) -> Value:
     """`x / y`, rounded as IEEE 754 prescribes."""
-    return arithmetic("div_rounded", x, y)
+    return primitives.divide_rounded(x, y)
 
 
-def fma(x: Operand, y: Operand, z: Operand) -> Value:
+def fma(x: Numeric, y: Numeric, z: Numeric) -> Value:
     """`x * y + z` as one operation."""
-    return arithmetic("fma", x, y, z)
+    return primitives.fma(x, y, z)
 
 
-def multiply_add(x: Operand, y: Operand, z: Operand) -> Value:
+def multiply_add(x: Numeric, y: Numeric, z: Numeric) -> Value:
     """`x * y + z`, as one operation where the hardware has one."""
-    return arithmetic("multiply_add", x, y, z)
+    return primitives.multiply_add(x, y, z)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant comes first, and there are at least two."""
-    result = multiply_add(x, coefficients[-1], coefficients[-2])
-    for coefficient in reversed(coefficients[:-2]):
-        result = multiply_add(result, x, coefficient)
-    return result
+    return expansions.polynomial(x, coefficients)
 
 
 def exp(x: Value) -> Value:
-    return arithmetic("exp", x)
+    return primitives.exp(x)
 
 
 def fast_exp2(x: Value) -> Value:
     """`2 ** x`, within two units in the last place. Near the ends of the normal range it may already be 0 or inf."""
-    return arithmetic("fast_exp2", x)
+    return primitives.fast_exp2(x)
 
 
 def log(x: Value) -> Value:
-    return arithmetic("log", x)
+    return primitives.log(x)
 
 
 def rsqrt(x: Value) -> Value:
@@ -64,43 +63,90 @@ def rsqrt(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    small = exp(-abs(x))  # never overflows, so the far left tail keeps its digits
-    return where(x < 0, small, 1) / (1 + small)
+    return primitives.sigmoid(x)
 
 
 def tanh(x: Value) -> Value:
-    """Near 0 it is a series, since the quotient would cancel there."""
-    terms = 11 if x.instruction.dtype is DataType.FLOAT64 else 5
-    small = exp(-2 * abs(x))
-    far = (1 - small) / (1 + small)
-    return where(abs(x) < 0.25, x * polynomial(x * x, _tanh_series(terms)), where(x < 0, -far, far))
+    return primitives.tanh(x)
 
 
-def _tanh_series(terms: int) -> list[float]:
-    """The coefficients of the odd powers, from tanh' = 1 - tanh^2."""
-    series = [1.0]
-    for n in range(1, terms):
-        series.append(-sum(series[k] * series[n - 1 - k] for k in range(n)) / (2 * n + 1))
-    return series
+def erf(x: Value) -> Value:
+    return primitives.erf(x)
+
+
+def log1p(x: Value) -> Value:
+    """`log(1 + x)`, with all of its digits near 0."""
+    return primitives.log1p(x)
+
+
+def expm1(x: Value) -> Value:
+    """`exp(x) - 1`, with all of its digits near 0."""
+    return primitives.expm1(x)
+
+
+def sin(x: Value) -> Value:
+    return primitives.sin(x)
+
+
+def cos(x: Value) -> Value:
+    return primitives.cos(x)
+
+
+def sign(x: Value) -> Value:
+    """1, -1 or 0. As in torch, it is 0 for NaN."""
+    tracer_of("sign", x)
+    return expansions.sign(x)
+
+
+def clamp(x: Value, min: Numeric | None = None, max: Numeric | None = None) -> Value:
+    """As in torch: NaN if any is NaN, `max` if the bounds cross, and at a bound the gradient goes to `x`."""
+    tracer_of("clamp", x)
+    if min is None and max is None:
+        raise UntraceableError("phi.functor.clamp needs min, max or both")
+    for bound, is_beyond in ((min, operator.lt), (max, operator.gt)):
+        if isinstance(bound, Value):
+            x = where(is_beyond(x, bound) | (bound != bound), bound, x)
+        elif bound is not None:
+            x = x + bound if math.isnan(bound) else where(is_beyond(x, bound), bound, x)
+    return x
+
+
+def stop_gradient(x: Value) -> Value:
+    """`x`, taken as a constant by every derivative."""
+    is_flat = isinstance(x, Value) and not x.instruction.dtype.is_floating
+    return x if is_flat else primitives.stop_gradient(x)
+
+
+def round_to(value: Numeric, x: Value) -> Value:
+    """`value`, rounded to the dtype of the input `x`. Gradients pass through.
+
+    As the last step of a result, it sets that result's dtype.
+    """
+    if not isinstance(x, Value) or not x.is_input:
+        raise UntraceableError("phi.functor.round_to takes one of the function's inputs second, for its dtype")
+    if not (x.stored_as.is_floating and x.tracer.compute_type.is_floating):
+        raise InvalidArgumentError(f"phi.functor.round_to rounds to a float type, but that input is {x.stored_as}")
+    (unrounded,) = x.tracer.unify((value,))
+    return x.tracer.emit("round", [unrounded], unrounded.instruction.dtype, x.stored_as.value)
 
 
 def floor(x: Value) -> Value:
-    return arithmetic("floor", x)
+    return primitives.floor(x)
 
 
-def maximum(x: Operand, y: Operand) -> Value:
+def maximum(x: Numeric, y: Numeric) -> Value:
     """NaN if either is NaN, as in torch."""
-    return arithmetic("maximum", x, y)
+    return primitives.maximum(x, y)
 
 
-def minimum(x: Operand, y: Operand) -> Value:
+def minimum(x: Numeric, y: Numeric) -> Value:
     """NaN if either is NaN, as in torch."""
-    return arithmetic("minimum", x, y)
+    return primitives.minimum(x, y)
 
 
-def power(base: Operand, exponent: Operand) -> Value:
+def power(base: Numeric, exponent: Numeric) -> Value:
     """`base ** exponent` for per-call scalars. On a GPU it has the bits of `torch.pow`, and costs two launches."""
-    result = arithmetic("power", base, exponent)
+    result = primitives.power(base, exponent)
     if result.instruction.per_element:
         raise InvalidArgumentError("phi.functor.power takes per-call scalars; on elements, use exp and log")
     return result
@@ -108,7 +154,7 @@ def power(base: Operand, exponent: Operand) -> Value:
 
 def round_stochastically(x: Value, draw: Value) -> Value:
     """One of the two bfloat16 numbers around a float32, the nearer the likelier. `draw` is uniform on 0 to 65,535."""
-    return where(x != x, x, arithmetic("round_stochastically", x, draw))
+    return where(x != x, x, primitives.round_stochastically(x, draw))
 
 
 def conj(x: _Number) -> _Number:

@@ -1,75 +1,23 @@
-"""Turn a Python function over scalars into a `Program`."""
+"""A functor: the math of an op, as a plain function."""
 
-import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
-from phi.core.dense_tensor import NO_SIGNS, Signs
+from phi.compiler.graph import Graph, Level
+from phi.compiler.primitives import expanded
+from phi.compiler.tracing import Body, FirstTraces, Input, Output, kept_trace
 from phi.core.dtype import DataType
-from phi.functor.complex_value import Complex
-from phi.functor.functions import conj
-from phi.functor.program import Instruction, Program
-from phi.functor.value import Operand, Tracer, UntraceableError, Value
-
-Body = Callable[..., Mapping[str, Operand | Complex | None]]
-
-HALF_WORD = 2**32
-_MOST_TRACES = 1024
-
-
-class Input(NamedTuple):
-    """An argument whose value is known only when the kernel runs."""
-
-    stored_as: DataType
-    per_element: bool
-    signs: Signs = NO_SIGNS
-    in_halves: bool = False  # an int64 that comes as two float64s: the remainder and the quotient by HALF_WORD
-
-
-class Output(NamedTuple):
-    """A tensor that is written element by element."""
-
-    stored_as: DataType
-    signs: Signs = NO_SIGNS
-
-
-def second_part(name: str) -> str:
-    """What a program calls the imaginary part of an argument, or the upper half of an integer."""
-    return f"{name} (second part)"
-
-
-class FirstTraces:
-    """Finds out if a function reads something that changes, which would reach only the traces that are yet to come."""
-
-    def __init__(self) -> None:
-        self._known: dict[str | None, tuple[Callable[[], Program], Program]] = {}
-
-    def functor(self, body: Body) -> "Functor":
-        """One whose traces are held to those of the others from here."""
-        made = Functor(body)
-        made._first_traces = self
-        return made
-
-    def confirm(self, python_values: str, trace: Callable[[], Program], program: Program) -> None:
-        """Repeats the very first trace, and the first with these Python values, on which the function may branch."""
-        keys = None, python_values
-        for repeat, first in {self._known[key] for key in keys if key in self._known}:
-            if repeat() != first:
-                raise UntraceableError(
-                    "its function reads a value from outside, such as a global, that has changed since its first "
-                    "call; pass that value as an attribute, or define the op again"
-                )
-        if len(self._known) < _MOST_TRACES:
-            self._known = dict.fromkeys(keys, (trace, program)) | self._known
+from phi.functor.program import Program, program_of
 
 
 class Functor:
     """The math of an op. Its parameters are named after the op's arguments, and it returns outputs by name."""
 
+    first_traces: FirstTraces | None = None  # to which its own are held
+
     def __init__(self, body: Body, scalars: Collection[str] = ()) -> None:
         self.body = body
-        self._first_traces: FirstTraces | None = None
         self.scalars = frozenset(scalars)
         self._parameters = tuple(inspect.signature(body).parameters)
 
@@ -77,82 +25,23 @@ class Functor:
         self, compute_type: DataType, arguments: Mapping[str, Any], outputs: Mapping[str, Output] | None = None
     ) -> Program:
         """Each `Input` becomes a `Value`. Other arguments stay Python values, on which the body may branch."""
+        return program_of(self.graph(compute_type, arguments, outputs))
+
+    def graph(
+        self,
+        compute_type: DataType,
+        arguments: Mapping[str, Any],
+        outputs: Mapping[str, Output] | None = None,
+        levels: Mapping[str, Level] | None = None,
+        unexpanded: frozenset[str] = frozenset(),
+    ) -> Graph:
+        """The same for a backend, which may have primitives of its own that are to stay `unexpanded`."""
         used = tuple((name, arguments[name]) for name in self._parameters if name in arguments)
         spelled = repr([value for _, value in used if not isinstance(value, Input)])  # 0.0 equals -0.0
-        return _kept_trace(self._first_traces, spelled, self.body, compute_type, used, tuple((outputs or {}).items()))
+        call = self.body, compute_type, used, tuple((outputs or {}).items()), tuple((levels or {}).items())
+        return expanded(kept_trace(self.first_traces, spelled, *call), compute_type.real_type, unexpanded)
 
 
 def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:
     """Declare a functor. `scalars` names the inputs and outputs that hold one number for the whole call."""
     return lambda body: Functor(body, scalars)
-
-
-@functools.lru_cache(maxsize=_MOST_TRACES)
-def _kept_trace(first_traces: FirstTraces | None, python_values: str, *call: Any) -> Program:
-    program = _trace(*call)
-    if first_traces is not None:
-        first_traces.confirm(python_values, functools.partial(_trace, *call), program)
-    return program
-
-
-def _trace(
-    body: Body, compute_type: DataType, arguments: tuple[tuple[str, Any], ...], outputs: tuple[tuple[str, Output], ...]
-) -> Program:
-    tracer = Tracer(compute_type.real_type)
-    load = _load_complex if compute_type.is_complex else _load_real
-    results = body(**{name: load(tracer, name, x) if isinstance(x, Input) else x for name, x in arguments})
-    stored = tuple(
-        (part, value.index)
-        for name, result in results.items()
-        if result is not None
-        for part, value in _parts_to_store(tracer, name, result, dict(outputs).get(name))
-    )
-    return Program(tuple(tracer.indices), stored).pruned()
-
-
-def _load_part(tracer: Tracer, name: str, argument: Input, dtype: DataType | None = None) -> Value:
-    if argument.stored_as is DataType.BOOL:
-        dtype = DataType.BOOL
-    dtype = dtype or (tracer.compute_type if argument.per_element else tracer.scalar_type)
-    value = tracer.record(Instruction("input", (), dtype, argument.per_element, name))
-    value.stored_as = argument.stored_as.real_type
-    return value
-
-
-def _load_real(tracer: Tracer, name: str, argument: Input) -> Value:
-    """A complex input loses its imaginary part, as in a cast."""
-    if argument.in_halves:
-        halves = (_load_part(tracer, part, argument, DataType.FLOAT64) for part in (name, second_part(name)))
-        lower, upper = (tracer.convert(half, DataType.INT64) for half in halves)
-        return tracer.emit("add", [lower, _times_half_word(upper)], DataType.INT64)
-    value = _load_part(tracer, name, argument)
-    if tracer.compute_type is DataType.BOOL:
-        return value | _load_part(tracer, second_part(name), argument) if argument.stored_as.is_complex else value
-    return -value if argument.signs.negated else value
-
-
-def _times_half_word(value: Value) -> Value:
-    return value.tracer.emit("mul", [value, value.tracer.convert(HALF_WORD, DataType.INT64)], DataType.INT64)
-
-
-def _load_complex(tracer: Tracer, name: str, argument: Input) -> Complex:
-    if not argument.stored_as.is_complex:
-        real = tracer.convert(_load_real(tracer, name, argument), tracer.compute_type)
-        return Complex(real, tracer.convert(0, tracer.compute_type))
-    value = Complex(_load_part(tracer, name, argument), _load_part(tracer, second_part(name), argument))
-    value = -value if argument.signs.negated else value
-    return conj(value) if argument.signs.conjugated else value
-
-
-def _parts_to_store(
-    tracer: Tracer, name: str, result: Operand | Complex, output: Output | None
-) -> Iterator[tuple[str, Value]]:
-    real, imag = (result.real, result.imag) if isinstance(result, Complex) else (result, 0)
-    if output is None:
-        yield name, tracer.as_value(real)
-        return
-    negated, conjugated = output.signs.negated, output.signs.conjugated
-    parts = [(name, real, negated), (second_part(name), imag, negated != conjugated)]
-    for part, operand, flipped in parts[: 1 + output.stored_as.is_complex]:
-        value = tracer.as_value(operand)
-        yield part, tracer.spread(-value if flipped else value)

@@ -1,5 +1,1 @@
-"""The built-in kernels. Importing this registers them, and compiles nothing."""
-
-from phi.kernels import cpu, gpu, strided
-
-__all__ = ["cpu", "gpu", "strided"]
+"""The loops that run any functor, and the ways to register them for an op. Importing this compiles nothing."""

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from phi.core.errors import InvalidArgumentError
 from phi.core.strides import same_walk
 from phi.core.torch_internals import forward_ad_may_be_on, has_memory_budget
-from phi.kernels.strided.seeds import DRAWN_BELOW
+from phi.kernels.lowering.seeds import DRAWN_BELOW
 from phi.nn.dropout_autograd import backward, forward, gradients, needs_backward
 from phi.ops.dropout import FORWARD, GRADIENT
 from phi.registry.run import run

@@ -1,12 +1,33 @@
-"""What each op means: its signature, shape inference and functor. Importing a module registers its ops."""
+"""The built-in ops, each with its signature, math and kernels in one file. Importing this registers them."""
 
-from phi.ops import adam, binary, copies, dropout, merged, merged_math, radam, scale, sum
+from phi.ops import (
+    adam,
+    add,
+    copies,
+    dropout,
+    merged_adam,
+    merged_norm,
+    merged_radam,
+    multiply,
+    radam,
+    scale,
+    subtract,
+    sum,
+    transforms,
+)
 
-__all__ = ["MERGED_OPTIMIZERS", "OPTIMIZERS", "adam", "binary", "copies", "dropout", "merged", "radam", "scale", "sum"]
-
-OPTIMIZERS = {"adam": adam.adam_step, "adamw": adam.adam_step, "radam": radam.radam_step}
-MERGED_OPTIMIZERS = {
-    "merged_adam": merged_math.merged_adam_step,
-    "merged_adamw": merged_math.merged_adam_step,
-    "merged_radam": merged_math.merged_radam_step,
-}
+__all__ = [
+    "adam",
+    "add",
+    "copies",
+    "dropout",
+    "merged_adam",
+    "merged_norm",
+    "merged_radam",
+    "multiply",
+    "radam",
+    "scale",
+    "subtract",
+    "sum",
+    "transforms",
+]

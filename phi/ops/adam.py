@@ -6,9 +6,10 @@ from phi import functor as fn
 from phi.core.dtype import DataType
 from phi.core.meta import TensorMeta
 from phi.functor import Value
-from phi.ops.arithmetic_schema import check_dtype
-from phi.ops.optimizer_math import keep_if_unmoved, moving_averages, step_number
-from phi.ops.optimizer_schema import (
+from phi.kernels.define.inference import check_dtype
+from phi.kernels.define.optimizers import register_optimizer
+from phi.ops.parts.optimizer_math import keep_if_unmoved, moving_averages, step_number
+from phi.ops.parts.optimizer_schema import (
     Beta,
     NotNegative,
     Power,
@@ -18,8 +19,8 @@ from phi.ops.optimizer_schema import (
     check_step,
     scalar_state_out,
 )
-from phi.registry.op import UNCHANGED, Inferred
-from phi.registry.table import register_op
+from phi.registry.define.op import UNCHANGED, Inferred
+from phi.registry.define.table import register_op
 
 _STATE = ("param", "moment1", "moment2", "moment2_max", "beta1_pow", "beta2_pow", "master_param")
 _INPLACE = {f"{name}_out": name for name in _STATE}
@@ -195,3 +196,7 @@ def _step_number(beta1: Value, beta1_pow: Value, beta2: Value, beta2_pow: Value)
         return fn.where(fn.is_normal(power), step_number(beta, power), math.inf)
 
     return fn.where(beta1 > beta2, recovered(beta1, beta1_pow), recovered(beta2, beta2_pow))
+
+
+register_optimizer("adam", adam_step)
+register_optimizer("adamw", adam_step)

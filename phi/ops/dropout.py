@@ -1,16 +1,28 @@
-"""`fused_dropout_act_bias` and its gradient: their signatures and shape inference."""
+"""`fused_dropout_act_bias` and its gradient."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Annotated, Any
 
+import torch
 from pydantic import BeforeValidator, Field
 
-from phi.core.dtype import FLOAT_TYPES, DataType
+from phi import functor as fn
+from phi.compiler.value import Value
+from phi.core.dtype import FLOAT_TYPES, HALF_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
-from phi.ops.activations import ACTIVATIONS
-from phi.ops.arithmetic_schema import check_dims_like, check_dtype, check_tensor, in_order_of
-from phi.registry.schema import Runtime
-from phi.registry.table import register_op
+from phi.functor.tracing import Functor
+from phi.kernels.define.family import meta_of, register_family, restated
+from phi.kernels.define.inference import check_dims_like, check_dtype, check_tensor, in_order_of
+from phi.kernels.lowering.functor_call import Align, Preparer, prepare_call
+from phi.kernels.lowering.philox import Draws
+from phi.kernels.lowering.seeds import prepare_seeder
+from phi.ops.parts.activations import ACTIVATIONS
+from phi.registry.define.prepared import Binding, Launch, Slot
+from phi.registry.define.schema import Runtime
+from phi.registry.define.table import register_op
 
 FORWARD, GRADIENT = "fused_dropout_act_bias", "fused_dropout_act_bias_grad"
 
@@ -130,3 +142,133 @@ def _check_like_src(name: str, meta: TensorMeta | None, src: TensorMeta, *dtypes
 def _check_pair(meta: TensorMeta | None) -> None:
     if meta is not None and (meta.dims, meta.dtype) != ((2,), DataType.INT64):
         raise InvalidArgumentError(f"seed_offset is {meta.dtype} of dims {meta.dims}; expected int64 of dims (2,)")
+
+
+_DRAW_VALUES = 1 << 16
+DROPS_ALL_FROM = 1 - 1e-5
+
+
+def threshold_and_factor(rate: float, is_upscale_in_train: bool, is_test: bool) -> tuple[int, float]:
+    """The lowest draw that is kept, and what a kept value is multiplied by. On the host, to spare each thread."""
+    if is_test:
+        return 0, 1.0 if is_upscale_in_train else 1 - rate
+    return round(rate * _DRAW_VALUES), 1 / (1 - rate) if is_upscale_in_train else 1.0
+
+
+@fn.functor()
+def forward(
+    src: Value,
+    bias: Value | None,
+    dequant_out_scale: Value | None,
+    threshold: Value,
+    factor: Value,
+    act_method: str,
+    quant_round_type: int,
+    draws: Value | None = None,
+    quant_factor: Value | None = None,
+    quant_lowest: Value | None = None,
+    quant_highest: Value | None = None,
+) -> dict[str, Value | None]:
+    z = src if dequant_out_scale is None else src * dequant_out_scale
+    kept = None if draws is None else draws >= threshold
+    coarse = src.stored_as in HALF_TYPES and quant_factor is None
+    dst = _times(ACTIVATIONS[act_method].forward(z if bias is None else z + bias, coarse), kept, factor)
+    if quant_factor is not None and quant_lowest is not None and quant_highest is not None:
+        scaled = dst * quant_factor
+        whole = _rounded(fn.where(scaled != scaled, 0, scaled), ties_away=quant_round_type == 1)
+        dst = fn.minimum(fn.maximum(whole, quant_lowest), quant_highest)
+    return {"dst": dst, "mask": kept}
+
+
+@fn.functor()
+def gradient(
+    dout: Value,
+    src: Value,
+    bias: Value | None,
+    mask: Value | None,
+    threshold: Value,
+    factor: Value,
+    act_method: str,
+    is_test: bool,
+    draws: Value | None = None,
+) -> dict[str, Value]:
+    kept = None if draws is None else draws >= threshold
+    if mask is not None and not is_test:
+        kept = mask != 0
+    coarse = all(each.stored_as in HALF_TYPES for each in (src, bias) if each is not None)
+    dx = ACTIVATIONS[act_method].backward(src if bias is None else src + bias, _times(dout, kept, factor), coarse)
+    return {"dx": dx, "dbias": dx}
+
+
+@fn.functor()
+def all_dropped() -> dict[str, float]:
+    """For either op, in training from DROPS_ALL_FROM on."""
+    return dict.fromkeys(("dst", "mask", "dx", "dbias"), 0)
+
+
+def _times(value: Value, kept: Value | None, factor: Value) -> Value:
+    """A product, as in torch, so that a dropped NaN or inf still shows."""
+    return value * (factor if kept is None else fn.where(kept, factor, 0))
+
+
+def _rounded(value: Value, ties_away: bool) -> Value:
+    """Exact well beyond int8's range."""
+    rounder = 1.5 * 2 ** (52 if value.instruction.dtype is DataType.FLOAT64 else 23)  # its last place is 1
+    even = (value + rounder) - rounder
+    if not ties_away:
+        return even
+    return fn.where(abs(value - even) == 0.5, fn.where(value < 0, value - 0.5, value + 0.5), even)
+
+
+def _over_columns(binding: Binding) -> Binding:
+    src, bias = meta_of(binding, "src"), binding.inputs["bias"]
+    dtype = binding.lead.dtype if src.dtype.is_floating else float_type(src, bias and bias.meta)
+    return restated(binding, src.dims, dtype, dict.fromkeys(("bias", "dequant_out_scale", "dbias"), src.dims[-1:]))
+
+
+def _prepare(op: str, functor: Functor, prepare: Preparer, view: Align | None, given: Binding) -> Launch:
+    """Every rate, seed and scale reaches the loop at run time, so that none of them costs a compile."""
+    attributes, rate_at = given.attributes, given.numbers["dropout_prob"]
+    upscales, is_test = attributes["is_upscale_in_train"], attributes["is_test"]
+    quantising = _quantising_numbers(**attributes)
+    fixed = tuple(quantising.values())
+    binding = replace(
+        given,
+        outputs={name: slot for name, slot in given.outputs.items() if name != "seed_offset_out"},
+        numbers={name: position for position, name in enumerate(("threshold", "factor", *quantising))},
+    )
+    seeder = None
+    if not is_test and given.inputs.get("mask") is None:
+        seeder, binding = prepare_seeder(op, given, prepare), binding.shifted(1)
+        draws = Draws(meta_of(given, "src").dims, DataType.UINT16, given.lead.place)
+        binding = replace(binding, inputs={**binding.inputs, "draws": Slot(0, draws)})
+    prepare_loop = partial(prepare_call, prepare=prepare, view=view, binding=binding)
+    loop, zeros = prepare_loop(functor), cache(partial(prepare_loop, all_dropped))
+
+    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        if seeder is not None:
+            pair = seeder(tensors, numbers)
+            tensors, addresses = (pair, *tensors), (pair.data_ptr(), *addresses)
+        rate = numbers[rate_at]
+        if rate >= DROPS_ALL_FROM and not is_test:
+            zeros()(tensors, addresses, (0, 0, *fixed))
+        else:
+            loop(tensors, addresses, threshold_and_factor(rate, upscales, is_test) + fixed)
+
+    return launch
+
+
+def _quantising_numbers(
+    quant_next_in_scale: float | None = None, quant_min_bound: float = 0, quant_max_bound: float = 0, **_: Any
+) -> dict[str, float]:
+    if quant_next_in_scale is None:
+        return {}
+    factor = quant_max_bound * quant_next_in_scale
+    return {"quant_factor": factor, "quant_lowest": quant_min_bound, "quant_highest": quant_max_bound}
+
+
+for _op, _functor, _dtypes in (
+    (FORWARD, forward, (*FLOAT_TYPES, DataType.INT32)),
+    (GRADIENT, gradient, FLOAT_TYPES),
+):
+    register_family(_op, _functor, _dtypes, _over_columns, wrapper=partial(_prepare, _op))

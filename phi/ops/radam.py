@@ -4,10 +4,11 @@ from phi import functor as fn
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Value
-from phi.ops.optimizer_math import keep_if_unmoved, moving_averages, step_number
-from phi.ops.optimizer_schema import Beta, Finite, NotNegative, PowerFromOne, Rate, check_step, scalar_state_out
-from phi.registry.op import UNCHANGED, Inferred
-from phi.registry.table import register_op
+from phi.kernels.define.optimizers import register_optimizer
+from phi.ops.parts.optimizer_math import keep_if_unmoved, moving_averages, step_number
+from phi.ops.parts.optimizer_schema import Beta, Finite, NotNegative, PowerFromOne, Rate, check_step, scalar_state_out
+from phi.registry.define.op import UNCHANGED, Inferred
+from phi.registry.define.table import register_op
 
 _SCALAR_STATE = ("beta1_pow", "beta2_pow", "rho")
 _INPLACE = {f"{name}_out": name for name in ("param", *_SCALAR_STATE, "moment1", "moment2", "master_param")}
@@ -92,3 +93,6 @@ def radam_update(
     decayed = p if decay is None else p * (1 - lr * decay)
     m, v = moving_averages(grad, moment1, moment2, beta1, beta2)
     return keep_if_unmoved(p, fn.multiply_add(-size, m / fn.where(rectified, fn.sqrt(v) + epsilon, 1), decayed)), m, v
+
+
+register_optimizer("radam", radam_step)

@@ -10,9 +10,10 @@ from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.functor import Value
-from phi.ops.arithmetic_schema import check_integer_fits, check_tensor, in_order_of
-from phi.registry.schema import Runtime
-from phi.registry.table import register_op
+from phi.kernels.define.family import register_family
+from phi.kernels.define.inference import NUMERIC_TYPES, check_integer_fits, check_tensor, in_order_of
+from phi.registry.define.schema import Runtime
+from phi.registry.define.table import register_op
 
 _KINDS: tuple[tuple[Any, type], ...] = (
     (float | np.floating, float),
@@ -64,3 +65,7 @@ def scale(x: Value, *, scale: Value, bias: Value, bias_after_scale: bool) -> dic
 @fn.functor()
 def scale_grad(dout: Value, *, scale: Value) -> dict[str, Value]:
     return {"dx": dout * fn.conj(scale)}
+
+
+register_family("scale", scale, NUMERIC_TYPES)
+register_family("scale_grad", scale_grad, NUMERIC_TYPES)

@@ -1,13 +1,16 @@
 """`sum` and its gradient."""
 
 from phi import functor as fn
-from phi.core.dtype import DataType
+from phi.core.dtype import DataType, check_computable
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims
 from phi.functor import Value
-from phi.ops.arithmetic_schema import DataTypeName, check_computable, check_tensor, in_order_of
-from phi.registry.table import register_op
+from phi.kernels.define.family import converting, meta_of, register_family, restated
+from phi.kernels.define.inference import NUMERIC_TYPES, DataTypeName, check_tensor, in_order_of
+from phi.ops.copies import copy_gradient
+from phi.registry.define.prepared import Binding
+from phi.registry.define.table import register_op
 
 Axes = int | tuple[int, ...] | None
 
@@ -45,3 +48,15 @@ def sum_grad_op(x: TensorMeta, dout: TensorMeta, *, axis: Axes = None, keepdim: 
 @fn.functor()
 def summand(x: Value) -> dict[str, Value]:
     return {"out": fn.narrow(x)}
+
+
+def _with_kept_dims(binding: Binding) -> Binding:
+    x = meta_of(binding, "x")
+    source = meta_of(binding, "dout").dtype if "dout" in binding.inputs else x.dtype
+    target = next((slot.meta.dtype for slot in binding.outputs.values()), source)
+    kept = summed_dims(x.dims, binding.attributes["axis"], keepdim=True)
+    return restated(binding, x.dims, converting(source, target), {"out": kept, "dout": kept})
+
+
+register_family("sum", summand, (*NUMERIC_TYPES, DataType.BOOL), _with_kept_dims)
+register_family("sum_grad", copy_gradient, (*NUMERIC_TYPES, DataType.COMPLEX32), _with_kept_dims)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from phi.core.errors import InvalidArgumentError
+from phi.core.errors import InvalidArgumentError, naming
 from phi.core.torch_internals import graph_break, leave_unscaling_to_the_scaler, step_is_observed
 from phi.optim.checkpoints import read_checkpoint
 from phi.optim.options import (
@@ -26,8 +26,7 @@ from phi.optim.options import (
 )
 from phi.optim.ranks import KeptByCopies, NormGroup, checked_norm_group
 from phi.optim.stepping import Stepper
-from phi.registry.call import naming
-from phi.registry.source import caller
+from phi.registry.define.source import caller
 
 # GradScaler sets these attributes if the user has set `_step_supports_amp_scaling`.
 _FROM_GRAD_SCALER = ("grad_scale", "grad_scale"), ("found_inf", "skip_update")

@@ -6,8 +6,8 @@ import torch
 
 from phi.optim.ranks import Spread
 from phi.optim.replay import BatchCall
-from phi.registry.source import is_built_in
-from phi.registry.table import registered
+from phi.registry.define.source import is_built_in
+from phi.registry.define.table import registered
 
 
 def cautions(optimizer: torch.optim.Optimizer, calls: Sequence[BatchCall], spread: Spread | None) -> Iterator[str]:

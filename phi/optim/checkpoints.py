@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from phi.core.errors import InvalidArgumentError
+from phi.core.errors import InvalidArgumentError, naming
 from phi.optim.options import GROUP_OPTIONS, LOWEST_ZERO, Group, checked_options, only_item, stepped_with
 from phi.optim.state import ARGUMENTS, PEAK, State, check_fits, fitted
-from phi.registry.call import naming
 
 
 def read_checkpoint(

@@ -6,13 +6,12 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from phi.core.backing import check_can_allocate
-from phi.core.errors import PhiError, UnsupportedError
+from phi.core.errors import PhiError, UnsupportedError, naming
+from phi.core.memory.backing import check_can_allocate
 from phi.optim.batches import Batches
 from phi.optim.options import Group, checked_options, stepped_with
 from phi.optim.state import State, check_fits, fitted
-from phi.registry.call import naming
-from phi.registry.source import caller
+from phi.registry.define.source import caller
 
 
 @contextmanager

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from phi.core.dtype import DataType, DataTypeLike
-from phi.core.errors import InvalidArgumentError, UnsupportedError
-from phi.registry.call import naming
-from phi.registry.source import caller
+from phi.core.errors import InvalidArgumentError, UnsupportedError, naming
+from phi.registry.define.source import caller
 
 Group = dict[str, Any]
 _Value = TypeVar("_Value")

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from phi.core.tensor_fields import tensor_fields
+from phi.core.memory.tensor_fields import tensor_fields
 from phi.core.torch_internals import count_dispatch_modes
 from phi.kernels.cpu.isa import BASELINE, can_use, llvm_lock
 from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 from phi.optim.batches import Batch, Batches, CallOf, grad_of, serve_all
 from phi.optim.state import ARGUMENTS
-from phi.registry.list_run import Staged
-from phi.registry.repeat import Repeat
+from phi.registry.execute.list_run import Staged
+from phi.registry.execute.repeat import Repeat
 
 _KEYS = {argument: key for key, argument in ARGUMENTS.items()}
 
@@ -51,7 +51,7 @@ class _Watch:
             "spans": self.call.spans,
         }
         pointers = {name: array.ctypes.data for name, array in self._arrays.items()}
-        sizes = {"columns": len(items), "rows": len(self.grads), "ranges": ranges}
+        sizes = {"columns": len(items), "members": len(self.grads), "ranges": ranges}
         self._arguments = ScanArguments(**pointers, **sizes)
         self._reference = ctypes.byref(self._arguments)
 

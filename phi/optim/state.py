@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from phi.core.backing import check_backed
 from phi.core.errors import InvalidArgumentError
+from phi.core.memory.backing import check_backed
 from phi.core.torch_internals import is_wrapper_type
-from phi.ops.merged import STEP_TYPES
+from phi.ops.parts.merged_schema import STEP_TYPES
 from phi.optim.options import Group
 from phi.optim.shards import sharding_of
 

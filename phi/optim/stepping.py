@@ -22,8 +22,8 @@ from phi.optim.inspection import inspect, new_state_undone_on_failure
 from phi.optim.options import refuse_global_options
 from phi.optim.ranks import Spread
 from phi.optim.replay import BatchCall, Replay, record
-from phi.registry.list_run import Staged
-from phi.registry.source import caller
+from phi.registry.define.source import caller
+from phi.registry.execute.list_run import Staged
 
 # What a param, grad or state that has changed may raise on its way into a call.
 _SIGNS_OF_CHANGE = PhiError, LookupError, TypeError, AttributeError, RuntimeError

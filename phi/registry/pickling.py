@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from phi.core.errors import NotFoundError
 from phi.core.layout import Layout
 from phi.core.place import Backend
-from phi.registry.kernel import Kernel, as_dtypes
-from phi.registry.table import list_kernels
+from phi.registry.define.kernel import Kernel, as_dtypes
+from phi.registry.define.table import list_kernels
 
 
 class _AbsentKernel(Kernel):

@@ -4,18 +4,20 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from phi.core.dense_tensor import DenseTensor
+from phi.core.errors import naming
 from phi.core.flags import current_flags
-from phi.core.foreign_array import ForeignArray
+from phi.core.memory.foreign_array import ForeignArray
 from phi.core.torch_internals import count_dispatch_modes, graph_break, jit_is_tracing, tensor_matcher
-from phi.registry.cache import cache, remember
-from phi.registry.call import Operand, naming
-from phi.registry.executor import Executor
-from phi.registry.form import CallForm
-from phi.registry.guards import check_torch_modes
-from phi.registry.list_run import Staged, stage_lists
-from phi.registry.planner import make_plan
-from phi.registry.recorder import Recording, recorder
-from phi.registry.shortcut import MISS, shortcut_to
+from phi.registry import hooks
+from phi.registry.execute.executor import Executor
+from phi.registry.execute.guards import check_torch_modes
+from phi.registry.execute.list_run import Staged, stage_lists
+from phi.registry.execute.shortcut import MISS, shortcut_to
+from phi.registry.observe.recorder import Recording, recorder
+from phi.registry.plan.cache import cache, remember
+from phi.registry.plan.call import Operand
+from phi.registry.plan.form import CallForm
+from phi.registry.plan.planner import make_plan
 
 # How many plans are tried by shortcut for calls that share a form, attributes and the first tensor's dims.
 _RECENT_PLANS = 4
@@ -125,3 +127,6 @@ def _traits(source: DenseTensor | ForeignArray) -> Hashable:
         return Operand.of(source)
     data = source.data
     return source.place, data.shape, data.stride(), data.dtype, data.is_neg(), data.is_conj()
+
+
+hooks.run = run

@@ -1,9 +1,18 @@
 """Check and time any registered kernel, with no tests to write."""
 
-from phi.testing.bench_report import Benchmark
-from phi.testing.benchmark import bench
-from phi.testing.checking import check, check_call
-from phi.testing.report import Failure, Report
-from phi.testing.samples import Sample
+from phi.core.support.moved import keep_names
+from phi.testing.calls.samples import Sample
+from phi.testing.checker.checking import check, check_call
+from phi.testing.checker.report import Failure, Report
+from phi.testing.timer.bench_report import Benchmark
+from phi.testing.timer.benchmark import bench
+
+keep_names(
+    {
+        "testing.samples": "testing.calls.samples",
+        **{f"testing.{name}": f"testing.checker.{name}" for name in ("checking", "guarded", "report")},
+        **{f"testing.{name}": f"testing.timer.{name}" for name in ("bench_report", "benchmark", "timing")},
+    }
+)
 
 __all__ = ["Benchmark", "Failure", "Report", "Sample", "bench", "check", "check_call"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import phi
 from phi import TensorMeta
 from phi.cli.specs import parse_call
-from phi.registry.table import find_op
+from phi.registry.define.table import find_op
 
 
 def parse(text, op="add"):

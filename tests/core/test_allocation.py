@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import phi
-from phi.core.allocation import HUGE_PAGES_FROM, allocate, allocator
+from phi.core.memory.allocation import HUGE_PAGES_FROM, allocate, allocator
 
 
 def test_both_ways_give_the_meta():

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from phi.core.iteration import Loop, plan_iteration
+from phi.core.memory.iteration import Loop, plan_iteration
 from phi.core.strides import broadcast_strides
 from tests.view_support import broadcastable, random_dims, random_view
 

@@ -9,7 +9,7 @@ from tests.support import python
 def test_a_fork_waits_for_locks_that_are_taken_in_any_order():
     script = """
 import os, signal, threading, time
-from phi.core.locks import fork_safe_lock
+from phi.core.support.locks import fork_safe_lock
 signal.alarm(60)
 locks = fork_safe_lock(), fork_safe_lock()
 for outer, inner in (locks, locks[::-1]):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import phi
 from phi import TensorMeta
-from phi.core.footprint import Footprint
+from phi.core.memory.footprint import Footprint
 
 
 def test_describes_a_tensor():

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from phi.core.footprint import Footprint
-from phi.core.overlap import suspects
+from phi.core.memory.footprint import Footprint
+from phi.core.memory.overlap import suspects
 
 
 def views_of(arrays):

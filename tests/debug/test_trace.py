@@ -79,7 +79,7 @@ def test_time_goes_to_the_part_that_took_it(define_op, axpy, monkeypatch):
         time.sleep(0.04)
         out.data.zero_()
 
-    monkeypatch.setattr("phi.registry.copying._hook", lambda target, source: time.sleep(0.02))
+    monkeypatch.setattr("phi.registry.execute.copying._hook", lambda target, source: time.sleep(0.02))
     with phi.trace() as trace:
         start = time.perf_counter()
         phi.run(outer.name, torch.ones(2, 3).T)

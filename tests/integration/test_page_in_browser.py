@@ -9,7 +9,7 @@ import torch
 from playwright.sync_api import expect, sync_playwright
 
 import phi
-from phi.registry.event import Compile, Event
+from phi.registry.observe.event import Compile, Event
 from tests.support import add_axpy_kernel, trace_with_names
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")

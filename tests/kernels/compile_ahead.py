@@ -10,16 +10,16 @@ from unittest import mock
 import torch
 
 import phi
-from phi.kernels.gpu.list_launch import ListLaunch
+from phi.kernels.gpu.list_launch import BucketLoops
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loops import launchers
 from phi.kernels.gpu.loops.compiler import compile_loop
 from phi.kernels.gpu.loops.cuda_driver import has_plain_parameters
 from phi.kernels.gpu.loops.triton_internals import plain_kernel, target_named
-from phi.registry.executor import Executor
-from phi.registry.form import CallForm
-from phi.registry.list_executor import ListExecutor
-from phi.registry.planner import make_plan
+from phi.registry.execute.executor import Executor
+from phi.registry.execute.list_executor import ListExecutor
+from phi.registry.plan.form import CallForm
+from phi.registry.plan.planner import make_plan
 
 
 def specs_of(
@@ -76,7 +76,7 @@ def list_launches_of(op, dtype, **more):
     form, flags = CallForm(op, tuple(arguments), values), phi.core.flags.current_flags()
     call = form.describe(values, form.adopt(values, allow_metas=True))
     with (
-        mock.patch.object(ListLaunch, "loaded", autospec=True, side_effect=lambda launch: launch) as built,
+        mock.patch.object(BucketLoops, "loaded", autospec=True, side_effect=lambda launch: launch) as built,
         mock.patch.object(launchers, "load_passes") as finish,
     ):
         ListExecutor(form, call, make_plan(call, flags), flags, torch.Tensor)

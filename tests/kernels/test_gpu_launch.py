@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import phi
-from phi.registry import shortcut
-from phi.registry.cache import cache
+from phi.registry.execute import shortcut
+from phi.registry.plan.cache import cache
 from tests.adam_support import STATE, adam_arguments, assert_state, cloned, expected_step
 from tests.support import EMULATED, HOST_ISAS, fresh_python, python, same_bits
 
@@ -127,7 +127,7 @@ def test_switches_to_the_tensors_gpu(monkeypatch, request):
     phi.run("adamw_", **arguments)
     expected = expected_step(arguments)
     with (
-        mock.patch("phi.registry.executor.current_gpu", side_effect=[1, 0]),
+        mock.patch("phi.registry.execute.executor.current_gpu", side_effect=[1, 0]),
         mock.patch("torch.cuda.device", wraps=torch.cuda.device) as switch,
     ):
         phi.run("adamw_", **arguments)

@@ -15,8 +15,8 @@ from phi import functor as fn
 from phi.kernels.cpu.jit.kernel import compile_kernel
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.tile_access import _divisor
-from phi.kernels.passes import Passes
-from phi.kernels.strided import transforms
+from phi.kernels.lowering.passes import Passes
+from phi.ops import transforms
 from tests.adam_support import adam_arguments, cloned
 from tests.kernels.compile_ahead import launches_of
 from tests.radam_support import radam_arguments

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import phi
-from phi.kernels.philox import philox
+from phi.kernels.lowering.philox import philox
 from tests.dropout_support import FORWARD, expected_mask, philox_words
 from tests.support import threads
 

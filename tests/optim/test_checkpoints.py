@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import phi
-from phi.kernels.philox import draws_at
+from phi.kernels.lowering.philox import draws_at
 from tests.optim_support import (
     MODES,
     NAMES,

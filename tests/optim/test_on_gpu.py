@@ -23,11 +23,11 @@ def work_on_the_gpu(step):
 def test_one_pass_over_a_table_that_is_reused():
     params = new_params("cuda", shapes=[(size,) for size in range(1, 3000, 10)])
     optimizer = train(phi.optim.AdamW(params), range(2))
-    assert work_on_the_gpu(optimizer.step) == ["row_loop", "element_loop"]
+    assert work_on_the_gpu(optimizer.step) == ["member_loop", "element_loop"]
     old = [param.grad for param in params]
     for param, grad in zip(params, old, strict=True):
         param.grad = grad.clone()
-    assert work_on_the_gpu(optimizer.step) == ["row_loop", "element_loop"]
+    assert work_on_the_gpu(optimizer.step) == ["member_loop", "element_loop"]
 
 
 @pytest.mark.parametrize(("count", "steps"), [(10, 80), (3000, 4)])

@@ -13,8 +13,8 @@ from contextlib import contextmanager, nullcontext
 import pytest
 
 import phi
-from phi.registry.table import registered
-from phi.testing.trial import gpu_is_lost
+from phi.registry.define.table import registered
+from phi.testing.checker.trial import gpu_is_lost
 from tests.properties.seeds import OPS, check_seed, op_of
 from tests.support import EMULATED, HOST_ISAS, ISAS, ROOT
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 
 import phi
 from phi.core.torch_internals import tensor_matcher
-from phi.registry import cache as cache_module
+from phi.registry.plan import cache as cache_module
 from tests.support import add_axpy_kernel, copies
 
 

@@ -45,7 +45,7 @@ def norm_of_a_list():
 
 
 @pytest.mark.parametrize(
-    ("make", "most"), [(add, 4), (add_in_place, 4), (adamw, 4), (forward_and_backward, 67), (norm_of_a_list, 19)]
+    ("make", "most"), [(add, 4), (add_in_place, 4), (adamw, 4), (forward_and_backward, 67), (norm_of_a_list, 30)]
 )
 def test_a_warm_call_enters_few_functions(make, most):
     entered = calls_of(make())

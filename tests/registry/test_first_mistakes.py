@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import phi
+from phi.registry.define.table import find_op
+from tests.support import add_axpy_kernel
 
 
-def test_an_op_called_on_tensors_does_not_pass_its_shape_rule_off_as_a_result(define_op):
-    op, meta = define_op()(same_dims), phi.TensorMeta((2,), "float32")
-    assert op(meta) is meta
-    with pytest.raises(phi.InvalidArgumentError, match="write phi.run"):
-        op(torch.ones(2))
+def test_an_op_runs_on_tensors_and_infers_on_metas(axpy):
+    add_axpy_kernel(axpy)
+    op, meta = find_op(axpy), phi.TensorMeta((2,), "float32")
+    assert op(torch.ones(2), y=torch.ones(2), alpha=2).tolist() == [3, 3]
+    assert op(meta, meta) == meta
 
 
 def test_an_output_is_written_and_not_assigned(define_op):

@@ -6,7 +6,7 @@ import torch
 
 import phi
 from phi import TensorMeta
-from phi.registry import cache
+from phi.registry.plan import cache
 from tests.optim_support import Pair, give_grads, new_params
 from tests.support import copies, traced
 

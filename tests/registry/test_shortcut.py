@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import phi
-from phi.registry.cache import cache
-from phi.registry.prepared import prepared
+from phi.registry.define.prepared import prepared
+from phi.registry.plan.cache import cache
 from tests.adam_support import adam_arguments, cloned
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import phi
-from phi.registry.copying import set_copy_hook
+from phi.registry.execute.copying import set_copy_hook
 from tests.support import add_axpy_kernel, copies, on_host, traced
 
 

@@ -84,5 +84,7 @@ if __name__ == "__main__":
     for name, recipe in CHECKPOINTS.items():
         _add(name, checkpoint, *recipe)
     _add("whole_objects", whole_objects)
-    with mock.patch("phi.registry.kernel.source_of", return_value="phi/ops/binary.py:1"):  # and no path of a checkout
+    with mock.patch(
+        "phi.registry.define.kernel.source_of", return_value="phi/ops/add.py:1"
+    ):  # and no path of a checkout
         _add("plan", plan)

@@ -1,6 +1,7 @@
 """What users have stored keeps opening, and goes on as it would have."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -94,3 +95,9 @@ def test_a_pickled_plan_can_be_read():
     assert (plan.kernel.name, plan.outputs["out"].dims) == ("add_reference", (2, 3))
     assert [(each.argument, each.nbytes) for each in plan.transforms] == [("x", 24)]
     assert "add_reference" in str(plan)
+
+
+def test_every_name_that_a_pickle_may_hold_is_found():
+    for line in (FOLDER / "pickled_names.txt").read_text().splitlines():
+        module, name = line.split()
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import phi
-from phi.registry.cache import cache
-from phi.registry.recorder import recorder, this_thread
+from phi.registry.observe.recorder import recorder, this_thread
+from phi.registry.plan.cache import cache
 from tests.optim_support import assert_same, everything_of, params_of
 from tests.stress.faults import functions_entered, raising_at
 from tests.stress.workloads import WORKLOADS, assert_equal, new_optimizer, values
@@ -159,7 +159,7 @@ def test_a_step_that_fails_in_its_second_group_can_be_finished(place, count):
     optimizer, twin = new_optimizer(place), new_optimizer(place)
     for each in [optimizer] * (count - 1) + [twin] * count:
         each.step()
-    with raising_at("ListLaunch.__call__", torch.OutOfMemoryError, skip=1), pytest.raises(torch.OutOfMemoryError):
+    with raising_at("BucketLoops.__call__", torch.OutOfMemoryError, skip=1), pytest.raises(torch.OutOfMemoryError):
         optimizer.step()
     assert [state["step"].item() for state in optimizer.state.values()] == [count, count, count - 1]
     finish(optimizer, count)

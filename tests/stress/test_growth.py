@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import phi
-from phi.core.printed_code import define_function
-from phi.registry import cache as cache_module
+from phi.core.support.printed_code import define_function
+from phi.registry.plan import cache as cache_module
 from tests.support import add_axpy_kernel, python
 
 X = torch.ones(4)

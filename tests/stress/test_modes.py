@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import phi
-from phi.registry.cache import cache
+from phi.registry.plan.cache import cache
 from tests.optim_support import assert_same, everything_of
 from tests.stress.workloads import WORKLOADS, assert_equal, new_optimizer, values
 

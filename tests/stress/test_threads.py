@@ -11,7 +11,7 @@ import torch
 
 import phi
 from phi.core.torch_internals import keep_gpu_busy
-from phi.registry.cache import cache
+from phi.registry.plan.cache import cache
 from tests.optim_support import assert_same, params_of
 from tests.stress.faults import on_entering_phi
 from tests.stress.workloads import WORKLOADS, assert_equal, new_optimizer, values

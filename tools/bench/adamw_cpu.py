@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from phi.testing.timing import PreparedWork, Work
+from phi.testing.timer.timing import PreparedWork, Work
 from tools.bench.adamw_steps import LR, State, fused_step, new_state, phi_step
 from tools.bench.cpu_races import cpu_race, instruction_sets, size_label, thread_counts, under_each_set
 from tools.bench.results import Race

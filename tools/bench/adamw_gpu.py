@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import phi
-from phi.testing.timing import Work, copy_of, device_clock, host_clock, race
+from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.adamw_steps import (
     BETA1,
     BETA2,

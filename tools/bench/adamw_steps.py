@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import phi
-from phi.testing.timing import Work
+from phi.testing.timer.timing import Work
 
 LR, BETA1, BETA2, EPSILON, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.01
 

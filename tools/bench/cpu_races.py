@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from phi.kernels.cpu.isa import AVX2, AVX512, BASELINE, can_use
-from phi.testing.timing import PreparedWork, Timing, Work, cpu_clock, race
+from phi.testing.timer.timing import PreparedWork, Timing, Work, cpu_clock, race
 
 _ELEMENTS_PER_SAMPLE = 1 << 22  # for each thread: a few milliseconds
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 import phi
-from phi.testing.timing import Work, copy_of, device_clock, host_clock, race
+from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.cpu_races import cpu_race, thread_counts, under_each_set
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings

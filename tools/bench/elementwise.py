@@ -8,7 +8,7 @@ import torch
 
 import phi
 from phi import functor as fn
-from phi.testing.timing import Work, copy_of, device_clock, race
+from phi.testing.timer.timing import Work, copy_of, device_clock, race
 from tools.bench.cpu_races import cpu_race
 from tools.bench.results import Race
 from tools.bench.settings import Settings

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 import phi
-from phi.testing.timing import Work, copy_of, device_clock, race
+from phi.testing.timer.timing import Work, copy_of, device_clock, race
 from tools.bench.cpu_races import cpu_race, size_label, thread_counts, under_each_set
 from tools.bench.results import Race
 from tools.bench.settings import Settings

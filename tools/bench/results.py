@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from phi.testing.timing import Timing
+from phi.testing.timer.timing import Timing
 
 
 class Race(BaseModel):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 import phi
-from phi.testing.timing import Work, copy_of, device_clock, host_clock, race
+from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.adamw_steps import LR, fused_step, new_state, phi_step
 from tools.bench.cpu_races import cpu_race, size_label
 from tools.bench.dropout import Tensors, torch_chain

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 import phi
-from phi.testing.timing import Work, cpu_clock, host_clock, race
+from phi.testing.timer.timing import Work, cpu_clock, host_clock, race
 from tools.bench.results import Race
 from tools.bench.settings import Settings
 from tools.bench.strided import SMALL_ADD

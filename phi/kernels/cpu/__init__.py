@@ -1,5 +1,1 @@
-"""The CPU kernels."""
-
-from phi.kernels.cpu import optimizers
-
-__all__ = ["optimizers"]
+"""The CPU's loops. llvmlite is imported when a call is first planned."""

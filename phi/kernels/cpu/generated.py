@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.compiler.graph import Graph
+from phi.core.dtype import check_computable
 from phi.core.errors import InvalidArgumentError
-from phi.core.picking import picker
-from phi.functor import Program
+from phi.core.support.picking import picker
 from phi.kernels.cpu.isa import InstructionSet, can_run, confuses_addresses, llvm_lock
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory, fixed_slots
 from phi.kernels.cpu.threads import openmp, thread_count
 from phi.kernels.cpu.tile_geometry import choose_tiling, geometry_of, reach_of
-from phi.kernels.functor_call import FunctorCall
-from phi.kernels.passes import Pass, Passes, Stream
-from phi.kernels.tiling import map_leaves, summed_axes
-from phi.ops.arithmetic_schema import check_computable
-from phi.registry.compiles import loading_a_compiler
-from phi.registry.prepared import Binding, Launch, do_nothing, in_sequence
+from phi.kernels.lowering.functor_call import FunctorCall
+from phi.kernels.lowering.passes import Pass, Passes, Stream
+from phi.kernels.lowering.tiling import map_leaves, summed_axes
+from phi.registry.define.prepared import Binding, Launch, do_nothing, in_sequence
+from phi.registry.observe.compiles import loading_a_compiler
 
 # Below this many elements, waking the threads costs more than they save.
 THREADED_FROM = 1 << 14
@@ -45,7 +45,7 @@ def prepare_generated(call: FunctorCall, isa: InstructionSet, flush: FlushRule |
     return prepare_program(program, call.binding, isa, None if call.compatible else flush)
 
 
-def prepare_program(program: Program, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
+def prepare_program(program: Graph, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
     work = Passes([program], binding, choose_tiling)
     return work.with_scratch(in_sequence([_prepare_pass(each, binding, isa, flush) for each in work.passes]))
 

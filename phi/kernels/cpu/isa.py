@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from phi.core.flags import current_flags
-from phi.core.locks import fork_safe_lock
-from phi.registry.compiles import loading_a_compiler
-from phi.registry.kernel import Unavailable
+from phi.core.support.locks import fork_safe_lock
+from phi.registry.define.kernel import Unavailable
+from phi.registry.observe.compiles import loading_a_compiler
 
 
 class InstructionSet(NamedTuple):

@@ -7,44 +7,44 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.core.footprint import array_at
+from phi.core.memory.footprint import array_at
 from phi.core.meta import TensorMeta
-from phi.kernels.buckets import DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
 from phi.kernels.cpu.generated import THREADED_FROM, FlushRule, memory_hints, prepare_program
 from phi.kernels.cpu.isa import InstructionSet, llvm_lock
 from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.reference import prepare_elements
 from phi.kernels.cpu.scalars import scalar_reader
-from phi.kernels.cpu.storage import Array
+from phi.kernels.cpu.storage import Array, store, view_at
 from phi.kernels.cpu.threads import OpenMP, openmp, thread_count
-from phi.ops.merged_math import DRAW_OFFSET
-from phi.registry.compiles import loading_a_compiler
-from phi.registry.prepared import Addresses, Binding, Launch
+from phi.kernels.lowering.buckets import DRAW_OFFSET, DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
+from phi.registry.define.prepared import Addresses, Binding, Launch
+from phi.registry.observe.compiles import loading_a_compiler
 
 # A block's elements follow from the shapes alone, so that no sum depends on the number of threads.
 _BLOCKS_WANTED, _SMALLEST_BLOCK, _LARGEST_BLOCK = 64, 1 << 12, 1 << 16
 _NO_THREADS = OpenMP()
 
 
-class ListLaunch:
-    """One native call takes the rows' scalars and all flat rows. Without an `isa`, NumPy takes each row in turn."""
+class BucketLoops:
+    """One native call takes the members' scalars and all flat members. Without an `isa`, NumPy takes each in turn."""
 
     def __init__(self, bucket: Bucket, isa: InstructionSet | None, flush: FlushRule | None) -> None:
         self._bucket, self._isa = bucket, isa
         self._flush = None if bucket.compatible else flush
         self._singles = tuple(name for name in bucket.scalars.inputs if name not in bucket.columns)
         self._read_singles = scalar_reader(self._singles, bucket.binding)
-        others = [(rows, self._prepare_other(each)) for rows, each in bucket.others(everything=isa is None)]
-        self._others = [(row, launch) for rows, launch in others for row in rows]
+        others = [(members, self._prepare_other(each)) for members, each in bucket.others(everything=isa is None)]
+        self._others = [(member, launch) for members, launch in others for member in members]
 
         sizes = bucket.flat_sizes() * (isa is not None)
         total = int(sizes.sum())
         self._block = min(max(1 << (total // _BLOCKS_WANTED).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK)
         firsts, self._blocks = first_blocks(sizes, self._block)
         self.partial_sums = self._blocks + len(self._others)
-        self._scratch_shape = (self.partial_sums,) if bucket.summed else (bucket.rows, len(bucket.slots))
+        self._scratch_shape = (self.partial_sums,) if bucket.summed else (bucket.members, len(bucket.slots))
         self._fixed_columns = np.stack((sizes, firsts, bucket.seeds))
         self._runtime = openmp() if total >= THREADED_FROM else None
         if isa is not None:
@@ -62,23 +62,23 @@ class ListLaunch:
             table = np.concatenate((self._fixed_columns, columns))
             threads = 1 if self._runtime is None else thread_count()
             header = self._blocks, *(self._runtime or _NO_THREADS), threads, bool(flush and guard >= flush.at_least)
-            self._function(self._pack(*header, table.ctypes.data, start, bucket.rows, self._block, *singles))
+            self._function(self._pack(*header, table.ctypes.data, start, bucket.members, self._block, *singles))
         elif not bucket.summed:
             self._scalars_with_numpy(columns, singles, scratch)
-        for index, (row, launch) in enumerate(self._others):
-            own = start + SLOT_BYTES * (self._blocks + index if bucket.summed else row * len(bucket.slots))
-            if columns[0, row]:
-                slots = () if bucket.summed else scratch[row].tolist()
-                launch((), (*columns[:, row].tolist(), own), (*slots, guard))
+        for index, (member, launch) in enumerate(self._others):
+            own = start + SLOT_BYTES * (self._blocks + index if bucket.summed else member * len(bucket.slots))
+            if columns[0, member]:
+                slots = () if bucket.summed else scratch[member].tolist()
+                launch((), (*columns[:, member].tolist(), own), (*slots, guard))
         return torch.from_numpy(scratch)
 
     def _scalars_with_numpy(self, columns: Array, singles: tuple[Any, ...], slots: Array) -> None:
-        """Fills each row's slots. Also writes the outputs that have one element in each row."""
+        """Fills each member's slots. Also writes the outputs that have one element in each member."""
         bucket = self._bucket
-        rows = np.flatnonzero(columns[-1])  # the others are left out
-        if not len(rows):
+        members = np.flatnonzero(columns[-1])  # the others are left out
+        if not len(members):
             return
-        columns = columns[:, rows]
+        columns = columns[:, members]
         values = dict(zip(self._singles, singles, strict=True))
         for name in bucket.scalars.inputs.keys() - values:
             memory, indices = _cells_at(columns[bucket.columns[name]], bucket.dtypes[name])
@@ -89,9 +89,9 @@ class ListLaunch:
                 memory, indices = _cells_at(columns[bucket.columns[name]], bucket.dtypes[name])
                 memory[indices] = result
             elif name == DRAW_OFFSET:
-                slots.view(np.int64)[rows, :2] = np.stack((bucket.seeds[rows], result.astype(np.int64)), axis=1)
+                slots.view(np.int64)[members, :2] = np.stack((bucket.seeds[members], result.astype(np.int64)), axis=1)
             else:
-                slots[rows, bucket.slots.index(name)] = result
+                slots[members, bucket.slots.index(name)] = result
 
     def _prepare_other(self, binding: Binding) -> Launch:
         """The slots are on the host, so the loops take them as numbers."""
@@ -118,8 +118,14 @@ class ListLaunch:
         return ListSpec(LoopSpec(bucket.scalars, inputs, outputs, 0, self._singles, False, False), elements)
 
 
-def prepare_finish(count: int, out: TensorMeta) -> Finish:
-    return lambda sums, norm: torch.sqrt(sums.sum(), out=norm)
+def prepare_finish(program: Graph, count: int, out: TensorMeta) -> Finish:
+    function = numpy_function(program)
+
+    def finish(sums: torch.Tensor, result: torch.Tensor) -> None:
+        _, (value,) = function([sums.sum().item()])
+        store(view_at(result.data_ptr(), (), (), out.dtype), value, out.dtype)
+
+    return finish
 
 
 def _cells_at(addresses: Addresses, dtype: DataType) -> tuple[Array, Addresses]:

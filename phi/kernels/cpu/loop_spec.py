@@ -4,11 +4,11 @@ import struct
 from enum import Enum
 from typing import Any, NamedTuple
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.functor import Program
 from phi.kernels.cpu.isa import InstructionSet
 from phi.kernels.cpu.threads import OpenMP
-from phi.kernels.tiling import leaves
+from phi.kernels.lowering.tiling import leaves
 
 # The binary takes one block of 8-byte slots: its geometry, these, the tensors' addresses, and the numbers as float64.
 # `units` are elements for the flat loop, and tasks for the tile loop.
@@ -42,7 +42,7 @@ class Memory(NamedTuple):
 class LoopSpec(NamedTuple):
     """Sizes, strides, alignments and hyper-parameters are run-time arguments, so they are not here."""
 
-    program: Program
+    program: Graph
     inputs: tuple[tuple[str, Memory], ...]
     outputs: tuple[Memory, ...]  # in the program's order
     pointers: int
@@ -89,9 +89,9 @@ class ListSpec(NamedTuple):
     """For the many-tensor loop. A `Memory`'s pointer is its column of the table."""
 
     scalars: LoopSpec  # its outputs are those that have a column
-    elements: LoopSpec  # its numbers are a row's slots, which `scalars` fills
+    elements: LoopSpec  # its numbers are a member's slots, which `scalars` fills
 
     @property
     def block(self) -> struct.Struct:
-        """Packs the header, the table, the scratch memory, the number of rows, a block's size, and the numbers."""
+        """Packs the header, the table, the scratch memory, the number of members, a block's size, and the numbers."""
         return struct.Struct(f"{len(HEADER) + 4}Q{len(self.scalars.numbers)}d")

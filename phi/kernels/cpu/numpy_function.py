@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from phi.core.printed_code import define_function
-from phi.functor import Program
-from phi.functor.printing import OPERATORS, print_function
+from phi.compiler.graph import Graph
+from phi.compiler.printing import OPERATORS, print_function
+from phi.core.support.printed_code import define_function
+from phi.kernels.cpu.storage import rounded
 
 NumpyFunction = Callable[[Sequence[Any]], tuple[Any, tuple[Any, ...]]]
 
@@ -32,6 +33,9 @@ _TEMPLATES = {
     "exp": "np.exp({0})",
     "fast_exp2": "np.exp2({0})",
     "log": "np.log({0})",
+    "sin": "np.sin({0})",
+    "cos": "np.cos({0})",
+    "round": "np.{dtype}(rounded({0}, '{to}'))",
     "floor": "np.floor({0})",
     "power": "np.{dtype}(np.float_power({0}, {1}))",
     "maximum": "np.maximum({0}, {1})",
@@ -49,10 +53,12 @@ def _where(test: Any, if_true: Any, if_false: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def numpy_function(program: Program) -> NumpyFunction:
+def numpy_function(program: Graph) -> NumpyFunction:
     """Takes `program.inputs` in order, elements in the compute type; returns the skip condition and the outputs."""
     function = define_function(
-        "functor", print_function(program, list(program.inputs), _TEMPLATES), {"np": np, "where": _where}
+        "functor",
+        print_function(program, list(program.inputs), _TEMPLATES),
+        {"np": np, "where": _where, "rounded": rounded},
     )
     if all(step.operation in _NEVER_WARNS_ON_PYTHON_FLOATS and not step.per_element for step in program.instructions):
         return function

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.core.iteration import own_sizes
+from phi.core.memory.iteration import own_sizes
 from phi.core.strides import Dims
-from phi.functor import Program
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars
 from phi.kernels.cpu.storage import Array, store, view_at, widened
-from phi.kernels.functor_call import FunctorCall
-from phi.kernels.passes import Stream, planned, streams_of
-from phi.kernels.philox import draws_at
-from phi.registry.prepared import Binding, Launch, do_nothing
+from phi.kernels.lowering.functor_call import FunctorCall
+from phi.kernels.lowering.passes import Stream, planned, streams_of
+from phi.kernels.lowering.philox import draws_at
+from phi.registry.define.prepared import Binding, Launch, do_nothing
 
 # Temporaries of this many elements stay in cache, and bound the extra memory.
 CHUNK = 1 << 14
@@ -30,7 +30,7 @@ def prepare_reference(call: FunctorCall) -> Launch:
     return with_host_scalars(call.part(call.scalars), call.binding, elements)
 
 
-def prepare_elements(program: Program, binding: Binding) -> Launch:
+def prepare_elements(program: Graph, binding: Binding) -> Launch:
     iteration, inputs, outputs = planned(*streams_of(program, binding))
     dims, steps = (1, *reversed(iteration.sizes)), program.inputs  # NumPy's order, and never 0-d
     function = numpy_function(program)

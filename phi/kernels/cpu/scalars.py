@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.core.picking import picker
-from phi.functor import Program
+from phi.core.support.picking import picker
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.storage import store, view_at
-from phi.registry.prepared import Binding, Launch, Slot
+from phi.registry.define.prepared import Binding, Launch, Slot
 
 _C_TYPES: dict[DataType, Any] = {DataType.FLOAT32: ctypes.c_float, DataType.FLOAT64: ctypes.c_double}
 
@@ -36,7 +36,7 @@ def scalar_reader(names: Iterable[str], binding: Binding) -> ScalarReader:
     return lambda tensors, numbers: pick((*map(item, pick_cells(tensors)), *numbers))
 
 
-def with_host_scalars(program: Program, binding: Binding, rest: Launch) -> Launch:
+def with_host_scalars(program: Graph, binding: Binding, rest: Launch) -> Launch:
     """They are computed before `rest` runs and written after it, so that neither sees what the other overwrites."""
     if not program.outputs:
         return rest

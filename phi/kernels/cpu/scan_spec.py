@@ -1,4 +1,4 @@
-"""What the generated scan of an optimizer's tensors takes. A row is a param, its grad, and its state's tensors."""
+"""What the generated scan of an optimizer's tensors takes. A member is a param, its grad, and its state's tensors."""
 
 import ctypes
 
@@ -15,18 +15,18 @@ class ScanArguments(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             "task",
-            "result",  # the number of rows that have a grad, or CHANGED
+            "result",  # the number of members that have a grad, or CHANGED
             "state",  # the dict from each param to its dict of tensors
-            "rows",
+            "members",
             "columns",
-            "params",  # for each row its object
+            "params",  # for each member its object
             "keys",  # for each column its key, if it is state
             "key_hashes",
             "digests",  # for each tensor, as recorded: a hash of all that a plan depends on
             "homes",  # its address as recorded
-            "addresses",  # its address now; 0 in a row without a grad
+            "addresses",  # its address now; 0 in a member without a grad
             "counters",  # its version counter, if it is written and has one
-            "trails",  # what the last scan passed through: TRAIL addresses for each tensor, a row after the other
+            "trails",  # what the last scan passed through: TRAIL addresses for each tensor, a member after the other
             "spans",  # the bytes that it reaches over
             "ranges",  # the number of those that are written
             "starts",  # in order, from a 0 to one more, which is past all memory

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from phi.core.dtype import DataType
-from phi.core.footprint import array_at
+from phi.core.memory.footprint import array_at
 from phi.core.strides import Dims
 
 Array = npt.NDArray[Any]
@@ -40,3 +40,11 @@ def _bfloat16_bits(values: Array) -> Array:
         # Rounding to odd on the way keeps the second rounding from seeing a tie that was not there.
         bits = (bits - (np.abs(single) > np.abs(values))) | (single != values)
     return np.where(np.isnan(single), _BFLOAT16_NAN, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+
+
+def rounded(values: Array | float, name: str) -> Array:
+    """As they would come back from memory of the named dtype."""
+    dtype = DataType(name)
+    stored = np.empty(np.shape(values) or 1, "uint16" if dtype is DataType.BFLOAT16 else name)
+    store(stored, np.atleast_1d(values), dtype)
+    return widened(stored, dtype, DataType.FLOAT64).reshape(np.shape(values))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from phi.core.iteration import Iteration
+from phi.core.memory.iteration import Iteration
 from phi.kernels.cpu.loop_spec import Reach
-from phi.kernels.passes import Stream
-from phi.kernels.tiling import (
+from phi.kernels.lowering.passes import Stream
+from phi.kernels.lowering.tiling import (
     COLUMNS,
     LAYERS,
     ROWS,

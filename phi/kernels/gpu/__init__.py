@@ -1,5 +1,1 @@
-"""The dense GPU kernels. Triton is imported at the first launch."""
-
-from phi.kernels.gpu import optimizers
-
-__all__ = ["optimizers"]
+"""The GPU's loops. Triton is imported at the first launch."""

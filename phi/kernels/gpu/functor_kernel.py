@@ -7,31 +7,22 @@ from typing import Any
 
 import torch
 
+from phi.compiler.graph import Graph
+from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
-from phi.functor import Functor, Program
 from phi.kernels.cpu.scalars import with_host_scalars
-from phi.kernels.functor_call import FunctorCall
 from phi.kernels.gpu.loop_launch import ONE_BLOCK
 from phi.kernels.gpu.scratch import Scratch
 from phi.kernels.gpu.torch_pow import prepare_with_torch_pow
-from phi.kernels.passes import is_flat
-from phi.kernels.variant import Variant
-from phi.registry.kernel import Overrides, Unavailable
-from phi.registry.prepared import Binding, Launch, do_nothing
-
-PRIORITY = -10
+from phi.kernels.lowering.functor_call import FunctorCall
+from phi.kernels.lowering.passes import is_flat
+from phi.registry.define.kernel import Unavailable
+from phi.registry.define.prepared import Binding, Launch, do_nothing
 
 
 @functools.cache
 def triton_is_installed() -> bool | str:
     return importlib.util.find_spec("triton") is not None or Unavailable("Triton is not installed")
-
-
-def register_triton(
-    op: str, functor: Functor, dtypes: Sequence[DataType], variant: Variant, **overrides: Overrides
-) -> None:
-    options = {"backend": "GPU", "dtypes": dtypes, "priority": PRIORITY, **overrides}
-    variant.register(op, functor, "triton", prepare_functor, triton_is_installed, **options)
 
 
 def prepare_functor(call: FunctorCall) -> Launch:
@@ -49,15 +40,15 @@ def prepare_functor(call: FunctorCall) -> Launch:
     return with_host_scalars(call.part(call.scalars & call.on_host), binding, launch)
 
 
-def _has_costly_scalars(program: Program) -> bool:
+def _has_costly_scalars(program: Graph) -> bool:
     """Whether each thread would spend long on float64 scalars. What leads up to a `power` has its own launch."""
     operations = {step.operation for step in program.instructions if not step.per_element}
-    return bool(operations & {"exp", "log"}) and "power" not in operations
+    return bool(operations & {"exp", "log", "sin", "cos"}) and "power" not in operations
 
 
-def _with_scalars_first(program: Program, cell_outputs: Set[str], binding: Binding) -> Launch:
+def _with_scalars_first(program: Graph, cell_outputs: Set[str], binding: Binding) -> Launch:
     """One thread works out the scalars and writes the one-element outputs. The pass reads its results alone."""
-    scalars, streamed = program.hoisted(cell_outputs)
+    scalars, streamed = schedule(program, cell_outputs)
     scratch = Scratch([name for name in scalars.output_names if name not in cell_outputs], DataType.FLOAT64, binding)
     both = _on_gpu([scalars, streamed], scratch.binding)
 
@@ -67,6 +58,6 @@ def _with_scalars_first(program: Program, cell_outputs: Set[str], binding: Bindi
     return launch
 
 
-def _on_gpu(programs: list[Program], binding: Binding) -> Launch:
+def _on_gpu(programs: list[Graph], binding: Binding) -> Launch:
     programs = [program for program in programs if program.outputs]
     return prepare_with_torch_pow(programs, binding) if programs else do_nothing

@@ -6,24 +6,23 @@ from typing import Any
 
 import torch
 
-from phi.core.allocation import allocator
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
+from phi.core.memory.allocation import allocator
 from phi.core.meta import TensorMeta
-from phi.core.picking import picker
 from phi.core.place import HOST
-from phi.functor import Input, Program
-from phi.kernels.buckets import DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
-from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Rows, Total
+from phi.core.support.picking import picker
+from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Members, Total
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec, back_to_back
 from phi.kernels.gpu.pointer_table import PointerTables
 from phi.kernels.gpu.torch_pow import split_at_powers
-from phi.kernels.tiling import ceil_div
-from phi.ops.merged_math import root
-from phi.registry.compiles import loading_a_compiler
-from phi.registry.prepared import Addresses
+from phi.kernels.lowering.buckets import DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
+from phi.kernels.lowering.tiling import ceil_div
+from phi.registry.define.prepared import Addresses
+from phi.registry.observe.compiles import loading_a_compiler
 
-# Elements or rows, and warps. The first three are the best of a sweep on an H200 for float32, bfloat16 and their mix.
+# Elements or members, and warps. The first three are the best of a sweep on an H200, in float32, bfloat16 and both.
 _STEPPING = 1024, 4
 _DRAWING = 512, 2
 _SUMMING = 8192, 4
@@ -33,8 +32,8 @@ _TABLE, _MAILBOX, _SCRATCH, _OWN_POINTERS = range(4)
 _NO_MAIL = -1
 
 
-class ListLaunch:
-    """A small launch for the rows' scalars, and one for the elements of all flat rows. Each other row has its own."""
+class BucketLoops:
+    """A small launch for the members' scalars, and one for all flat members' elements. Others have their own."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
@@ -54,19 +53,19 @@ class ListLaunch:
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[0]
         fixed_columns = [sizes, firsts, *[bucket.seeds] * bucket.drawn]
         self._tables = PointerTables(bucket.positions, fixed_columns, place, first_param)
-        others = [(rows, LoopLaunch([bucket.elements], each)) for rows, each in bucket.others()]
-        self._others = [(row, loop) for rows, loop in others for row in rows]
+        others = [(members, LoopLaunch([bucket.elements], each)) for members, each in bucket.others()]
+        self._others = [(member, loop) for members, loop in others for member in members]
         self.partial_sums = self._blocks + len(self._others)
-        length = self.partial_sums if bucket.summed else bucket.rows * len(self._slots)
+        length = self.partial_sums if bucket.summed else bucket.members * len(self._slots)
         self._allocate = allocator(TensorMeta((length,), DataType.FLOAT64, place))
 
         scalars = [powers.before, powers.after] if powers else [bucket.scalars]
-        self.passes = [self._pass(each, Rows, ceil_div(bucket.rows, _SCALARS[0]), *_SCALARS) for each in scalars]
+        self.passes = [self._pass(each, Members, ceil_div(bucket.members, _SCALARS[0]), *_SCALARS) for each in scalars]
         if self._blocks:
             self.passes.append(self._pass(bucket.elements, Elements, self._blocks, block, warps))
         self.passes[bool(powers) :] = back_to_back(self.passes[bool(powers) :])  # torch's kernels follow `before`
 
-    def loaded(self) -> "ListLaunch":
+    def loaded(self) -> "BucketLoops":
         """Compiles. That is part of planning, so that a failure leaves no half-done step."""
         with loading_a_compiler():
             from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
@@ -91,7 +90,7 @@ class ListLaunch:
             self._write_operands((), pointers, (*numbers, mailed))
             mailed = _NO_MAIL
             with torch.inference_mode():  # in which the scratch memory may have been made
-                slots = scratch.view(self._bucket.rows, -1)[:, len(self._bucket.slots) :]
+                slots = scratch.view(self._bucket.members, -1)[:, len(self._bucket.slots) :]
                 bases, exponents, _ = slots.to(self._powers.dtype.torch_dtype).chunk(3, dim=1)
                 slots.chunk(3, dim=1)[2].copy_(torch.pow(bases, exponents))
         self._launch((), pointers, (*numbers, mailed))
@@ -103,8 +102,11 @@ class ListLaunch:
     def _ready_others(self, addresses: Addresses, scratch: torch.Tensor) -> list[tuple[LoopLaunch, tuple[int, ...]]]:
         """Each one's loop and addresses. A step's are compiled now, before any count has advanced."""
         bucket, width, ready = self._bucket, len(self._slots), []
-        for index, (row, loop) in enumerate(self._others):
-            at, columns = self._blocks + index if bucket.summed else row * width, addresses[bucket.positions[:, row]]
+        for index, (member, loop) in enumerate(self._others):
+            at, columns = (
+                self._blocks + index if bucket.summed else member * width,
+                addresses[bucket.positions[:, member]],
+            )
             first = scratch.data_ptr() + SLOT_BYTES * at
             if columns[0]:
                 own = (*columns.tolist(), *range(first, first + SLOT_BYTES * max(width, 1), SLOT_BYTES))
@@ -115,7 +117,7 @@ class ListLaunch:
                 scratch[at].zero_()
         return ready
 
-    def _pass(self, program: Program, loop: type[Rows], blocks: int, block: int, warps: int) -> LoopPass:
+    def _pass(self, program: Graph, loop: type[Members], blocks: int, block: int, warps: int) -> LoopPass:
         bucket = self._bucket
         columns = {name: Column(number, bucket.dtypes[name].value) for name, number in bucket.columns.items()}
         columns[DRAWS] = Column(DRAWN, "uint16")
@@ -137,21 +139,21 @@ class ListLaunch:
             drawn=bucket.drawn,
         )
         inputs, cell_types = (*reads, *slot_reads, *cells, *numbers), tuple(self._cells[x].meta.dtype for x in cells)
-        by_value = (*(self._numbers[name] for name in numbers), *[len(self._numbers)] * (loop is Rows))
+        by_value = (*(self._numbers[name] for name in numbers), *[len(self._numbers)] * (loop is Members))
         tables, scratch = (DataType.INT64, DataType.INT64), (DataType.FLOAT64,)
         spec = LoopSpec(program, inputs, tables, cell_types, scratch, (), len(by_value), "i32", shape, warps)
         cell_pointers = tuple(_OWN_POINTERS + list(self._cells).index(name) for name in cells)
         groups = dict(zip(spec.pointer_groups, ((_TABLE, _MAILBOX), cell_pointers, (_SCRATCH,), ()), strict=True))
-        return LoopPass(spec, blocks, groups, by_value, bucket.rows)
+        return LoopPass(spec, blocks, groups, by_value, bucket.members)
 
 
-def prepare_finish(count: int, out: TensorMeta) -> Finish:
+def prepare_finish(program: Graph, count: int, out: TensorMeta) -> Finish:
     with loading_a_compiler():
         from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
-    program, (block, warps) = root.trace(DataType.FLOAT64, {"total": Input(DataType.FLOAT64, False)}), _TOTAL
-    spec = LoopSpec(program, ("total",), (DataType.FLOAT64,), (), (out.dtype,), (), 0, "i32", Total(block), warps)
+    inputs, (block, warps) = tuple(program.inputs), _TOTAL
+    spec = LoopSpec(program, inputs, (DataType.FLOAT64,), (), (out.dtype,), (), 0, "i32", Total(block), warps)
     groups = dict(zip(spec.pointer_groups, ((0,), (), (1,), ()), strict=True))
     launch = load_passes([LoopPass(spec, 1, groups, (), count)], out.place.device, 2, 0)
     # Empty memory has no address, and the interpreter needs one.
-    return lambda sums, norm: launch((), (sums.data_ptr() or norm.data_ptr(), norm.data_ptr()), ())
+    return lambda sums, result: launch((), (sums.data_ptr() or result.data_ptr(), result.data_ptr()), ())

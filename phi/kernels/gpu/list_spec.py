@@ -1,6 +1,6 @@
-"""What the loops over a table of rows are compiled for.
+"""What the loops over a table of members are compiled for.
 
-The table is int64 and column-major: a column of addresses for each list, and then each row's elements, first block
+The table is int64 and column-major: a column of addresses for each list, and then each member's elements, first block
 and seed.
 """
 
@@ -17,8 +17,8 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The loop that works out each row's scalars. Its functor takes and gives columns first, and then slots."""
+class Members:
+    """The loop that works out each member's scalars. Its functor takes and gives columns first, and then slots."""
 
     block: int
     columns: int = 0
@@ -31,10 +31,10 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Elements(Rows):
+class Elements(Members):
     """The loop over all elements. Without `writes`, each block leaves the sum of the functor's result."""
 
 
 @dataclass(frozen=True)
-class Total(Rows):
+class Total(Members):
     """The loop that adds those sums up in one block, and gives the functor their total."""

@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.core.picking import picker
 from phi.core.place import HOST
-from phi.functor import Program
+from phi.core.support.picking import picker
 from phi.kernels.cpu.scalars import item_reader
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest, back_to_back
 from phi.kernels.gpu.tile_access import geometry_of, nest_of, warps_of
 from phi.kernels.gpu.tile_geometry import choose_tiling, rows_to_fold
-from phi.kernels.passes import Pass, Passes
-from phi.kernels.tiling import ceil_div, map_leaves
-from phi.registry.compiles import loading_a_compiler
-from phi.registry.prepared import Binding, Launch
+from phi.kernels.lowering.passes import Pass, Passes
+from phi.kernels.lowering.tiling import ceil_div, map_leaves
+from phi.registry.define.prepared import Binding, Launch
+from phi.registry.observe.compiles import loading_a_compiler
 
 # Elements and warps. The best of a sweep on an H200 for float32, bfloat16 and their mix; 2,048 elements lose up to 4%.
 _STREAMING = 1024, 4
@@ -33,7 +33,7 @@ _ONLY_SCALARS = 1, 1
 class LoopLaunch:
     """Runs programs one after another on the current stream. Scalars on the host are passed by value."""
 
-    def __init__(self, programs: Sequence[Program], binding: Binding) -> None:
+    def __init__(self, programs: Sequence[Graph], binding: Binding) -> None:
         slots = {name: slot for program in programs for name in program.inputs if (slot := binding.inputs.get(name))}
         on_host = {name: slot for name, slot in slots.items() if slot.meta.place == HOST}
         by_value = {**binding.numbers, **{name: len(binding.numbers) + index for index, name in enumerate(on_host)}}

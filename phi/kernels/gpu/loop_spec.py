@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.functor import Program
-from phi.kernels.gpu.list_spec import Rows
+from phi.kernels.gpu.list_spec import Members
 
 VECTOR_BYTES = 16
 
@@ -53,7 +53,7 @@ class Nest:
 class LoopSpec(NamedTuple):
     """Sizes, strides and hyper-parameters are run-time arguments, so they are not here."""
 
-    program: Program
+    program: Graph
     inputs: tuple[str, ...]  # the program's inputs in the loop's order: elements, then cells, then numbers
     elements: tuple[DataType, ...]
     cells: tuple[DataType, ...]  # one-element tensors on the GPU
@@ -61,7 +61,7 @@ class LoopSpec(NamedTuple):
     cell_outputs: tuple[DataType, ...]
     numbers: int
     geometry: Any  # the types of the loop's integers, nested as they are
-    shape: int | Nest | Rows  # the elements of a block for the flat loop
+    shape: int | Nest | Members  # the elements of a block for the flat loop
     warps: int
     alignment: int = 1  # in bytes, of every `vectorized` tensor
     leads: bool = False  # another loop of the same call comes next
@@ -90,7 +90,7 @@ class LoopSpec(NamedTuple):
         names = (*self.inputs[: len(self.elements) + len(self.cells)], *self.program.output_names)
         dtypes = (*self.elements, *self.cells, *self.outputs, *self.cell_outputs)
         nest, loop = self.shape, f"flat, in blocks of {self.shape}"
-        if isinstance(nest, Rows):  # its pointers are tables, and not the program's arguments
+        if isinstance(nest, Members):  # its pointers are tables, and not the program's arguments
             return {
                 "columns": ", ".join(each.dtype for each in (*nest.reads, *nest.writes)),
                 "inputs": str(self.inputs),

@@ -5,15 +5,15 @@ import ctypes
 import numpy as np
 import torch
 
-from phi.core.allocation import allocator
 from phi.core.dtype import DataType
 from phi.core.flags import EMULATE_GPU
+from phi.core.memory.allocation import allocator
 from phi.core.meta import TensorMeta
 from phi.core.place import Place
 from phi.core.torch_internals import current_stream, is_capturing
-from phi.kernels.buckets import Indices
 from phi.kernels.gpu.mailbox import post
-from phi.registry.prepared import Addresses
+from phi.kernels.lowering.buckets import Indices
+from phi.registry.define.prepared import Addresses
 
 _MOST_TABLES = 256  # param groups of equal shapes share a plan
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from phi.core.allocation import allocate
 from phi.core.dtype import DataType
+from phi.core.memory.allocation import allocate
 from phi.core.meta import TensorMeta
-from phi.registry.prepared import Binding, Slot
+from phi.registry.define.prepared import Binding, Slot
 
 Arguments = tuple[Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]]
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from phi.core.dtype import DataType
-from phi.core.iteration import Iteration
+from phi.core.memory.iteration import Iteration
 from phi.core.strides import Dims
 from phi.kernels.gpu.loop_spec import GENERAL, LINEAR, STILL, VECTOR_BYTES, Access, Nest
 from phi.kernels.gpu.tile_geometry import is_small, shortest_vector
-from phi.kernels.passes import Pass, Stream
-from phi.kernels.tiling import (
+from phi.kernels.lowering.passes import Pass, Stream
+from phi.kernels.lowering.tiling import (
     COLUMNS,
     ROWS,
     Tiling,

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from phi.core.iteration import Iteration
+from phi.core.memory.iteration import Iteration
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES
-from phi.kernels.passes import Stream, has_draws
-from phi.kernels.philox import DRAWS_PER_BLOCK
-from phi.kernels.tiling import (
+from phi.kernels.lowering.passes import Stream, has_draws
+from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
+from phi.kernels.lowering.tiling import (
     COLUMNS,
     LAYERS,
     ROWS,

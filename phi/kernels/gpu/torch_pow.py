@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.functor import Program
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.scratch import Scratch
-from phi.registry.prepared import Binding, Launch, in_sequence
+from phi.registry.define.prepared import Binding, Launch, in_sequence
 
 
 class Powers(NamedTuple):
@@ -17,22 +17,22 @@ class Powers(NamedTuple):
 
     names: list[str]  # all bases and all exponents, which `before` gives; and all powers, which `after` takes
     dtype: DataType
-    before: Program
-    after: Program
+    before: Graph
+    after: Graph
 
 
-def split_at_powers(program: Program) -> Powers | None:
+def split_at_powers(program: Graph) -> Powers | None:
     powers = {index: step for index, step in enumerate(program.instructions) if step.operation == "power"}
     if not powers:
         return None
     dtype = max((step.dtype for step in powers.values()), key=lambda each: each.itemsize)
     names = [f"{row} {index}" for row in ("base", "exponent", "power") for index in powers]
     operands = [step.operands[side] for side in (0, 1) for step in powers.values()]
-    before = Program(program.instructions, tuple(zip(names, operands, strict=False))).pruned()
+    before = Graph(program.instructions, tuple(zip(names, operands, strict=False))).pruned()
     return Powers(names, dtype, before, program.with_inputs({index: f"power {index}" for index in powers}))
 
 
-def prepare_with_torch_pow(programs: Sequence[Program], binding: Binding) -> Launch:
+def prepare_with_torch_pow(programs: Sequence[Graph], binding: Binding) -> Launch:
     """Powers cost two more launches and no sync: their operands go into scratch memory, and `torch.pow` runs there."""
     program, *later = programs
     if any(step.operation == "power" for each in later for step in each.instructions):

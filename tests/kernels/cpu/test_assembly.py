@@ -10,7 +10,7 @@ import phi
 from phi import functor as fn
 from phi.kernels.cpu.isa import AVX2, AVX512, BASELINE
 from phi.kernels.cpu.jit import kernel, lists, llvm
-from phi.registry.cache import cache
+from phi.registry.plan.cache import cache
 from tests.adam_support import adam_arguments
 from tests.optim_support import new_params, train
 from tests.radam_support import SCALARS, radam_arguments

@@ -12,7 +12,7 @@ import phi
 from phi.kernels.cpu import isa as isa_module
 from phi.kernels.cpu.isa import AVX2, AVX512
 from phi.kernels.cpu.jit import kernel as generator
-from phi.registry.cache import cache
+from phi.registry.plan.cache import cache
 from tests.adam_support import PRECISIONS, adam_arguments, assert_state, cloned, expected_step
 from tests.radam_support import radam_arguments
 from tests.support import HOST_ISAS, copies, python, same_bits

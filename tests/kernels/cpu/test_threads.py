@@ -12,7 +12,7 @@ from phi.kernels.cpu import generated
 from phi.kernels.cpu.generated import LARGE_FROM, THREADED_FROM
 from phi.kernels.cpu.jit.team import CHUNK, HELP_FROM
 from phi.kernels.cpu.threads import openmp
-from phi.registry.cache import cache
+from phi.registry.plan.cache import cache
 from tests.adam_support import PRECISIONS, adam_arguments, assert_state, cloned, expected_step
 from tests.radam_support import SCALARS, radam_arguments
 from tests.support import fresh_python, python, same_bits, threads

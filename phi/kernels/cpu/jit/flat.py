@@ -1,6 +1,6 @@
 """The flat loop: any functor over tensors that lie in memory in the same order, with no gaps."""
 
-from phi.kernels.cpu.jit.expression import Expr, counting, select
+from phi.kernels.cpu.jit.arithmetic.expression import Expr, counting, select
 from phi.kernels.cpu.jit.team import ELEMENTS, Team
 from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory

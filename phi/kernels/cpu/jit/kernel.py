@@ -9,18 +9,18 @@ from llvmlite import ir
 
 from phi.kernels.cpu.isa import InstructionSet, with_llvm
 from phi.kernels.cpu.jit import llvm
-from phi.kernels.cpu.jit.conversions import COMPUTED_AS, STORED_AS, cast, from_memory, to_memory
-from phi.kernels.cpu.jit.expression import F64, I1, I64, POINTER, Expr, constant, define
+from phi.kernels.cpu.jit.arithmetic.conversions import COMPUTED_AS, STORED_AS, cast, from_memory, to_memory
+from phi.kernels.cpu.jit.arithmetic.expression import F64, I1, I64, POINTER, Expr, constant, define
+from phi.kernels.cpu.jit.arithmetic.float_mode import float_mode
+from phi.kernels.cpu.jit.arithmetic.operations import apply
 from phi.kernels.cpu.jit.flat import flat_loop
-from phi.kernels.cpu.jit.float_mode import float_mode
 from phi.kernels.cpu.jit.llvm import Target
-from phi.kernels.cpu.jit.operations import apply
 from phi.kernels.cpu.jit.team import Team
 from phi.kernels.cpu.jit.tiles import TileLoop
 from phi.kernels.cpu.jit.vector_step import VectorStep
 from phi.kernels.cpu.loop_spec import HEADER, LoopSpec, traits_of
-from phi.kernels.tiling import leaves, map_leaves
-from phi.registry.compiles import compiling
+from phi.kernels.lowering.tiling import leaves, map_leaves
+from phi.registry.observe.compiles import compiling
 
 ENTRY = "kernel"
 
@@ -76,7 +76,7 @@ def scalar_values(spec: LoopSpec, pointers: list[Expr], numbers: Expr, target: T
         if step.operation == "constant":
             values[index] = constant(numbers.builder, COMPUTED_AS[step.dtype], step.number)
         elif step.operation != "input":
-            values[index] = apply(step, [values[operand] for operand in step.operands])
+            values[index] = apply(step, [values[operand] for operand in step.operands], target)
         elif memory := inputs.get(step.text):
             stored = pointers[memory.pointer].load(STORED_AS[memory.dtype])
             values[index] = from_memory(stored, memory.dtype, step.dtype, target)

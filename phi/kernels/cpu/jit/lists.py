@@ -1,6 +1,6 @@
-"""The many-tensor loop: any functor over the rows of a table, whose threads share out the rows' blocks.
+"""The many-tensor loop: any functor over the members of a table, whose threads share out the members' blocks.
 
-The table is int64 and column-major: each row's elements, first block and seed, and then each list's addresses.
+The table is int64 and column-major: each member's elements, first block and seed, and then each list's addresses.
 """
 
 import functools
@@ -8,11 +8,10 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from phi.kernels.buckets import SLOT_BYTES
 from phi.kernels.cpu.isa import InstructionSet
-from phi.kernels.cpu.jit.conversions import cast, to_memory
-from phi.kernels.cpu.jit.draws import DrawCache
-from phi.kernels.cpu.jit.expression import (
+from phi.kernels.cpu.jit.arithmetic.conversions import cast, to_memory
+from phi.kernels.cpu.jit.arithmetic.draws import DrawCache
+from phi.kernels.cpu.jit.arithmetic.expression import (
     F64,
     I1,
     I64,
@@ -25,15 +24,15 @@ from phi.kernels.cpu.jit.expression import (
     last_index,
     select,
 )
+from phi.kernels.cpu.jit.arithmetic.float_mode import float_mode
 from phi.kernels.cpu.jit.flat import walk
-from phi.kernels.cpu.jit.float_mode import float_mode
 from phi.kernels.cpu.jit.kernel import ENTRY, compile_for_host, load_header, scalar_values
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.team import Grain, Team
 from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance
 from phi.kernels.cpu.loop_spec import HEADER, ListSpec, LoopSpec, Memory, traits_of
-from phi.ops.merged_math import DRAW_OFFSET
-from phi.registry.compiles import compiling
+from phi.kernels.lowering.buckets import DRAW_OFFSET, SLOT_BYTES
+from phi.registry.observe.compiles import compiling
 
 _SIZES, _FIRST_BLOCKS, _SEEDS, _ADDRESSES = range(4)
 _BLOCKS = Grain(share_multiple=1, smallest_share=1, chunk=1, help_from=1)  # they differ in size, so threads always help
@@ -48,7 +47,7 @@ def compile_list_kernel(spec: ListSpec, isa: InstructionSet) -> Callable[[bytes]
 
 
 def list_module(spec: ListSpec, target: Target) -> ir.Module:
-    """The calling thread works out each row's scalars. Then all threads run the elements."""
+    """The calling thread works out each member's scalars. Then all threads run the elements."""
     module = ir.Module()
     arguments = define(module, ENTRY)
     header = load_header(arguments)
@@ -56,25 +55,25 @@ def list_module(spec: ListSpec, target: Target) -> ir.Module:
     given = [own.at(8 * slot).load(kind) for slot, kind in enumerate((POINTER, POINTER, I64, I64))]
     if spec.scalars.program.outputs:
         with float_mode(constant(arguments.builder, I1, False), target):
-            _row_scalars(spec, given[0], given[1], given[2], own.at(8 * len(given)), target)
+            _member_scalars(spec, given[0], given[1], given[2], own.at(8 * len(given)), target)
     if spec.elements.outputs:
         _run_blocks(spec.elements, header, given, target)
     arguments.builder.ret_void()
     return module
 
 
-def _row_scalars(spec: ListSpec, table: Expr, scratch: Expr, rows: Expr, numbers: Expr, target: Target) -> None:
+def _member_scalars(spec: ListSpec, table: Expr, scratch: Expr, members: Expr, numbers: Expr, target: Target) -> None:
     program, slots = spec.scalars.program, spec.elements.numbers
     memories = (*(memory for _, memory in spec.scalars.inputs), *spec.scalars.outputs)
     columns = range(1 + max((memory.pointer for memory in (*memories, *spec.elements.streams)), default=0))
-    with counting(rows.like(0), rows) as row:
-        cells = [table.at((rows * (_ADDRESSES + column) + row) * 8) for column in columns]
-        with rows.builder.if_then((cells[-1].load(I64) != 0).value):  # or it is left out
-            pointers, own = [cell.load(POINTER) for cell in cells], scratch.at(row * (SLOT_BYTES * len(slots)))
+    with counting(members.like(0), members) as member:
+        cells = [table.at((members * (_ADDRESSES + column) + member) * 8) for column in columns]
+        with members.builder.if_then((cells[-1].load(I64) != 0).value):  # or it is left out
+            pointers, own = [cell.load(POINTER) for cell in cells], scratch.at(member * (SLOT_BYTES * len(slots)))
             values, outputs = scalar_values(spec.scalars, pointers, numbers, target), iter(spec.scalars.outputs)
             for name, index in program.outputs:
                 if name == DRAW_OFFSET:
-                    own.store(table.at((rows * _SEEDS + row) * 8).load(I64))
+                    own.store(table.at((members * _SEEDS + member) * 8).load(I64))
                 if name in slots:
                     own.at(SLOT_BYTES * slots.index(name)).store(
                         cast(values[index], I64 if name == DRAW_OFFSET else F64)
@@ -86,19 +85,22 @@ def _row_scalars(spec: ListSpec, table: Expr, scratch: Expr, rows: Expr, numbers
 
 def _run_blocks(spec: LoopSpec, header: dict[str, Expr], given: list[Expr], target: Target) -> None:
     team = Team(header, capacity=len(given) + 1)
-    table, scratch, rows, block_size = map(team.carry, given)
-    draws = DrawCache(scratch, rows.like(_DRAWS_AT_ONCE), target) if any(x.drawn for x in spec.streams) else None
+    table, scratch, members, block_size = map(team.carry, given)
+    draws = DrawCache(scratch, members.like(_DRAWS_AT_ONCE), target) if any(x.drawn for x in spec.streams) else None
 
-    def entry(column: int, row: Expr, kind: ir.Type = I64) -> Expr:
-        return table.at((rows * column + row) * 8).load(kind)
+    def entry(column: int, member: Expr, kind: ir.Type = I64) -> Expr:
+        return table.at((members * column + member) * 8).load(kind)
 
     with float_mode(team.carry(header["flush"]) != 0, target), team.chunks(_BLOCKS) as (block, _, _):
-        row = last_index(rows, lambda each: entry(_FIRST_BLOCKS, each) <= block)
-        size, start = entry(_SIZES, row), (block - entry(_FIRST_BLOCKS, row)) * block_size
-        stop, slots = (start + block_size).intrinsic("smin", size), scratch.at(row * (SLOT_BYTES * len(spec.numbers)))
-        bases = {each: entry(_ADDRESSES + each.pointer, row, POINTER) for each in spec.streams if each.pointer >= 0}
+        member = last_index(members, lambda each: entry(_FIRST_BLOCKS, each) <= block)
+        size, start = entry(_SIZES, member), (block - entry(_FIRST_BLOCKS, member)) * block_size
+        stop, slots = (
+            (start + block_size).intrinsic("smin", size),
+            scratch.at(member * (SLOT_BYTES * len(spec.numbers))),
+        )
+        bases = {each: entry(_ADDRESSES + each.pointer, member, POINTER) for each in spec.streams if each.pointer >= 0}
         scalars = scalar_values(spec, [], slots, target)
-        present = entry(_ADDRESSES, row) != 0
+        present = entry(_ADDRESSES, member) != 0
         proceed = present if spec.program.skip is None else present & ~scalars[spec.program.skip]
         with team.builder.if_then(proceed.value):
             step = VectorStep(spec, scalars, team.builder, lambda scalar: scalar, target)

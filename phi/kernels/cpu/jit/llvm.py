@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 from phi.kernels.cpu.isa import BASELINE, InstructionSet
-from phi.kernels.cpu.jit.expression import I64, define, stack_memory
+from phi.kernels.cpu.jit.arithmetic.expression import I64, define, stack_memory
 
 _OLDEST_LLVM = 20
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "arm64": "generic"}

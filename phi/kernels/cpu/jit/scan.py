@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from phi.core.tensor_fields import INLINE_RANK, KIND_MASK, TensorFields
+from phi.core.memory.tensor_fields import INLINE_RANK, KIND_MASK, TensorFields
 from phi.kernels.cpu.isa import BASELINE
-from phi.kernels.cpu.jit.expression import (
+from phi.kernels.cpu.jit.arithmetic.expression import (
     CACHE_LINE,
     I32,
     I64,
@@ -33,8 +33,8 @@ from phi.kernels.cpu.jit.kernel import ENTRY, compile_for_host
 from phi.kernels.cpu.scan_spec import CHANGED, FIRST_STATE, GRAD, PARAM, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 
 # After a backward pass none of these objects is in cache, and waiting for each in turn takes most of the time.
-_ROWS_AHEAD = 6, 3, 1
-_RECORDS_AHEAD = 12  # rows
+_MEMBERS_AHEAD = 6, 3, 1
+_RECORDS_AHEAD = 12  # members
 _WORDS_IN_A_LINE = CACHE_LINE // 8
 _DICT_KEYS = 32  # where a dict points to its entries, which only steers a prefetch
 
@@ -72,89 +72,91 @@ class _Scan:
     def emit(self) -> None:
         given, builder = self._given, self._builder
         with builder.if_then((given["task"] == RAISE_VERSIONS).value):
-            with counting(self._zero, given["rows"] * given["columns"]) as index:
+            with counting(self._zero, given["members"] * given["columns"]) as index:
                 counter = self._item("counters", index).load(I64)
                 with builder.if_then((counter != 0).value):
                     builder.atomic_rmw("add", _field(counter, self._fields.version).value, I32(1), "monotonic")
             builder.ret_void()
         self._result.store(self._zero)
-        with counting(self._zero, given["rows"]) as row:
-            self._prefetch_records(row + _RECORDS_AHEAD)
-            self._prefetch_ahead_of(row)
-            self._scan_row(row)
+        with counting(self._zero, given["members"]) as member:
+            self._prefetch_records(member + _RECORDS_AHEAD)
+            self._prefetch_ahead_of(member)
+            self._scan_member(member)
         builder.ret_void()
 
-    def _prefetch_records(self, row: Expr) -> None:
+    def _prefetch_records(self, member: Expr) -> None:
         """They are too many and too short for the processor's own prefetcher. The columns take turns."""
         given = self._given
         with (
             counting(self._zero, given["columns"]) as column,
-            self._builder.if_then(((row + column) & (_WORDS_IN_A_LINE - 1) == 0).value),
+            self._builder.if_then(((member + column) & (_WORDS_IN_A_LINE - 1) == 0).value),
         ):
             for array in ("digests", "homes", "spans", "addresses", "counters"):
-                prefetch_line(self._item(array, column * given["rows"] + row))
+                prefetch_line(self._item(array, column * given["members"] + member))
         for line in range(2):
-            prefetch_line(self._trail(row, 0, line * _WORDS_IN_A_LINE))
+            prefetch_line(self._trail(member, 0, line * _WORDS_IN_A_LINE))
 
-    def _prefetch_ahead_of(self, row: Expr) -> None:
+    def _prefetch_ahead_of(self, member: Expr) -> None:
         """All but the grads are where they were last time. Those are followed in stages."""
         given, fields = self._given, self._fields
-        far, near, next_row = ((row + rows).intrinsic("smin", given["rows"] - 1) for rows in _ROWS_AHEAD)
+        far, near, next_member = (
+            (member + members).intrinsic("smin", given["members"] - 1) for members in _MEMBERS_AHEAD
+        )
         with counting(self._zero, given["columns"]) as column:
             first, second, third = (self._trail(far, column, at).load(I64) for at in range(TRAIL))
             _prefetch(first, fields.grad + 8)
             _prefetch(second, fields.keys + 8)
             _prefetch(third, CACHE_LINE)
         _prefetch(_word(self._grad_of(near)[0]), fields.keys + 8)
-        grad = _word(self._grad_of(next_row)[0])
+        grad = _word(self._grad_of(next_member)[0])
         _prefetch(_word(grad, fields.storage), CACHE_LINE)
         _prefetch(_word(grad, fields.owner) + fields.type, 1)
 
-    def _grad_of(self, row: Expr) -> tuple[Expr, Expr]:
+    def _grad_of(self, member: Expr) -> tuple[Expr, Expr]:
         """The handle of its grad, and whether there is one. A plan takes a missing grad to be like its param."""
-        handle = self._item("params", row).load(I64) + self._fields.impl
+        handle = self._item("params", member).load(I64) + self._fields.impl
         autograd = _word(_word(handle), self._fields.autograd)
         grad = select(autograd == 0, handle, autograd + self._fields.grad)
         has_grad = (autograd != 0) & (_word(grad) != self._fields.no_tensor)
         return select(has_grad, grad, handle), has_grad
 
-    def _trail(self, row: Expr, column: Term, at: int) -> Expr:
-        return self._item("trails", (row * self._given["columns"] + column) * TRAIL + at)
+    def _trail(self, member: Expr, column: Term, at: int) -> Expr:
+        return self._item("trails", (member * self._given["columns"] + column) * TRAIL + at)
 
-    def _leave_trail(self, row: Expr, column: Term, *addresses: Expr) -> None:
+    def _leave_trail(self, member: Expr, column: Term, *addresses: Expr) -> None:
         for at, address in enumerate(addresses):
-            self._trail(row, column, at).store(address)
+            self._trail(member, column, at).store(address)
 
-    def _scan_row(self, row: Expr) -> None:
+    def _scan_member(self, member: Expr) -> None:
         given, fields, builder = self._given, self._fields, self._builder
-        param = self._item("params", row).load(I64)
-        handle, (grad, has_grad) = self._handle_of(param), self._grad_of(row)
+        param = self._item("params", member).load(I64)
+        handle, (grad, has_grad) = self._handle_of(param), self._grad_of(member)
         with counting(self._zero, given["columns"]) as column:
             for array in ("addresses", "counters"):
-                self._item(array, column * given["rows"] + row).store(self._zero)
+                self._item(array, column * given["members"] + member).store(self._zero)
         with builder.if_then((has_grad | self._recording).value):
-            self._scan_written(handle, row, PARAM)
-            self._scan_grad(grad, row)
+            self._scan_written(handle, member, PARAM)
+            self._scan_grad(grad, member)
             state = self._call(fields.get_hashed_item, given["state"], param, param)  # a tensor's hash is its id
             self._insist(state != 0)
             self._insist(_word(state, fields.type) == id(dict))
-            self._leave_trail(row, GRAD, _word(_word(handle), fields.autograd), _word(state, _DICT_KEYS), state)
+            self._leave_trail(member, GRAD, _word(_word(handle), fields.autograd), _word(state, _DICT_KEYS), state)
             with counting(self._zero + FIRST_STATE, given["columns"]) as column:
                 key, key_hash = (self._item(array, column).load(I64) for array in ("keys", "key_hashes"))
                 tensor = self._call(fields.get_hashed_item, state, key, key_hash)
                 self._insist(tensor != 0)
-                self._scan_written(self._handle_of(tensor), row, column)
+                self._scan_written(self._handle_of(tensor), member, column)
             self._result.store(self._result.load(I64) + 1)
 
-    def _scan_written(self, handle: Expr, row: Expr, column: Term) -> None:
-        fields, impl, index = self._fields, _word(handle), self._given["rows"] * column + row
+    def _scan_written(self, handle: Expr, member: Expr, column: Term) -> None:
+        fields, impl, index = self._fields, _word(handle), self._given["members"] * column + member
         self._hold("homes", index, self._address(handle, index))
         self._item("counters", index).store(_word(impl, fields.counter))
-        self._leave_trail(row, column, handle - fields.impl, impl, _word(impl, fields.storage))
+        self._leave_trail(member, column, handle - fields.impl, impl, _word(impl, fields.storage))
 
-    def _scan_grad(self, handle: Expr, row: Expr) -> None:
+    def _scan_grad(self, handle: Expr, member: Expr) -> None:
         """It may lie anywhere, but for among what is written."""
-        index = self._given["rows"] * GRAD + row
+        index = self._given["members"] * GRAD + member
         start, span = self._address(handle, index), self._item("spans", index).load(I64)
         owner = _word(_word(handle), self._fields.owner) & -2
         with self._builder.if_then((owner != 0).value):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from phi.kernels.cpu.jit.expression import Expr, Term, counting
+from phi.kernels.cpu.jit.arithmetic.expression import Expr, Term, counting
 
 _BLOCK = 8  # rows and columns that are transposed in registers
 

@@ -6,8 +6,8 @@ Widening each float32 term would take longer than reading it, so a few are added
 from llvmlite import ir
 
 from phi.core.dtype import DataType
-from phi.kernels.cpu.jit.conversions import COMPUTED_AS, cast
-from phi.kernels.cpu.jit.expression import F32, F64, I8, Expr, constant, counting, select, stack_memory
+from phi.kernels.cpu.jit.arithmetic.conversions import COMPUTED_AS, cast
+from phi.kernels.cpu.jit.arithmetic.expression import F32, F64, I8, Expr, constant, counting, select, stack_memory
 from phi.kernels.cpu.loop_spec import Memory
 from phi.kernels.cpu.tile_geometry import GROUP_BYTES, SUM_BYTES
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from phi.kernels.cpu.jit.expression import (
+from phi.kernels.cpu.jit.arithmetic.expression import (
     I32,
     I64,
     VOID,

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from phi.kernels.cpu.jit.conversions import to_memory
-from phi.kernels.cpu.jit.draws import DrawCache
-from phi.kernels.cpu.jit.expression import Expr, counting, folding, select, stack_memory
+from phi.kernels.cpu.jit.arithmetic.conversions import to_memory
+from phi.kernels.cpu.jit.arithmetic.draws import DrawCache
+from phi.kernels.cpu.jit.arithmetic.expression import Expr, counting, folding, select, stack_memory
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.staging import Window, copy_elements, copy_transposing
 from phi.kernels.cpu.jit.sums import GROUP, Sums
@@ -14,7 +14,7 @@ from phi.kernels.cpu.jit.team import Grain, Team
 from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance, store_vector
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
 from phi.kernels.cpu.tile_geometry import Geometry
-from phi.kernels.tiling import COLUMNS, ROWS
+from phi.kernels.lowering.tiling import COLUMNS, ROWS
 
 
 class Tile(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from llvmlite import ir
 
 from phi.core.dtype import DataType
-from phi.kernels.cpu.jit.conversions import (
+from phi.kernels.cpu.jit.arithmetic.conversions import (
     COMPUTED_AS,
     STORED_AS,
     cast,
@@ -15,7 +15,7 @@ from phi.kernels.cpu.jit.conversions import (
     to_bfloat16_pairs,
     to_memory,
 )
-from phi.kernels.cpu.jit.expression import (
+from phi.kernels.cpu.jit.arithmetic.expression import (
     CACHE_LINE,
     F32,
     I32,
@@ -27,8 +27,8 @@ from phi.kernels.cpu.jit.expression import (
     select,
     type_suffix,
 )
+from phi.kernels.cpu.jit.arithmetic.operations import apply
 from phi.kernels.cpu.jit.llvm import Target
-from phi.kernels.cpu.jit.operations import apply
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory, Reach
 
 _REGISTERS_PER_VALUE = 2  # so that a half type fills one
@@ -85,7 +85,7 @@ class VectorStep:
             if step.per_element and step.operation == "input":
                 values[at] = self._widened(loaded[step.text], step.text, step.dtype)
             elif step.per_element:
-                values[at] = apply(step, [values[operand] for operand in step.operands])
+                values[at] = apply(step, [values[operand] for operand in step.operands], self._target)
         for memory, at in self._outputs.items():
             if not any(memory.summed):
                 stored = (

@@ -3,11 +3,11 @@
 from typing import Any
 
 from phi.core.dtype import DataType
-from phi.kernels.gpu.list_spec import Elements, Rows, Total
+from phi.kernels.gpu.list_spec import Elements, Members, Total
 from phi.kernels.gpu.loop_spec import LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
-from phi.kernels.gpu.loops.lists import element_loop, row_loop, total_loop
+from phi.kernels.gpu.loops.lists import element_loop, member_loop, total_loop
 from phi.kernels.gpu.loops.overlap import LEADS, NEVER, WAITS
 from phi.kernels.gpu.loops.tiles import tile_loop
 from phi.kernels.gpu.loops.triton_internals import can_overlap, compile_kernel, current_target, has_ptx
@@ -24,7 +24,7 @@ _POINTEE = {
 
 def loop_of(spec: LoopSpec) -> Any:
     """All take the pointer groups, the numbers, their integers, the functor, their shape and how they overlap."""
-    loops = {int: flat_loop, Nest: tile_loop, Rows: row_loop, Elements: element_loop, Total: total_loop}
+    loops = {int: flat_loop, Nest: tile_loop, Members: member_loop, Elements: element_loop, Total: total_loop}
     return loops[type(spec.shape)]
 
 

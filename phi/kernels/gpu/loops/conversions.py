@@ -10,7 +10,12 @@ INTERPRETED = tl.constexpr(is_interpreting())
 
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    values = tl.load(pointers, mask=mask)
+    return widened(tl.load(pointers, mask=mask))
+
+
+@triton.jit
+def widened(values: tl.tensor) -> tl.tensor:
+    """The interpreter cannot convert from bfloat16."""
     if INTERPRETED and values.dtype == tl.bfloat16:
         values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values
@@ -29,16 +34,21 @@ def load_scalars(cells: tl.tuple, numbers: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrowed(values, pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def narrowed(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round once, to nearest even."""
-    if pointers.dtype.element_ty == tl.int1:
+    if dtype == tl.int1:
         values = values != 0
-    if pointers.dtype.element_ty == tl.bfloat16:
+    if dtype == tl.bfloat16:
         values = _float32_rounded_to_odd(values) if values.dtype == tl.float64 else values.to(tl.float32)
         if INTERPRETED:  # it would truncate
             bits = values.to(tl.uint32, bitcast=True)
             rounded = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
             values = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+    return values.to(dtype)
 
 
 @triton.jit

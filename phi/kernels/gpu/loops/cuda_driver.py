@@ -12,8 +12,8 @@ import torch
 from phi.core.torch_internals import current_stream
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
 from phi.kernels.gpu.loops.triton_internals import driver_function, plain_kernel
-from phi.kernels.tiling import leaves
-from phi.registry.prepared import Launch
+from phi.kernels.lowering.tiling import leaves
+from phi.registry.define.prepared import Launch
 
 # Triton ends each kernel's parameters with pointers to scratch memory, which are null where it needs none.
 _MAX_SCRATCH_POINTERS = 2

@@ -6,9 +6,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from phi.core.printed_code import define_function
-from phi.functor import Program
-from phi.functor.printing import OPERATORS, print_function
+from phi.compiler.graph import Graph
+from phi.compiler.printing import OPERATORS, print_function
+from phi.core.support.printed_code import define_function
+from phi.kernels.gpu.loops.conversions import narrowed, widened
 
 _TEMPLATES = {
     **OPERATORS,
@@ -36,6 +37,9 @@ _TEMPLATES = {
     "exp": "tl.exp({0})",
     "fast_exp2": "tl.exp2({0})",
     "log": "tl.log({0})",
+    "sin": "tl.sin({0})",
+    "cos": "tl.cos({0})",
+    "round": "widened(narrowed({0}, tl.{to})).to(tl.{dtype})",
     "floor": "tl.floor({0})",
     "maximum": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
@@ -51,6 +55,7 @@ _IN_PTX = {
 
 
 @functools.cache
-def device_function(program: Program, inputs: tuple[str, ...], has_ptx: bool = False) -> Any:
+def device_function(program: Graph, inputs: tuple[str, ...], has_ptx: bool = False) -> Any:
     templates = _TEMPLATES | _IN_PTX if has_ptx else _TEMPLATES
-    return triton.jit(define_function("functor", print_function(program, inputs, templates), {"tl": tl}))
+    names = {"tl": tl, "narrowed": narrowed, "widened": widened}
+    return triton.jit(define_function("functor", print_function(program, inputs, templates), names))

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from phi.kernels import philox
 from phi.kernels.gpu.loops.tile_addresses import access_of, group_offsets
+from phi.kernels.lowering import philox
 
 _ROUNDS, _BLOCK = tl.constexpr(philox.ROUNDS), tl.constexpr(philox.DRAWS_PER_BLOCK)
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, philox.MULTIPLIERS)
@@ -15,7 +15,7 @@ _KEY_STEP_0, _KEY_STEP_1 = map(tl.constexpr, philox.KEY_STEPS)
 def draw_tile(
     seed: tl.tensor, offset: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr
 ) -> tl.tensor:
-    """Rows by columns. A group starts at a multiple of the access's vector, so it may reach into one more block."""
+    """Members by columns. A group starts at a multiple of the access's vector, so it may reach into one more block."""
     access: tl.constexpr = access_of(nest, stream)
     first = group_offsets(axes, at, stream, nest)
     words: tl.tuple = ()

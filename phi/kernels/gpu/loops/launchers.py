@@ -10,8 +10,8 @@ import torch
 
 from phi.core.dtype import DataType
 from phi.core.errors import UnsupportedError
-from phi.core.locks import fork_safe_lock
-from phi.kernels.gpu.list_spec import Rows
+from phi.core.support.locks import fork_safe_lock
+from phi.kernels.gpu.list_spec import Members
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
 from phi.kernels.gpu.loops.compiler import compile_loop, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED
@@ -20,8 +20,8 @@ from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, load_binary
-from phi.registry.compiles import compiling
-from phi.registry.prepared import Launch, in_sequence
+from phi.registry.define.prepared import Launch, in_sequence
+from phi.registry.observe.compiles import compiling
 
 # The interpreter patches Triton's modules while it runs, and a binary should be built only once.
 _lock = fork_safe_lock()
@@ -47,7 +47,7 @@ def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count:
 
 @functools.cache  # never evicted: a captured CUDA graph may still use the binary
 def _binary(spec: LoopSpec, gpu: int) -> Any:
-    family = type(spec.shape).__name__ if isinstance(spec.shape, Rows) else "GPU", spec.program.family
+    family = type(spec.shape).__name__ if isinstance(spec.shape, Members) else "GPU", spec.program.family
     noted = compiling("a loop with Triton", family, {"GPU": str(gpu), **spec.traits})
     with noted, torch.cuda.device(gpu), tolerant_cache():
         binary = compile_loop(spec)

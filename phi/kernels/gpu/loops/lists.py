@@ -1,4 +1,4 @@
-"""The many-tensor loops: any functor over the rows of a table of addresses. See `gpu/list_spec.py`."""
+"""The many-tensor loops: any functor over the members of a table of addresses. See `gpu/list_spec.py`."""
 
 from typing import Any
 
@@ -16,63 +16,63 @@ _VECTOR_BYTES = tl.constexpr(loop_spec.VECTOR_BYTES)
 
 
 @triton.constexpr_function
-def _count(shape: list_spec.Rows, field: str) -> int:
+def _count(shape: list_spec.Members, field: str) -> int:
     return len(getattr(shape, field))
 
 
 @triton.constexpr_function
-def _number(shape: list_spec.Rows, field: str, index: int) -> Any:
+def _number(shape: list_spec.Members, field: str, index: int) -> Any:
     """Of a column or a slot."""
     found = getattr(shape, field)[index]
     return getattr(found, "number", found)
 
 
 @triton.constexpr_function
-def _pointer_type(shape: list_spec.Rows, field: str, index: int) -> Any:
+def _pointer_type(shape: list_spec.Members, field: str, index: int) -> Any:
     return tl.pointer_type(getattr(tl, getattr(shape, field)[index].dtype))
 
 
 @triton.jit
-def row_loop(
+def member_loop(
     elements: tl.tuple,
     cells: tl.tuple,
     outputs: tl.tuple,
     cell_outputs: tl.tuple,
     numbers: tl.tuple,
-    rows: tl.int32,
+    members: tl.int32,
     functor: tl.constexpr,
     shape: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    """A thread for each row. `elements` is the table and a mailbox, and `outputs` the scratch memory.
+    """A thread for each member. `elements` is the table and a mailbox, and `outputs` the scratch memory.
 
     The last number is the column that is to be fetched from the mailbox, if it is not negative.
     """
     await_turn(overlap)
-    row = tl.program_id(0) * shape.block + tl.arange(0, shape.block)
-    exists, entry, slots = row < rows, elements[0] + row, outputs[0] + row * shape.slots
+    member = tl.program_id(0) * shape.block + tl.arange(0, shape.block)
+    exists, entry, slots = member < members, elements[0] + member, outputs[0] + member * shape.slots
     scalars = load_scalars(cells, numbers)
     mailed = scalars[len(scalars) - 1].to(tl.int32)
     if mailed >= 0:
-        tl.store(entry + mailed * rows, tl.load(elements[1] + row, mask=exists, volatile=True), mask=exists)
-        tl.store(elements[1] + row, -1, mask=exists)
-    exists = tl.load(entry + (shape.columns - 1) * rows, mask=exists, other=0) != 0  # or it is left out
+        tl.store(entry + mailed * members, tl.load(elements[1] + member, mask=exists, volatile=True), mask=exists)
+        tl.store(elements[1] + member, -1, mask=exists)
+    exists = tl.load(entry + (shape.columns - 1) * members, mask=exists, other=0) != 0  # or it is left out
     inputs: tl.tuple = ()
     for i in tl.static_range(_count(shape, "reads")):
-        address = tl.load(entry + _number(shape, "reads", i) * rows, mask=exists, other=0)
+        address = tl.load(entry + _number(shape, "reads", i) * members, mask=exists, other=0)
         inputs += (load(address.to(_pointer_type(shape, "reads", i)), exists),)
     for i in tl.static_range(_count(shape, "slot_reads")):
         inputs += (tl.load(slots + _number(shape, "slot_reads", i), mask=exists),)
     if _count(shape, "writes") + _count(shape, "slot_writes") > 0:
         _, results = functor(inputs + scalars)
     for i in tl.static_range(_count(shape, "writes")):
-        address = tl.load(entry + _number(shape, "writes", i) * rows, mask=exists, other=0)
+        address = tl.load(entry + _number(shape, "writes", i) * members, mask=exists, other=0)
         store(address.to(_pointer_type(shape, "writes", i)), results[i], exists)
     for i in tl.static_range(_count(shape, "slot_writes")):
         value = results[_count(shape, "writes") + i].to(tl.float64)
         if shape.drawn and _number(shape, "slot_writes", i) == 1:
             value = value.to(tl.int64).to(tl.float64, bitcast=True)
-            seed = tl.load(entry + (shape.columns + _SEEDS) * rows, mask=exists)
+            seed = tl.load(entry + (shape.columns + _SEEDS) * members, mask=exists)
             tl.store(slots, seed.to(tl.float64, bitcast=True), mask=exists)
         tl.store(slots + _number(shape, "slot_writes", i), value, mask=exists)
 
@@ -84,39 +84,39 @@ def element_loop(
     outputs: tl.tuple,
     cell_outputs: tl.tuple,
     numbers: tl.tuple,
-    rows: tl.int32,
+    members: tl.int32,
     functor: tl.constexpr,
     shape: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    """A block finds its row by bisection, which needs no memory for each block, and so no set-up on the GPU."""
+    """A block finds its member by bisection, which needs no memory for each block, and so no set-up on the GPU."""
     await_turn(overlap)
-    block, first_blocks = tl.program_id(0), elements[0] + (shape.columns + _FIRST_BLOCKS) * rows
-    row, candidates = rows * 0, rows
+    block, first_blocks = tl.program_id(0), elements[0] + (shape.columns + _FIRST_BLOCKS) * members
+    member, candidates = members * 0, members
     while candidates > 1:
         half = candidates >> 1
-        row += tl.where(tl.load(first_blocks + row + half).to(tl.int32) <= block, half, 0)
+        member += tl.where(tl.load(first_blocks + member + half).to(tl.int32) <= block, half, 0)
         candidates -= half
-    entry = elements[0] + row
-    start = (block - tl.load(first_blocks + row)) * shape.block
-    left = tl.load(entry + (shape.columns + _SIZES) * rows) - start
+    entry = elements[0] + member
+    start = (block - tl.load(first_blocks + member)) * shape.block
+    left = tl.load(entry + (shape.columns + _SIZES) * members) - start
 
     all_bits = start * 0
     for i in tl.static_range(_count(shape, "reads")):
         if _number(shape, "reads", i) != _DRAWN:
-            all_bits |= tl.load(entry + _number(shape, "reads", i) * rows)
+            all_bits |= tl.load(entry + _number(shape, "reads", i) * members)
     for i in tl.static_range(_count(shape, "writes")):
-        all_bits |= tl.load(entry + _number(shape, "writes", i) * rows)
-    slots = outputs[0] + row * shape.slots
-    if all_bits == 0:  # the row is left out
+        all_bits |= tl.load(entry + _number(shape, "writes", i) * members)
+    slots = outputs[0] + member * shape.slots
+    if all_bits == 0:  # the member is left out
         if _count(shape, "writes") == 0:
             tl.store(slots + block, 0.0)
     elif (left >= shape.block) & (all_bits & (_VECTOR_BYTES - 1) == 0):
         # A mask of unknown length would split every 16-byte access, as an unknown alignment does.
-        _run_block(entry, rows, slots, start, None, functor, shape)
+        _run_block(entry, members, slots, start, None, functor, shape)
     else:
         mask = tl.arange(0, shape.block) < tl.minimum(left, shape.block).to(tl.int32)
-        _run_block(entry, rows, slots, start, mask, functor, shape)
+        _run_block(entry, members, slots, start, mask, functor, shape)
 
 
 @triton.jit
@@ -143,7 +143,7 @@ def total_loop(
 @triton.jit
 def _run_block(
     entry: tl.tensor,
-    rows: tl.tensor,
+    members: tl.tensor,
     slots: tl.tensor,
     start: tl.tensor,
     mask: tl.tensor,
@@ -156,12 +156,12 @@ def _run_block(
             seed, offset = tl.load(slots).to(tl.int64, bitcast=True), tl.load(slots + 1).to(tl.int64, bitcast=True)
             inputs += (draw_run(seed, offset, start, shape.block),)
         else:
-            inputs += (load(_pointers(entry, rows, start, mask is None, shape, "reads", i), mask),)
+            inputs += (load(_pointers(entry, members, start, mask is None, shape, "reads", i), mask),)
     for i in tl.static_range(_count(shape, "slot_reads")):
         inputs += (tl.load(slots + _number(shape, "slot_reads", i)),)
     targets: tl.tuple = ()  # before any store, after which the table would be read again
     for i in tl.static_range(_count(shape, "writes")):
-        targets += (_pointers(entry, rows, start, mask is None, shape, "writes", i),)
+        targets += (_pointers(entry, members, start, mask is None, shape, "writes", i),)
     skip, results = functor(inputs)
     if _count(shape, "writes") == 0:
         terms = results[0] if mask is None else tl.where(mask, results[0], 0)
@@ -174,14 +174,14 @@ def _run_block(
 @triton.jit
 def _pointers(
     entry: tl.tensor,
-    rows: tl.tensor,
+    members: tl.tensor,
     start: tl.tensor,
     aligned: tl.constexpr,
     shape: tl.constexpr,
     field: tl.constexpr,
     index: tl.constexpr,
 ) -> tl.tensor:
-    first = tl.load(entry + _number(shape, field, index) * rows).to(_pointer_type(shape, field, index))
+    first = tl.load(entry + _number(shape, field, index) * members).to(_pointer_type(shape, field, index))
     if aligned:
         first = tl.multiple_of(first, _VECTOR_BYTES)
     return first + start + tl.arange(0, shape.block)

@@ -20,7 +20,7 @@ def access_of(nest: loop_spec.Nest, stream: int) -> loop_spec.Access:
 
 @triton.jit
 def load_tile(pointer: tl.tensor, axes: tl.tuple, at: tl.tuple, stream: tl.constexpr, nest: tl.constexpr) -> tl.tensor:
-    """Rows by columns, with a size of 1 where the view is broadcast."""
+    """Members by columns, with a size of 1 where the view is broadcast."""
     access: tl.constexpr = access_of(nest, stream)
     if access.columns == STILL:  # as a tile of one column, each value would be loaded once for every lane of a vector
         rows, in_rows = _axis(axes[1], at[1], nest.height, nest.row_multiple, access.rows, stream, nest, True)

@@ -1,0 +1,39 @@
+"""Print a program as a small Python function, for Triton or NumPy to run."""
+
+from collections.abc import Mapping, Sequence
+
+from phi.compiler.graph import Graph
+
+OPERATORS = {
+    "spread": "{0}",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "gt": "{0} > {1}",
+    "ge": "{0} >= {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+}
+
+
+def print_function(program: Graph, inputs: Sequence[str], templates: Mapping[str, str]) -> str:
+    """The source of `functor(inputs) -> (skip, outputs)`, with a line for each instruction.
+
+    A template keyed "operation.dtype" goes before one keyed "operation". Names become positions, so the source
+    holds no text of a user's.
+    """
+    lines = ["def functor(inputs):"]
+    for index, step in enumerate(program.instructions):
+        if step.operation == "input":
+            operands = [f"inputs[{inputs.index(step.text)}]"]
+        elif step.operation == "constant":
+            operands = [f"float('{step.number!r}')" if step.dtype.is_floating else repr(step.number)]
+        else:
+            operands = [f"v{operand}" for operand in step.operands]
+        template = templates.get(f"{step.operation}.{step.dtype}") or templates[step.operation]
+        lines.append(f"    v{index} = {template.format(*operands, dtype=step.dtype, to=step.text)}")
+    skip = "False" if program.skip is None else f"v{program.skip}"
+    lines.append(f"    return {skip}, ({''.join(f'v{index}, ' for _, index in program.outputs)})")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,189 @@
+"""The stand-in for a number while a functor is traced, and the tracer that collects its nodes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NoReturn, Union
+
+from phi.compiler.graph import Level, Node
+from phi.core.dtype import DataType
+from phi.core.errors import InvalidArgumentError
+
+Numeric = Union["Value", float]
+Slope = Numeric | None
+"""None for a value that does not depend on the input."""
+
+
+class UntraceableError(InvalidArgumentError):
+    """A functor does what the language cannot follow, whatever its inputs' dtypes."""
+
+
+class Tracer:
+    """Collects the nodes of one functor. A node that is already there is reused."""
+
+    def __init__(self, compute_type: DataType, levels: Mapping[str, Level] | None = None) -> None:
+        self.levels = levels or {}  # of the inputs that change neither with each element nor with the call alone
+        self.compute_type = compute_type
+        self.scalar_type = DataType.FLOAT64 if compute_type.is_floating else compute_type
+        self.indices: dict[Node, int] = {}
+
+    def record(self, instruction: Node) -> "Value":
+        return Value(self, instruction, self.indices.setdefault(instruction, len(self.indices)))
+
+    def emit(self, operation: str, operands: list["Value"], dtype: DataType, text: str = "") -> "Value":
+        level = max(operand.instruction.level for operand in operands)
+        return self.record(Node(operation, tuple(operand.index for operand in operands), dtype, level, text))
+
+    def convert(self, operand: Numeric, dtype: DataType) -> "Value":
+        if isinstance(operand, Value):
+            if operand.tracer is not self:
+                raise InvalidArgumentError("a value from one functor was used in another")
+            return operand if operand.instruction.dtype is dtype else self.emit("cast", [operand], dtype)
+        if not isinstance(operand, int | float):
+            raise InvalidArgumentError(f"a functor works on its values and Python numbers, not on {operand!r:.100}")
+        if not dtype.is_floating:
+            if operand % 1:
+                raise InvalidArgumentError(f"a functor on {dtype} takes whole numbers, not {operand}")
+            return self.record(Node("constant", (), dtype, Level.CALL, repr(int(operand))))
+        if operand == 0 and math.copysign(1, operand) < 0:  # Triton drops the sign of a literal zero
+            return self.emit("neg", [self.convert(0.0, dtype)], dtype)
+        return self.record(Node("constant", (), dtype, Level.CALL, repr(float(operand))))
+
+    def as_value(self, operand: Numeric) -> "Value":
+        return operand if isinstance(operand, Value) else self.convert(operand, self.compute_type)
+
+    def spread(self, value: "Value") -> "Value":
+        """The same value for each element."""
+        if value.instruction.per_element:
+            return value
+        return self.record(Node("spread", (value.index,), value.instruction.dtype, Level.ELEMENT))
+
+    def unify(self, operands: tuple[Numeric, ...]) -> list["Value"]:
+        """Bring operands to one type: the scalar type among per-call scalars, until one meets the compute type."""
+        steps = [operand.instruction for operand in operands if isinstance(operand, Value)]
+        narrow = any(step.per_element or step.dtype is self.compute_type for step in steps)
+        return [self.convert(operand, self.compute_type if narrow else self.scalar_type) for operand in operands]
+
+
+def tracer_of(operation: str, *operands: Numeric) -> Tracer:
+    for operand in operands:
+        if isinstance(operand, Value):
+            return operand.tracer
+    raise InvalidArgumentError(f"phi.functor.{operation} needs one of a functor's values; for plain numbers use math")
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """One operation of the IR. `primitives.py` has them all."""
+
+    name: str
+    slope: Callable[..., Slope] | None = None  # from the result, the operands, and then their slopes; None if flat
+    expansion: Callable[..., "Value"] | None = None  # in other primitives, for a backend whose table lacks it
+    on_integers: bool = False
+    on_bools: str = ""  # the primitive that it is there
+    is_condition: bool = False
+
+    def __post_init__(self) -> None:
+        PRIMITIVES[self.name] = self
+
+    def __call__(self, *operands: Numeric) -> "Value":
+        tracer, name = tracer_of(self.name, *operands), self.name
+        values, compute_type = tracer.unify(operands), tracer.compute_type
+        if not compute_type.is_floating:
+            name = self.on_bools if compute_type is DataType.BOOL else name * self.on_integers
+            if not name:
+                raise InvalidArgumentError(f"a functor has no {self.name} on {compute_type}")
+        return tracer.emit(name, values, DataType.BOOL if self.is_condition else values[0].instruction.dtype)
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+def condition(operand: Numeric) -> "Value":
+    if not isinstance(operand, Value) or operand.instruction.dtype is not DataType.BOOL:
+        raise InvalidArgumentError("expected a condition on a functor's values, such as x > 0")
+    return operand
+
+
+def where(test: "Value", if_true: Numeric, if_false: Numeric) -> "Value":
+    tracer = condition(test).tracer
+    branches = (if_true, if_false)
+    values = tracer.unify((test, *branches))[1:] if test.instruction.per_element else tracer.unify(branches)
+    return tracer.emit("where", [test, *values], values[0].instruction.dtype)
+
+
+def _operator(operation: str) -> Callable[["Value", Numeric], "Value"]:
+    return lambda left, right: PRIMITIVES[operation](left, right)
+
+
+def _reflected(operation: str) -> Callable[["Value", Numeric], "Value"]:
+    return lambda right, left: PRIMITIVES[operation](left, right)
+
+
+class Value:
+    """One number of a functor: an element of a tensor, or a scalar that holds for the whole call."""
+
+    def __init__(self, tracer: Tracer, instruction: Node, index: int) -> None:
+        self.tracer = tracer
+        self.instruction = instruction
+        self.index = index
+        self.stored_as = instruction.dtype  # for an input, its dtype in memory
+        self.is_input = False
+
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Value":
+        return PRIMITIVES["neg"](self)
+
+    def __abs__(self) -> "Value":
+        return PRIMITIVES["abs"](self)
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __pow__(self, exponent: float) -> "Value":
+        """A whole exponent multiplies, and so takes a negative base. Any other goes through `sqrt`, or `log`."""
+        if not isinstance(exponent, int | float) or not math.isfinite(exponent):
+            raise UntraceableError(
+                "`**` takes a fixed, finite exponent, such as a literal or an int attribute; "
+                "for x > 0, phi.functor.exp(y * phi.functor.log(x)) takes any"
+            )
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent == 0.5:
+            return PRIMITIVES["sqrt"](self)
+        if exponent % 1:
+            base = where(self == -math.inf, math.inf, self)  # the one negative base that has such a power
+            return PRIMITIVES["exp"](PRIMITIVES["log"](base) * exponent)
+        if exponent < 2:
+            return self if exponent else self.tracer.as_value(1)
+        half = self ** (exponent // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __rpow__(self, base: float) -> "Value":
+        if not isinstance(base, int | float) or not 0 < base < math.inf:
+            raise UntraceableError("`**` with a value for its exponent takes a fixed base above 0")
+        return self.tracer.as_value(1) if base == 1 else PRIMITIVES["exp"](self * math.log(base))
+
+    def __and__(self, other: "Value") -> "Value":
+        return self.tracer.emit("and", [condition(self), condition(other)], DataType.BOOL)
+
+    def __or__(self, other: "Value") -> "Value":
+        return self.tracer.emit("or", [condition(self), condition(other)], DataType.BOOL)
+
+    def __invert__(self) -> "Value":
+        return self.tracer.emit("not", [condition(self)], DataType.BOOL)
+
+    def __bool__(self) -> NoReturn:
+        raise UntraceableError(
+            "a functor is traced once for all values, so `if`, `and`, `or`, `min` and `max` cannot look at one; "
+            "use phi.functor.where, &, |, phi.functor.minimum or phi.functor.maximum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise UntraceableError("a functor's value is not a Python number; use phi.functor's functions, not math's")

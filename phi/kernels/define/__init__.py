@@ -1,0 +1,1 @@
+"""Turn a function into an op and its kernels."""

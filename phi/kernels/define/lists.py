@@ -1,0 +1,80 @@
+"""Register the kernels of an op over lists, for both backends."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from phi.compiler.graph import Graph
+from phi.core.dtype import FLOAT_TYPES, DataType
+from phi.core.meta import TensorMeta
+from phi.functor import Functor
+from phi.kernels.cpu import list_launch as cpu_lists
+from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
+from phi.kernels.define.optimizers import FLUSH, ON_VIEWS
+from phi.kernels.define.variant import DENSE, GPU_PRIORITY, Variant, priority_of
+from phi.kernels.gpu import list_launch as gpu_lists
+from phi.kernels.gpu.functor_kernel import triton_is_installed
+from phi.kernels.lowering.buckets import Bucket, BucketLaunch, Finish, buckets_of
+from phi.kernels.lowering.functor_call import named
+from phi.registry.define.kernel import Arg
+from phi.registry.define.prepared import Addresses, Binding, ListLaunch
+from phi.registry.define.table import find_op
+
+
+class ListLoops(NamedTuple):
+    bucket: Callable[[Bucket], BucketLaunch]
+    finish: Callable[[Graph, int, TensorMeta], Finish]
+
+
+def prepare_reduction(functor: Functor, loops: ListLoops, binding: Binding) -> ListLaunch:
+    if not binding.outputs:
+        return lambda *_: None
+    buckets = buckets_of(functor, binding, DataType.FLOAT64)  # which holds the square of any float32
+    launches, out = list(map(loops.bucket, buckets)), binding.outputs["out"]
+    assert buckets[0].finish is not None
+    finish = loops.finish(buckets[0].finish, sum(each.partial_sums for each in launches), out.meta)
+
+    def launch(tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> None:
+        sums = [each(tensors, addresses, numbers) for each in launches]
+        finish(sums[0] if len(sums) == 1 else torch.cat(sums), tensors[out.position])
+
+    return launch
+
+
+def _on_cpu(isa: InstructionSet | None) -> ListLoops:
+    return ListLoops(
+        lambda each: cpu_lists.BucketLoops(each, isa, None if each.summed else FLUSH), cpu_lists.prepare_finish
+    )
+
+
+_ON_GPU = ListLoops(lambda bucket: gpu_lists.BucketLoops(bucket).loaded(), gpu_lists.prepare_finish)
+
+
+def prepare_members(functor: Functor, loops: ListLoops, binding: Binding) -> ListLaunch:
+    """For a functor whose outputs are lists."""
+    launches = list(map(loops.bucket, buckets_of(functor, binding)))
+
+    def launch(tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> None:
+        for each in launches:
+            each(tensors, addresses, numbers)
+
+    return launch
+
+
+def register_over_lists(
+    op: str, functor: Functor, prepare: Callable[[Functor, ListLoops, Binding], ListLaunch]
+) -> None:
+    def register(
+        variant: Variant, suffix: str, loops: ListLoops, usable: Callable[[], bool | str], **options: Any
+    ) -> None:
+        kernel = named(variant.name(op, suffix), functor, partial(prepare, functor, loops))
+        variant.add(op, kernel, usable, dtypes=FLOAT_TYPES, **options)
+
+    anywhere = {name: Arg(backend="ALL_BACKEND") for name, spec in find_op(op).inputs.items() if not spec.many}
+    for variant in (DENSE, ON_VIEWS):
+        register(variant, "reference", _on_cpu(None), lambda: True, backend="CPU", priority=priority_of(None))
+        for isa in INSTRUCTION_SETS:
+            register(variant, isa.name, _on_cpu(isa), partial(can_use, isa), backend="CPU", priority=priority_of(isa))
+        register(variant, "triton", _ON_GPU, triton_is_installed, backend="GPU", priority=GPU_PRIORITY, inputs=anywhere)

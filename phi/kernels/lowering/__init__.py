@@ -1,0 +1,1 @@
+"""What all backends share on the way from a planned call to its loops."""

@@ -1,0 +1,1 @@
+"""Math and checks that several ops share."""

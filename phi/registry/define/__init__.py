@@ -1,0 +1,1 @@
+"""What exists: ops, kernels, plugins, and the table that holds them."""

@@ -1,0 +1,283 @@
+"""The table of ops and kernels, and the decorators that fill it."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+
+from phi.core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, naming, unknown
+from phi.core.layout import Layout
+from phi.core.place import Backend
+from phi.core.support.locks import fork_safe_lock
+from phi.registry.define.kernel import Condition, DataTypes, Kernel, Overrides, as_dtypes
+from phi.registry.define.op import Names, NumberCheck, Op
+from phi.registry.define.source import caller, name_of, redefined_elsewhere, same_definition
+from phi.registry.plan.cache import cache
+
+_Choice = TypeVar("_Choice")
+
+_lock = fork_safe_lock()
+_ops: dict[str, Op] = {}
+_kernels: dict[Op, tuple[Kernel, ...]] = {}
+_last_kernels: WeakKeyDictionary[Op, tuple[Kernel, ...]] = WeakKeyDictionary()  # of replaced ops, for calls under way
+_deferred: list[Callable[[], None]] = []
+
+
+def register_op(
+    name: str,
+    *,
+    outputs: Names = ("out",),
+    inplace: Mapping[str, str] | None = None,
+    key: Names | None = None,
+    meta_only: Names = (),
+    grad: str | Literal[False] | None = None,
+    grad_names: Mapping[str, str | None] | None = None,
+    grad_when: Condition | None = None,
+    ignores: Mapping[str, Names] | None = None,
+    pointwise: bool = False,
+    check_number: NumberCheck | None = None,
+    yields: bool = False,
+    replace: bool = False,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op. The function's signature is its schema, and the body is its shape inference.
+
+    `inplace` maps each output to the input that "name_" writes it into. `key` names the inputs that choose the kernel,
+    and `meta_only` those that are never transformed. `grad` names the gradient op; with False, a call may ignore
+    `requires_grad`. `grad_names` says what the gradient op's arguments stand for, where their names do not.
+    `grad_when` takes a call's metas and attributes by name, and returns True or a sentence on why it has no gradient.
+    `ignores` maps an output to inputs whose data it does not need, which autograd then need not save.
+    The target of a `pointwise` op may also be given as another input. `check_number(name, number, dtype)` may refuse a
+    call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all, when another takes
+    its name.
+    """
+    if not isinstance(name, str):
+        raise InvalidArgumentError('register_op takes the name first: write @phi.register_op("name")')
+
+    def decorate(function: Callable[..., Any]) -> Op:
+        scope = dict(sys._getframe(1).f_locals)  # postponed annotations may name what is local to the caller
+        with naming(f"op {name}"):
+            op = Op(
+                name,
+                function,
+                scope,
+                outputs=outputs,
+                inplace=inplace or {},
+                key=key,
+                meta_only=meta_only,
+                grad=grad,
+                grad_names=grad_names or {},
+                grad_when=grad_when,
+                ignores=ignores or {},
+                pointwise=pointwise,
+                check_number=check_number,
+                yields=yields,
+            )
+        with _lock:
+            old = _ops.get(name)
+            if old is not None and old.yields and not same_definition(old.function, function):
+                unregister(old)
+                for other in _ops.values():
+                    if other.grad == name and other.yields:  # the newcomer may mean something else
+                        other.grad_taken_by = op.source
+                old = None
+            if old is not None and not (replace or same_definition(old.function, function)):
+                raise AlreadyExistsError(
+                    f"op {name} at {op.source} is already registered at {old.source}; pass replace=True to replace it"
+                )
+            # Before anything changes, since a warning may be set to raise.
+            kept = tuple(kernel for kernel in _kernels[old] if _still_fits(kernel, op)) if old else ()
+            for kernel in kept:
+                kernel.schema = op
+            if old is not None:
+                _last_kernels[old] = kept
+                del _kernels[old]
+            _ops[name], _kernels[op] = op, kept
+            cache.invalidate()
+        return op
+
+    return decorate
+
+
+def register_kernel(
+    op: str,
+    *,
+    backend: Backend | str | torch.device,
+    dtypes: DataTypes,
+    layout: Layout | str | torch.memory_format | torch.layout = Layout.ALL_LAYOUT,
+    inputs: Overrides = None,
+    outputs: Overrides = None,
+    when: Condition | None = None,
+    priority: float = 0,
+    replace: bool = False,
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Register a function that takes the op's inputs, attributes and outputs by name.
+
+    `inputs` and `outputs` map names to `Arg` overrides, or are functions of the key that return such a dict. `when`
+    takes metas and attributes by name, and returns True or a sentence that says why not.
+    """
+
+    def decorate(target: Callable[..., Any]) -> Kernel:
+        below = target if isinstance(target, Kernel) else None
+        function = below.function if below else target
+        with _lock, naming(f"kernel {name_of(function)} of {op}"):
+            schema = find_op(op)
+            key = Backend(backend), Layout(layout), as_dtypes(dtypes)  # type: ignore[arg-type]
+            kernel = Kernel(function, *key, priority, inputs, outputs, when, schema, below)
+            kernel.check_against(schema)
+            _insert(kernel, replace)
+        return kernel
+
+    return decorate
+
+
+def unregister(entry: Kernel | Op) -> None:
+    """Remove a kernel, with the registrations stacked under it; or an op, with all of its kernels."""
+    if not isinstance(entry, Kernel | Op):
+        raise InvalidArgumentError(f"unregister takes a kernel or an op, not {entry!r:.100}; see phi.list_kernels()")
+    with _lock:
+        if isinstance(entry, Op):
+            removed = _kernels.pop(entry, None) is not None
+            if removed:
+                del _ops[entry.name]
+        else:
+            removed = _remove_stack(entry)
+        if not removed:
+            raise NotFoundError(f"{entry!r} is not registered")
+        cache.invalidate()
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """If the block raises, the table is as it was. No other thread sees it in between."""
+    with _lock:
+        ops, kernels = dict(_ops), dict(_kernels)
+        states = [(entry, dict(vars(entry))) for op in ops.values() for entry in (op, *kernels[op])]
+        try:
+            yield
+        except BaseException:
+            _ops.clear()
+            _ops.update(ops)
+            _kernels.clear()
+            _kernels.update(kernels)
+            for entry, state in states:
+                vars(entry).update(state)
+            cache.invalidate()
+            raise
+
+
+def before_first_lookup(work: Callable[[], None]) -> None:
+    """Put registrations off until a call or a listing needs the whole table."""
+    _deferred.append(work)
+
+
+def run_deferred() -> None:
+    with _lock:
+        while _deferred:
+            _deferred.pop(0)()
+
+
+def registered() -> dict[Op, tuple[Kernel, ...]]:
+    """What the table holds now, deferred registrations aside."""
+    with _lock:
+        return {op: _kernels[op] for op in _ops.values()}
+
+
+def kernels_since(before: Mapping[Op, tuple[Kernel, ...]]) -> list[Kernel]:
+    """Those that were not yet `registered()` then."""
+    known = {kernel for kernels in before.values() for kernel in kernels}
+    return [kernel for kernels in registered().values() for kernel in kernels if kernel not in known]
+
+
+def list_kernels(op: str | None = None) -> list[Kernel]:
+    """The kernels of one op, or of all, in the order they were registered."""
+    with _lock:
+        run_deferred()
+        ops = _ops.values() if op is None else [find_spelling(op)[0]]
+        return [kernel for each in ops for kernel in _kernels[each]]
+
+
+def find_op(name: object) -> Op:
+    with _lock:
+        if isinstance(name, str) and name not in _ops:
+            run_deferred()
+        if not isinstance(name, str) or name not in _ops:
+            raise NotFoundError(unknown("op", name, _ops))
+        return _ops[name]
+
+
+def find_spelling(name: object) -> tuple[Op, bool]:
+    """The op that `name` spells, and whether it ends in the underscore that means in place."""
+    with _lock:
+        run_deferred()
+        known = {**_ops, **{f"{op.name}_": op for op in _ops.values() if op.inplace}}
+        if isinstance(name, str) and name in known:
+            return known[name], name.endswith("_")
+        if isinstance(name, str) and name.removesuffix("_") in _ops:
+            raise NotFoundError(f"op {name[:-1]} has no in-place form {name}; it is registered without inplace=")
+        raise NotFoundError(unknown("op", name, known))
+
+
+def kernels_of(op: Op) -> tuple[Kernel, ...]:
+    with _lock:
+        return _kernels.get(op, _last_kernels.get(op, ()))
+
+
+def choose_among_kernels(op: Op, choose: Callable[[tuple[Kernel, ...]], _Choice]) -> _Choice:
+    """`choose` runs users' code, and so without the lock. It runs again if a kernel has lost a dtype meanwhile."""
+    while True:
+        with _lock:
+            kernels = kernels_of(op)
+            dtypes = [kernel.dtypes for kernel in kernels]
+        choice = choose(kernels)
+        if dtypes == [kernel.dtypes for kernel in kernels]:
+            return choice
+
+
+def _insert(new: Kernel, replace: bool) -> None:
+    kernels = [old for old in _kernels[new.schema] if not redefined_elsewhere(old.function, new.function)]
+    rivals = [
+        old
+        for old in kernels
+        if (old.backend, old.layout, old.priority) == (new.backend, new.layout, new.priority)
+        and set(old.dtypes) & set(new.dtypes)
+    ]
+    for old in rivals:
+        if not (replace or same_definition(old.function, new.function)):
+            shared = "/".join(dtype for dtype in new.dtypes if dtype in old.dtypes)
+            raise AlreadyExistsError(
+                f"{new.name} at {new.source} has the key ({new.op}, {new.backend}, {new.layout}, {shared}) and "
+                f"priority {new.priority} of {old.name} at {old.source}; change its priority, or pass replace=True"
+            )
+    for old in rivals:
+        if left := tuple(dtype for dtype in old.dtypes if dtype not in new.dtypes):
+            old.dtypes = left
+        else:
+            kernels.remove(old)  # and it stays whole, for calls under way
+    _kernels[new.schema] = (*kernels, new)
+    cache.invalidate()
+
+
+def _remove_stack(top: Kernel) -> bool:
+    removed = False
+    kernel: Kernel | None = top
+    while kernel is not None:
+        if kernel in _kernels.get(kernel.schema, ()):
+            _kernels[kernel.schema] = tuple(other for other in _kernels[kernel.schema] if other is not kernel)
+            removed = True
+        kernel = kernel.stacked_on
+    return removed
+
+
+def _still_fits(kernel: Kernel, op: Op) -> bool:
+    try:
+        kernel.check_against(op)
+    except InvalidArgumentError as error:
+        warnings.warn(
+            f"op {op.name} was redefined, and drops the kernel {kernel.name}: {error}", stacklevel=caller()[1]
+        )
+        return False
+    return True

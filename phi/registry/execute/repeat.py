@@ -1,0 +1,79 @@
+"""Make a call with lists again, for a caller that has its own, faster way to vouch for the lists."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from phi.core.support.picking import picker
+from phi.core.torch_internals import count_dispatch_modes, func_transform_is_on, jit_is_tracing, tensor_matcher
+from phi.registry.execute.list_run import Staged
+from phi.registry.observe.recorder import Recording, recorder
+from phi.registry.plan.cache import cache
+from phi.registry.plan.form import PLAIN_TYPES
+
+
+class Repeat:
+    """Of a call whose executor `leaves_out`. It holds none of the lists.
+
+    Before each `run` the caller finds each item as it was, or leaves its index out; fills in `items`; and sees to it
+    that none overlaps a target. Afterwards it raises the targets' versions. The first `changing` arguments may have
+    new values.
+    """
+
+    def __init__(self, staged: Staged, changing: int) -> None:
+        self._executor, self._entries = staged.executor, staged.entries
+        self._form = form = staged.executor.form
+        lists = {form.positions[name] for name in form.list_names}
+        self._rest = tuple(None if at in lists else value for at, value in enumerate(staged.values))[changing:]
+        self._spelling = form.name, *list(form.positions)[:changing], *map(type, staged.values[:changing])
+        static = (name for name, spec in form.op.attributes.items() if not spec.runtime)
+        self._pick_static = picker(at for name in static if (at := form.positions.get(name, changing)) < changing)
+        self._static = self._pick_static(staged.values)
+        singles = form.pick_tensors(staged.values)
+        self._matches = tensor_matcher(singles)
+        self._addresses = np.zeros_like(staged.addresses)
+        self._tensors: list[Any] = [None] * len(staged.tensors)
+        self._numbers = staged.numbers
+        self._single_spans = staged.executor.spans[: len(singles)].tolist()
+        self.list_names = form.list_names
+        self.items = self._addresses[len(singles) :].reshape(len(lists), -1)
+        self.spans = staged.executor.spans[len(singles) :].reshape(self.items.shape)
+
+    def accepts(self, op: str, changing: dict[str, Any]) -> bool:
+        """Whether the call is still the same, with these arguments. Raises for a number that is out of range."""
+        values = tuple(changing.values())
+        if (op, *changing, *map(type, values)) != self._spelling or cache.entries is not self._entries:
+            return False
+        form, values = self._form, values + self._rest
+        if self._pick_static(values) != self._static or _is_watched():
+            return False
+        self._numbers = form.numbers(values)
+        if self._single_spans:
+            singles = form.pick_tensors(values)
+            if self._matches is None or any(map(_is_unusual, singles)) or not self._matches(*singles):
+                return False
+            for position, tensor in enumerate(singles):
+                self._addresses[position], self._tensors[position] = tensor.data_ptr(), tensor
+                offset = int(tensor.storage_offset()) * tensor.itemsize
+                if tensor.untyped_storage().nbytes() < offset + self._single_spans[position]:
+                    return False
+        return True
+
+    def run(self) -> list[torch.Tensor]:
+        """Returns the outputs that are new."""
+        recording = Recording() if recorder.logs else None
+        try:
+            return self._executor.launch(self._tensors, self._addresses, self._numbers)
+        finally:
+            if recording is not None:
+                recording.stop()
+
+
+def _is_watched() -> bool:
+    return bool(count_dispatch_modes() or jit_is_tracing() or func_transform_is_on())
+
+
+def _is_unusual(tensor: torch.Tensor) -> bool:
+    """It would abort a matcher, or could deceive it."""
+    return type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.layout is not torch.strided

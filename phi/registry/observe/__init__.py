@@ -1,0 +1,1 @@
+"""What a trace and torch's profiler see of a call."""

@@ -1,0 +1,212 @@
+"""The form of a call: which argument stands where, and of what Python type. It is bound once, and then reused."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain, islice
+from types import GenericAlias, NoneType
+from typing import Annotated, Any, get_args, get_origin
+
+import numpy as np
+import torch
+from pydantic import AfterValidator, ValidationError
+from pydantic.fields import FieldInfo
+
+from phi.core.dense_tensor import DenseTensor, adopt
+from phi.core.dtype import DataType
+from phi.core.errors import InvalidArgumentError, item_name, naming
+from phi.core.memory.foreign_array import ForeignArray
+from phi.core.meta import NumberMeta, TensorMeta
+from phi.core.support.distinct import map_distinct
+from phi.core.support.picking import picker
+from phi.core.tensor_list import TensorList
+from phi.registry.define.op import as_names
+from phi.registry.define.schema import REQUIRED, Validator, validated, validator
+from phi.registry.define.table import find_spelling
+from phi.registry.plan.attribute_values import SAFE_AS_KEYS, frozen, snapshot
+from phi.registry.plan.call import Call, Operand
+
+# Each kind of number: its types, its dtype as an input, and the Python type that a kernel gets.
+_NUMBER_KINDS: tuple[tuple[tuple[type, ...], str, Validator], ...] = (
+    ((bool, np.bool_), "bool", bool),
+    ((int, np.integer), "int64", int),
+    ((float, np.floating), "float64", float),
+    ((complex, np.complexfloating), "complex128", complex),
+)
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})  # a subclass could deceive a matcher
+_TENSOR_TYPES = (torch.Tensor, DenseTensor, TensorMeta, TensorList)
+
+
+class CallForm:
+    """Works on `values`: a call's positional arguments, and then its keyword ones."""
+
+    def __init__(self, name: str, keywords: Sequence[str], values: Sequence[object]) -> None:
+        self.name = name
+        self.op, self.inplace = find_spelling(name)
+        types = [type(value) for value in values]
+        with naming(name):
+            self.positions = self._bind(keywords, len(values) - len(keywords))
+            given = {argument: types[position] for argument, position in self.positions.items()}
+            self._sort_inputs(given)
+            self._sort_attributes(given)
+        self._last_accepted: tuple[Any, ...] | None = None
+        self.pick_tensors = picker(self.positions[argument] for argument in self.tensor_names)
+        kinds = {given[argument] for argument in self.tensor_names}
+        self.pick_lists = picker(self.positions[argument] for argument in self.list_names)
+        all_torch = bool(kinds) and kinds <= PLAIN_TYPES and not self.op.takes_lists
+        self.torch_lead = self.positions[self.tensor_names[0]] if all_torch else None  # if a shortcut can serve it
+        self.result_kind = kind_of_results(given[self.tensor_names[0]] if self.tensor_names else torch.Tensor)
+
+    def numbers(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The checked values of `number_names`."""
+        given = self._pick_numbers(values)
+        if given == self._last_accepted:  # a step gives every param the same ones
+            return given + self._default_numbers
+        try:
+            checked: tuple[Any, ...] = self._check_numbers(given)
+        except ValidationError:
+            with naming(self.name):
+                for name, annotation in self._number_types.items():
+                    validated(name, validator(name, annotation), values[self.positions[name]])
+            raise
+        if self._plain_numbers:
+            self._last_accepted = given
+        return checked + self._default_numbers
+
+    def check_numbers_for(self, dtype: DataType, numbers: tuple[Any, ...]) -> None:
+        """The op's own check, which also sees the key's dtype."""
+        if check := self.op.check_number:
+            try:
+                for name, number in zip(self.number_names, numbers):  # noqa: B905  (strict= costs time)
+                    check(name, number, dtype)
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"{self.name}: {error}") from error.__cause__
+
+    def adopt(self, values: tuple[Any, ...], allow_metas: bool = False) -> list[Any]:
+        """Each tensor as a `DenseTensor` or a `ForeignArray`: the single ones, and then each list's items."""
+        tensors = chain(self.pick_tensors(values), *map(_items, self.pick_lists(values)))
+        return [
+            value if allow_metas and isinstance(value, TensorMeta) else self.adopt_one(values, position, value)
+            for position, value in enumerate(tensors)
+        ]
+
+    def adopt_one(self, values: tuple[Any, ...], position: int, tensor: object) -> DenseTensor | ForeignArray:
+        try:
+            return adopt(tensor)
+        except InvalidArgumentError as error:
+            lists = zip(self.list_names, self.pick_lists(values), strict=True)
+            names = [*self.tensor_names, *(item_name(name, at) for name, each in lists for at in range(len(each)))]
+            raise InvalidArgumentError(f"{self.name}: {names[position]}: {error}") from error.__cause__
+
+    def first_tensor(self, values: tuple[Any, ...]) -> object:
+        """The one whose kind the results take."""
+        for name in self.op.inputs:
+            if name in self.tensor_names:
+                return values[self.positions[name]]
+            if name in self.list_names and len(items := values[self.positions[name]]):
+                return _items(items)[0]
+        return None
+
+    def describe(self, values: tuple[Any, ...], sources: Sequence[Any], result_kind: type | None = None) -> Call:
+        """`sources` are what `adopt` gives, or their `Operand`s."""
+        op, positions = self.op, self.positions
+        operands = iter(map_distinct(lambda each: each if isinstance(each, Operand) else Operand.of(each), sources))
+        given = {name: Operand.of(meta) for name, meta in self.number_metas.items()}
+        given |= zip(self.tensor_names, operands, strict=False)
+        lists = {name: list(islice(operands, len(values[positions[name]]))) for name in self.list_names}
+        attributes = {
+            name: snapshot(validated(name, spec.check, values[positions[name]]) if name in positions else spec.default)
+            for name, spec in op.attributes.items()
+            if not spec.runtime
+        }
+        asked = values[positions["outputs"]] if "outputs" in positions else None
+        wanted = op.outputs if asked is None else as_names(asked, op.outputs, "output")
+        return Call(
+            op,
+            self.inplace,
+            {name: given[name] for name in op.inputs if name in given},
+            attributes,
+            tuple(name for name in op.outputs if name in wanted),
+            (result_kind or self.result_kind) is np.ndarray,
+            dict(lists),
+        )
+
+    def _bind(self, keywords: Sequence[str], by_position: int) -> dict[str, int]:
+        op = self.op
+        if by_position > len(op.inputs):
+            raise InvalidArgumentError(
+                f"got {by_position} positional arguments, but its inputs are {', '.join(op.inputs)}; "
+                "attributes go by name"
+            )
+        names = [*list(op.inputs)[:by_position], *keywords]
+        for keyword in as_names(keywords, (*op.argument_names, "outputs"), "argument"):
+            if names.count(keyword) > 1:
+                raise InvalidArgumentError(f"{keyword} is given both by position and by name")
+        return {name: position for position, name in enumerate(names)}
+
+    def _sort_inputs(self, given: Mapping[str, type]) -> None:
+        self.tensor_names: list[str] = []
+        self.list_names: list[str] = []
+        self.number_metas: dict[str, NumberMeta] = {}
+        self._number_types: dict[str, Any] = {}
+        for name, spec in self.op.inputs.items():
+            kind = given.get(name, NoneType)
+            number = next((row for row in _NUMBER_KINDS if issubclass(kind, row[0])), None)
+            if kind is NoneType:
+                if not spec.optional:
+                    raise InvalidArgumentError(f"input {name} is missing")
+            elif spec.many:
+                if not issubclass(kind, list | tuple | TensorList):
+                    raise InvalidArgumentError(f"{name} takes a list or tuple of tensors, not a {kind.__name__}")
+                self.list_names.append(name)
+            elif number is None:
+                self.tensor_names.append(name)
+            else:
+                self.number_metas[name] = NumberMeta((), number[1])
+                converted = kind if kind is number[2] else Annotated[Any, AfterValidator(number[2])]
+                self._number_types[name] = spec.number or converted
+
+    def _sort_attributes(self, given: Mapping[str, type]) -> None:
+        defaults, static = {}, ["outputs"] if "outputs" in given else []
+        for name, spec in self.op.attributes.items():
+            if name not in given:
+                if spec.default is REQUIRED:
+                    raise InvalidArgumentError(f"attribute {name} is missing")
+                if spec.runtime:
+                    defaults[name] = spec.default
+            elif issubclass(given[name], _TENSOR_TYPES):
+                raise InvalidArgumentError(f"{name} is an attribute, so it takes a Python value and not a tensor")
+            elif spec.runtime:
+                self._number_types[name] = spec.annotation
+            else:
+                static.append(name)
+        self.number_names = (*self._number_types, *defaults)
+        self._pick_numbers = picker(self.positions[name] for name in self._number_types)
+        self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(self._number_types.values())))
+        self._default_numbers = tuple(defaults.values())
+        self._plain_numbers = all(_is_plain(annotation, given[name]) for name, annotation in self._number_types.items())
+        safe = [name for name in static if issubclass(given[name], SAFE_AS_KEYS)]
+        pick = picker(self.positions[name] for name in safe)
+        self.static_key: Callable[[tuple[Any, ...]], Hashable] = pick
+        if len(safe) < len(static):
+            pick_others = picker(self.positions[name] for name in static if name not in safe)
+            self.static_key = lambda values: (pick(values), *map(frozen, pick_others(values)))
+        inexact = (DataType.FLOAT64, DataType.COMPLEX128)
+        if any(meta.dtype in inexact for name, meta in self.number_metas.items() if name in self.op.key):
+            attributes = self.static_key  # beside integers, such a number promotes to the default dtype
+            self.static_key = lambda values: (attributes(values), torch.get_default_dtype())
+
+
+def _items(listed: Any) -> Sequence[Any]:
+    return listed.items if isinstance(listed, TensorList) else listed
+
+
+def _is_plain(annotation: Any, kind: type) -> bool:
+    """Whether checking a value of this type comes to a range at most: it converts nothing, and runs no user's code."""
+    base, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+    return base is kind and kind in (bool, int, float) and all(isinstance(each, FieldInfo | str) for each in metadata)
+
+
+def kind_of_results(first_input: type) -> type:
+    for kind in (torch.Tensor, np.ndarray):
+        if issubclass(first_input, kind):
+            return kind
+    return DenseTensor

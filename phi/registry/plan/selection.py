@@ -1,0 +1,91 @@
+"""Work out a call's key, choose its kernel, and keep the reason why each other one lost."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from phi.core.errors import InvalidArgumentError
+from phi.core.flags import Flags
+from phi.core.layout import FIXED_ORDERS, Layout
+from phi.core.place import Backend
+from phi.registry.define.kernel import Kernel
+from phi.registry.define.key import KernelKey, promoted_dtype
+from phi.registry.plan.call import Call
+from phi.registry.plan.route import Candidate
+
+_LAYOUT_ORDER = (Layout.STRIDED, *FIXED_ORDERS, Layout.ALL_LAYOUT)
+
+
+def select(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) -> list[Candidate]:
+    """Every kernel of the op, the winner first. A CPU winner for a GPU key is the fallback."""
+    reasons = _judge(call, key, kernels, flags)
+    if key.backend is Backend.GPU and None not in reasons.values():
+        on_cpu = [kernel for kernel in kernels if kernel.backend is Backend.CPU]
+        if flags.enable_api_kernel_fallback:
+            reasons |= _judge(call, key._replace(backend=Backend.CPU), on_cpu, flags)
+        else:
+            reasons |= dict.fromkeys(on_cpu, "it is a CPU kernel, and enable_api_kernel_fallback is off")
+    return sorted((Candidate(*verdict) for verdict in reasons.items()), key=lambda each: each.reason is not None)
+
+
+def _judge(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) -> dict[Kernel, str | None]:
+    reasons = {
+        kernel: _mismatch(kernel, key, flags) or kernel.objection(call.metas | call.attributes) for kernel in kernels
+    }
+    accepting = [kernel for kernel, reason in reasons.items() if reason is None]
+    if accepting:
+        winner = min(accepting, key=lambda kernel: _rank(kernel, key))
+        reasons |= {kernel: _why_behind(kernel, winner, key) for kernel in accepting if kernel is not winner}
+    return reasons
+
+
+def _mismatch(kernel: Kernel, key: KernelKey, flags: Flags) -> str | None:
+    if kernel.backend not in (key.backend, Backend.ALL_BACKEND):
+        return f"its backend is {kernel.backend}, not {key.backend}"
+    if key.dtype not in kernel.dtypes:
+        return f"its dtypes are {', '.join(kernel.dtypes)}, not {key.dtype}"
+    for pattern in flags.disabled_kernels:
+        if fnmatchcase(kernel.name, pattern):
+            return f"disabled_kernels has the pattern {pattern!r}"
+    if kernel.layout is Layout.STRIDED and not flags.use_stride_kernel:
+        return "it is STRIDED, and use_stride_kernel is off"
+    return None
+
+
+def _is_last_resort(kernel: Kernel, key: KernelKey) -> bool:
+    return kernel.layout in FIXED_ORDERS and kernel.layout is not key.layout
+
+
+def _rank(kernel: Kernel, key: KernelKey) -> tuple[bool, float, int, bool]:
+    return (
+        _is_last_resort(kernel, key),
+        -kernel.priority,
+        _LAYOUT_ORDER.index(kernel.layout),
+        kernel.backend is Backend.ALL_BACKEND,
+    )
+
+
+def _why_behind(kernel: Kernel, winner: Kernel, key: KernelKey) -> str:
+    if _is_last_resort(kernel, key) and not _is_last_resort(winner, key):
+        return f"its layout is {kernel.layout}, not {key.layout}, and {winner.name} accepts"
+    if kernel.priority != winner.priority:
+        return f"its priority {kernel.priority} is below {winner.name}'s {winner.priority}"
+    if kernel.layout is not winner.layout:
+        return f"at equal priority, {winner.name}'s layout {winner.layout} goes before {kernel.layout}"
+    return f"at equal priority, {winner.name}'s backend {winner.backend} goes before {kernel.backend}"
+
+
+def key_of(call: Call) -> KernelKey:
+    deciding = [meta for name in call.op.key for meta in call.distinct_metas.get(name, ())]
+    if not deciding:
+        if empty := [name for name in call.op.key if name in call.lists]:
+            raise InvalidArgumentError(f"{empty[0]} is an empty list, so nothing decides the kernel")
+        raise InvalidArgumentError(f"one of {', '.join(call.op.key)} must be given, to decide the kernel")
+    on_gpu = any(meta.place.backend is Backend.GPU for meta in deciding)
+    return KernelKey(call.op.name, Backend.GPU if on_gpu else Backend.CPU, _layout(call), promoted_dtype(deciding))
+
+
+def _layout(call: Call) -> Layout:
+    given = [meta for metas in call.distinct_metas.values() for meta in metas]
+    rank = max(len(meta.dims) for meta in given)
+    layouts = {meta.layout for meta in given if len(meta.dims) == rank}
+    return layouts.pop() if len(layouts) == 1 else Layout.STRIDED

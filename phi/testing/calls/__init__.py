@@ -1,0 +1,1 @@
+"""Arguments that a kernel accepts, and a plan for just that kernel."""

@@ -1,0 +1,1 @@
+"""`check`: take a kernel through its cases, and report what fails."""

@@ -1,0 +1,150 @@
+"""Tell a wrong result from one that was only rounded in another way."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from phi.core.dtype import DataType, dtype_of
+from phi.core.meta import TensorMeta
+from phi.core.place import Place
+from phi.debug.text import counted
+from phi.testing.calls.samples import Arguments, map_tensors, tensors_in
+from phi.testing.checker.guarded import Outputs
+from phi.testing.checker.references import NoAnswer, Reference
+
+TOLERANCES = {DataType.FLOAT64: 1e-11, DataType.FLOAT32: 1e-5, DataType.FLOAT16: 3e-3, DataType.BFLOAT16: 2.4e-2}
+_OF_8_BIT_FLOATS = 0.13
+_TOO_MANY_TO_BE_WHOLE_BY_CHANCE = 8
+
+Array = npt.NDArray[Any]
+
+
+class Difference(NamedTuple):
+    """The first wrong element; or with no `at`, the dims that are `expected`."""
+
+    output: str
+    message: str
+    expected: Any
+    at: tuple[int, ...] | None = None
+    allowed: float = 0
+
+
+def tolerance_of(dtype: torch.dtype) -> float:
+    real = dtype_of(dtype).real_type
+    return TOLERANCES.get(real, _OF_8_BIT_FLOATS) if real.is_floating else 0.0
+
+
+def are_equal(first: Outputs, second: Outputs) -> bool:
+    return all(np.array_equal(_as_array(first[name]), _as_array(second[name]), equal_nan=True) for name in first)
+
+
+class Comparison:
+    """Of one call's outputs with a reference. It keeps the reference's answers, for other kernels of the op."""
+
+    def __init__(self, reference: Reference, arguments: Arguments, place: Place, rtol: float | None) -> None:
+        self._reference, self._arguments, self._place, self._rtol = reference, arguments, place, rtol
+        self._more = reference.answers(arguments, place)
+        self._answers = [next(self._more)]
+        self._exact = {name: _as_array(tensor) for name, tensor in self._answers[0].items()}
+        self.names = self._exact.keys()
+
+    def fits_dims_of(self, metas: Mapping[str, Any]) -> bool:
+        shared = (name for name in self.names if isinstance(metas.get(name), TensorMeta))
+        return all(self._exact[name].shape == metas[name].dims for name in shared)
+
+    def difference(self, outputs: Outputs, key_dtype: DataType) -> Difference | None:
+        found = (self._difference(name, outputs[name], key_dtype) for name in outputs if name in self.names)
+        return next(filter(None, found), None)
+
+    def _difference(self, name: str, output: torch.Tensor, key_dtype: DataType) -> Difference | None:
+        got, exact = _as_array(output), self._exact[name]
+        if got.shape != exact.shape:
+            return Difference(name, f"{name} has dims {got.shape}, and the reference's has {exact.shape}", exact.shape)
+        if np.array_equal(got, exact):
+            return None
+        rtol = tolerance_of(output.dtype)
+        if rtol:
+            rtol = max(rtol, tolerance_of(key_dtype.torch_dtype)) if self._rtol is None else self._rtol
+        elif self._answers[0][name].dtype is torch.float32:  # the reference took integers through floats
+            rtol = TOLERANCES[DataType.FLOAT32] if self._rtol is None else self._rtol
+        allowed = _allowed(exact, rtol)
+        wrong = _differs(got, exact, allowed)
+        if wrong.any():  # only now is it worth finding out how much rounding can do here
+            if dtype_of(output.dtype).is_integer:  # it may be an index, and any of the tied ones is right
+                wrong &= not self._has_ties and self._sensitivity.get(name, 0) == 0
+            else:
+                allowed = allowed + (rtol if self._has_ties else self._sensitivity.get(name, 0))
+            self._answers += self._more
+            for answer in (each[name] for each in self._answers if name in each and each[name].shape == got.shape):
+                for form in (answer, answer.to(output.dtype)):  # which may overflow or wrap
+                    wrong &= _differs(got, _as_array(form), allowed)
+        if not wrong.any():
+            return None
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        expected = (
+            _as_array(self._answers[0][name].to(output.dtype))[at] if not tolerance_of(output.dtype) else exact[at]
+        )
+        values = (f"{each:.9g}" if tolerance_of(output.dtype) else str(each) for each in (got[at], expected))
+        message = "{}{} is {}, but {} is expected".format(name, list(at) if at else "", *values)
+        share = f"{int(wrong.sum()):,} of {counted(got.size, 'element')} wrong"
+        return Difference(name, f"{message}; {share}", expected.item(), at, float(allowed[at]))
+
+    @cached_property
+    def _has_ties(self) -> bool:
+        """Whether the floats are all whole numbers. They are then exact, and nudging would hide a fault at a tie."""
+        floats = [_as_array(each) for each in tensors_in(self._arguments) if each.is_floating_point()]
+        enough = sum(each.size for each in floats) >= _TOO_MANY_TO_BE_WHOLE_BY_CHANCE
+        return enough and all(np.array_equal(each, each.round()) for each in floats)
+
+    @cached_property
+    def _sensitivity(self) -> dict[str, Array]:
+        """How far each element moves when the inputs move by a rounding error: far, if a sum cancels."""
+        slack: dict[str, Array] = {}
+        for answer in self._nudged_answers():
+            for name, exact in self._exact.items():
+                if name in answer and answer[name].shape == exact.shape:
+                    with np.errstate(all="ignore"):
+                        moved = np.nan_to_num(np.abs(_as_array(answer[name]) - exact), posinf=0)
+                    slack[name] = np.maximum(slack.get(name, 0), moved)
+        return slack
+
+    def _nudged_answers(self) -> Iterator[Outputs]:
+        """All up, all down, each element its own way, and each the other way."""
+        for scattered, direction in itertools.product((False, True), (1, -1)):
+            nudged = partial(_nudged, np.random.default_rng(0) if scattered else None, direction)
+            try:
+                yield next(self._reference.answers(map_tensors(nudged, self._arguments), self._place))
+            except NoAnswer:
+                continue
+
+
+def _nudged(random: np.random.Generator | None, direction: int, _: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not (amount := tolerance_of(tensor.dtype) / 2 * direction):
+        return tensor
+    shape = tuple(tensor.shape)
+    shares = 1 if random is None else random.choice((1, -1), shape) * random.uniform(0.5, 1, shape)
+    return torch.from_numpy(np.asarray(_as_array(tensor) * (1 + amount * shares))).to(tensor.dtype)
+
+
+def _allowed(exact: Array, rtol: float) -> Array:
+    """An element may be off by `rtol` of its own size and of a typical one's."""
+    sizes = np.abs(exact)
+    finite = np.isfinite(sizes)
+    typical = np.median(sizes[finite]) if finite.any() else 0
+    return np.asarray(rtol * (np.where(finite, sizes, 0) + typical))
+
+
+def _differs(got: Array, wanted: Array, allowed: Array) -> Array:
+    with np.errstate(all="ignore"):
+        close = (got == wanted) | ((np.abs(got - wanted) <= allowed) & (allowed > 0))
+    return np.asarray(~(close | (np.isnan(got) & np.isnan(wanted))))
+
+
+def _as_array(tensor: torch.Tensor) -> Array:
+    wide = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else torch.int64
+    return tensor.resolve_conj().resolve_neg().to(wide).numpy()

@@ -1,0 +1,56 @@
+"""Keep count of what a check has run, and say what it has not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from phi.debug.text import counted
+from phi.registry.define.kernel import Kernel
+from phi.testing.checker.cases import TAILS, Case
+from phi.testing.checker.trial import Verdict
+
+HOW_TO_SUPPLY = "pass arguments=, a function from dims and a dtype to the call's arguments by name"
+
+
+@dataclass
+class Coverage:
+    kernel: Kernel
+    ran: list[Case] = field(default_factory=list)
+    compared: int = 0  # with a reference other than the kernel itself
+    _refusals: dict[str, str] = field(default_factory=dict)  # for each family, why its first case was not run
+    _refused_ranks: dict[int, str] = field(default_factory=dict)
+    _gaps: dict[str, tuple[str, list[Case]]] = field(default_factory=dict)  # by kind: the first reason, and the cases
+
+    def refused(self, case: Case, reason: str) -> None:
+        """By the op, or by the reference."""
+        self._refusals.setdefault(case.family, reason)
+        self._refused_ranks.setdefault(len(case.dims), reason)
+
+    def declined(self, case: Case, objection: str) -> None:
+        self._refusals.setdefault(case.family, f"the kernel declines them ({objection})")
+        self.left_out(case, "the kernel declined", objection)
+
+    def left_out(self, case: Case, kind: str, reason: str = "") -> None:
+        self._gaps.setdefault(kind, (reason, []))[1].append(case)
+
+    def add(self, case: Case, verdict: Verdict) -> None:
+        if verdict.ran:
+            self.ran.append(case)
+        self.compared += verdict.compared
+        for kind, reason in verdict.gaps.items():
+            self.left_out(case, kind, reason)
+
+    def why_nothing_ran(self) -> str:
+        return self._refusals.get(TAILS) or self.why_nothing_was_compared()
+
+    def why_nothing_was_compared(self) -> str:
+        return "; ".join(kind + f" ({reason})" * bool(reason) for kind, (reason, _) in self._gaps.items())
+
+    def notes(self) -> Iterator[str]:
+        if missing := [dtype for dtype in self.kernel.dtypes if all(case.dtype is not dtype for case in self.ran)]:
+            yield f"{', '.join(missing)}: no call with such a key was accepted"
+        families, ranks = {case.family for case in self.ran}, {0, *(len(case.dims) for case in self.ran)}
+        yield from (f"{family}: {reason}" for family, reason in self._refusals.items() if family not in families)
+        if refused := sorted(self._refused_ranks.keys() - ranks):
+            yield f"rank {', '.join(map(str, refused))}: {self._refused_ranks[refused[0]]}"
+        for kind, (reason, cases) in self._gaps.items():
+            yield f"{counted(len(cases), 'case')}, such as {cases[0]}: {kind}" + f" ({reason})" * bool(reason)

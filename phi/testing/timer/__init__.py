@@ -1,0 +1,1 @@
+"""`bench`: time kernels against each other."""
