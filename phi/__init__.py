@@ -9,6 +9,7 @@ from phi.core.support.moved import keep_names
 
 # isort: split
 from phi import functor, nn, optim
+from phi import interop as interop  # sets the registry's hooks
 from phi import ops as ops  # registers the built-in ops and kernels
 from phi.core.dense_tensor import DenseTensor
 from phi.core.dtype import DataType

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import phi
 from phi.registry.define.table import registered
+from phi.registry.plan.cache import Shelves, cache
 from tests.support import EMULATED, GPU_DEVICE, HOST_ISAS, ISAS
 
 settings.register_profile(
@@ -118,6 +119,17 @@ def define_op():
     yield define
     for op in defined:
         phi.unregister(op)
+
+
+@pytest.fixture
+def small_cache(monkeypatch):
+    """Each shelf has room for about 20 plans. Gives a count of the fullest one's entries."""
+    monkeypatch.setattr(Shelves, "CAPACITY", 20)
+    monkeypatch.setattr(Shelves, "SHORTCUTS_PER_PLAN", 1)
+    cache.invalidate()
+    yield lambda: max(map(len, vars(cache.shelves).values()))
+    monkeypatch.undo()
+    cache.invalidate()
 
 
 @pytest.fixture

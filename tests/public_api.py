@@ -51,9 +51,9 @@ INTERNAL = {
     "Event": "laps spans",
     "Explanation": "rejections route",
     "Functor": "first_traces graph",
-    "Kernel": "aliases check_against objection overrides reads_signs schema stacked_on",
+    "Kernel": "aliases check_against objection overrides in_torch_ops may_draw reads_signs schema stacked_on",
     "MergedOptimizer": "profile_hook_step",
-    "Op": "argument_names infer unread_for",
+    "Op": "argument_names has_gradient infer unread_for",
     "OutputTensor": "memory written",
     "Program": "element_operands family in_place only pruned skip with_inputs",
     "Report": "merged",
@@ -63,7 +63,7 @@ INTERNAL = {
     "Value": "index instruction is_input tracer",
 }
 _SET_BY_INIT = {Op: ["name"], Trace: ["dropped", "events"]}
-_PLUMBING = {"__init__", "__new__", "__post_init__", "__repr__", "__getstate__", "__setstate__"}
+_PLUMBING = {"__init__", "__new__", "__post_init__", "__repr__", "__deepcopy__", "__getstate__", "__setstate__"}
 
 
 def interface():

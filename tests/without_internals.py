@@ -107,9 +107,9 @@ def check_trace(phi, device):
 def check_refusals(phi, device):
     x = torch.ones(3, device=device)
     with forward_ad.dual_level(), pytest.raises(phi.InvalidArgumentError, match="tangent"):
-        phi.run("add", forward_ad.make_dual(x, x), x)
+        phi.run("add", phi.DenseTensor(forward_ad.make_dual(x, x)), x)
     with pytest.warns(UserWarning, match="a tracer cannot see this call"):
-        make_fx(lambda x: phi.run("add", x, x))(x)
+        make_fx(lambda x: phi.run("add", phi.DenseTensor(x), x).data)(x)
     with pytest.raises(phi.UnsupportedError, match="torch's own copies needs"), phi.trace(torch_copies=True):
         pass
     with pytest.raises(phi.UnsupportedError, match="version needs"):

@@ -11,7 +11,7 @@ from phi.cli.output import FAILED, AsJson, show_text
 from phi.core.errors import InvalidArgumentError
 from phi.core.place import Place
 from phi.debug.explain import explain
-from phi.registry.define.table import find_spelling
+from phi.registry.define.table import find_definition
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
 ) -> None:
     load_all(imports)
     op = op_named(op)
-    schema = find_spelling(op)[0]
+    schema = find_definition(op).op
     args, kwargs = specs.parse_call(schema, arguments or (), Place(device))
     try:
         plan = explain(op, *args, **kwargs)

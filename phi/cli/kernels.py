@@ -16,7 +16,7 @@ from phi.core.place import Backend
 from phi.debug.records import KernelRecord
 from phi.debug.text import columns, short_path
 from phi.registry.define.kernel import Kernel
-from phi.registry.define.table import find_spelling
+from phi.registry.define.table import find_definition
 
 _SHORT = {"bfloat": "bf", "float8_": "", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -39,7 +39,7 @@ def command(
     elif op is None:
         show_text("\n".join(columns(_matrix(kernels), indent="")))
     else:
-        ops = dict.fromkeys(kernel.schema for kernel in kernels) or [find_spelling(op)[0]]
+        ops = dict.fromkeys(kernel.schema for kernel in kernels) or [find_definition(op).op]
         table = columns(_listing(kernels), indent="") if kernels else ["it has no kernels"]
         show_text("\n".join((*map(signature, ops), "", *table)))
 

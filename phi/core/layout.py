@@ -1,6 +1,5 @@
 """The order of a tensor's elements in memory."""
 
-import functools
 from enum import StrEnum
 
 from phi.core.errors import InvalidArgumentError, unknown
@@ -29,7 +28,6 @@ FIXED_ORDERS = {Layout.NCHW: row_major, Layout.NHWC: channels_last}
 _TORCH_NAMES = {"CONTIGUOUS_FORMAT": "NCHW", "CHANNELS_LAST": "NHWC", "CHANNELS_LAST_3D": "NHWC"}
 
 
-@functools.lru_cache(maxsize=4096)
 def layout_of(dims: Dims, strides: Dims) -> Layout:
     fitting = (layout for layout, order in FIXED_ORDERS.items() if same_walk(dims, strides, order(dims)))
     return next(fitting, Layout.STRIDED)

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -11,9 +12,12 @@ from phi.core.dtype import DataType, DataTypeLike
 from phi.core.errors import InvalidArgumentError
 from phi.core.layout import Layout, layout_of
 from phi.core.place import HOST, Place
+from phi.core.sizes import Size, per_size
 from phi.core.strides import Dims, row_major
 
 MAX_RANK = 16
+
+_KEPT = Size, torch.SymInt  # so that one plan can serve many sizes
 
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
@@ -81,9 +85,14 @@ def check_rank(rank: int) -> None:
 
 def _counts(what: str, values: Iterable[int]) -> Dims:
     try:
-        counts = tuple(map(operator.index, values))
+        counts = tuple([each if isinstance(each, _KEPT) else operator.index(each) for each in values])
     except TypeError:
         raise InvalidArgumentError(f"{what} must hold whole numbers, not {values!r:.100}") from None
-    if counts and min(counts) < 0:
+    if any(count < 0 for count in counts):
         raise InvalidArgumentError(f"{what} must not be negative: {counts}")
-    return counts
+    return cast(Dims, counts)
+
+
+def meta_per_size(meta: TensorMeta) -> TensorMeta:
+    """For a launch to keep. See `per_size`."""
+    return per_size(TensorMeta, meta.dims, meta.dtype, meta.place, meta.strides)

@@ -62,6 +62,23 @@ class Place(str):
         return torch.device("cpu") if self == "cpu" or EMULATE_GPU else torch.device("cuda", int(self[4:]))
 
 
+class OtherPlace(Place):
+    """A device for which phi has no loops, such as "mps:0"."""
+
+    __slots__ = ()
+
+    def __new__(cls, place: str | torch.device) -> "OtherPlace":
+        return str.__new__(cls, place)
+
+    @property
+    def backend(self) -> Backend:
+        return Backend.UNDEFINED
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self)
+
+
 HOST = Place("cpu")
 _FIRST_GPU = Place("gpu:0")
 

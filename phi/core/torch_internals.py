@@ -21,6 +21,7 @@ with suppress(ImportError):
     import torch.utils._python_dispatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Matcher = Callable[..., bool]
 
 unusable: list[str] = []
 """The names in `torch` that are missing or have changed, so that their fallbacks are in use."""
@@ -88,45 +89,66 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _guard(guards_type: Any, *tensors: torch.Tensor) -> Callable[..., bool]:
-    check: Callable[..., bool] = guards_type(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def _guard(guards_type: Any, tensors: Sequence[torch.Tensor], dims: Any = None, strides: Any = None) -> Matcher:
+    check: Matcher = guards_type(*tensors, dynamic_dims_sizes=dims, dynamic_dims_strides=strides).check
     return check
 
 
 def _tells_tensors_apart(guards_type: Any) -> bool:
     with torch.inference_mode(False):
         unlike = _sample((2, 1)), _sample(strides=(2, 4)), _sample(dtype=torch.int32), torch.nn.Parameter(_PLAIN, False)
-        matches = _guard(guards_type, _PLAIN)
+        matches = _guard(guards_type, [_PLAIN])
         return matches(_sample()) is True and not any(map(matches, (*unlike, _NEGATED)))
 
 
 _guards_type = _private("_C._dynamo.guards.TensorGuards", None, _tells_tensors_apart)
 
 
-def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+def tensor_matcher(tensors: Sequence[torch.Tensor]) -> Matcher | None:
     """A test, in C++, that other tensors have these ones' types, dims, strides, dtypes, devices and dispatch keys.
 
-    It is one of Dynamo's guards. It also fails on a change of `requires_grad` or of thread-local modes, and of which
-    tensors are given twice. None if it cannot be had; the caller then compares in Python.
+    It is one of Dynamo's guards. It also fails on a change of `requires_grad`, and of which tensors are given twice,
+    and under a transform or `torch.jit.trace`. It passes under some dispatch modes, such as `make_fx`'s, so count those
+    first. None if it cannot be had; the caller then compares in Python.
 
     The test aborts the process on a tensor that has no dims or strides, so rule out nested and sparse ones first.
     """
+    make = matcher_maker(tensors)
+    return make(tensors) if make else None
+
+
+def matcher_maker(tensors: Sequence[torch.Tensor]) -> Callable[..., Matcher] | None:
+    """Makes the same for these tensors, and for any that differ from them in their sizes alone.
+
+    After the tensors it may be given a list of dims and one of strides for each, with None for those to leave open.
+    """
     # The guard leaves out the dispatch keys that the thread has turned off. Within `__torch_dispatch__` those include
     # a lazy negation's and conjugation's, so a test must neither be made there nor pass there.
-    if _guards_type is None or (is_like_plain := _guard(_guards_type, _PLAIN))(_NEGATED):
+    if _guards_type is None or is_watched() or is_recording_a_graph():
+        return None
+    if (is_like_plain := _guard(_guards_type, [_PLAIN]))(_NEGATED):
         return None
     if not all(isinstance(each, torch.Tensor) for each in tensors):  # such as a NumPy array
         return None
-    identities = list(map(id, tensors))
-    if len(set(identities)) < len(tensors):  # the guard itself refuses a tensor that comes twice
-        first_of: dict[int, int] = {}
-        firsts = [first_of.setdefault(identity, index) for index, identity in enumerate(identities)]
-        repeated, distinct = picker(firsts), picker(sorted(set(firsts)))
-        matches = tensor_matcher(distinct(tuple(tensors)))
-        return matches and (lambda *given: all(map(is_, given, repeated(given))) and matches(*distinct(given)))
+    make: Callable[..., Matcher] = partial(_guard, _guards_type)
     if torch.is_inference_mode_enabled() or is_like_plain(_WITHOUT_AUTOGRAD):  # else autograd's keys fail it there
-        return partial(_guard(_guards_type, _NEGATED, *tensors), _NEGATED)
-    return _guard(_guards_type, *tensors)
+        make = _after_a_negated_one
+    first_of: dict[int, int] = {}
+    firsts = [first_of.setdefault(identity, index) for index, identity in enumerate(map(id, tensors))]
+    if len(first_of) == len(tensors):
+        return make
+    repeated, distinct = picker(firsts), picker(first_of.values())  # the guard refuses a tensor that comes twice
+
+    def with_repeats(*lists: Sequence[Any]) -> Matcher:
+        matches = make(*(list(distinct(tuple(each))) for each in lists))
+        return lambda *given: all(map(is_, given, repeated(given))) and matches(*distinct(given))
+
+    return with_repeats
+
+
+def _after_a_negated_one(tensors: Sequence[torch.Tensor], dims: Any = None, strides: Any = None) -> Matcher:
+    dims, strides = dims and [list(_NEGATED.shape), *dims], strides and [list(_NEGATED.stride()), *strides]
+    return partial(_guard(_guards_type, [_NEGATED, *tensors], dims, strides), _NEGATED)
 
 
 def _allocates(allocate: Callable[..., torch.Tensor]) -> bool:
@@ -182,6 +204,11 @@ def _make_fx_is_tracing() -> bool:
     return getattr(proxy_tensor, "get_proxy_mode", NoneType)() is not None
 
 
+def _autocast_is_on() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
+autocast_is_on: Callable[[], bool] = _private("_C._is_any_autocast_enabled", _autocast_is_on, _gives(bool))
 func_transform_is_on: Callable[[], bool] = _private("_C._are_functorch_transforms_active", bool, _gives(bool))
 count_dispatch_modes: Callable[[], int] = _private("_C._len_torch_dispatch_stack", _make_fx_is_tracing, _gives(int))
 jit_is_tracing: Callable[[], bool] = _private(
@@ -202,9 +229,9 @@ def tensors_are_faked() -> bool:
     return key is not None and torch._C._get_dispatch_mode(key) is not None
 
 
-def ops_are_watched() -> bool:
-    """The same, or any dispatch mode is on, as for fake tensors or selective checkpointing."""
-    return count_dispatch_modes() > 0 or is_recording_a_graph()
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform of torch.func or `torch.jit.trace` is on."""
+    return bool(count_dispatch_modes() or func_transform_is_on() or jit_is_tracing())
 
 
 _optimizer_module = vars(sys.modules[torch.optim.Optimizer.__module__])

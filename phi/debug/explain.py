@@ -8,8 +8,12 @@ from phi.core.flags import current_flags
 from phi.core.torch_internals import graph_break
 from phi.debug.plan_text import plan_text
 from phi.debug.text import Printable
+from phi.interop.diverting import way_of
+from phi.interop.planning import planned_without_data
 from phi.registry import pickling  # noqa: F401  (for a plan's kernels)
-from phi.registry.plan.form import CallForm, kind_of_results
+from phi.registry.execute.guards import check_numbers
+from phi.registry.plan.call import describe
+from phi.registry.plan.form import CallForm
 from phi.registry.plan.planner import make_plan
 from phi.registry.plan.route import Plan
 
@@ -45,8 +49,10 @@ def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
     values = (*args, *kwargs.values())
     form = CallForm(op, tuple(kwargs), values)
     numbers = form.numbers(values)
-    with naming(op):
-        kind = kind_of_results(type(form.first_tensor(values)))
-        plan = make_plan(form.describe(values, form.adopt(values, allow_metas=True), kind), current_flags())
-    form.check_numbers_for(plan.key.dtype, numbers)
+    if (way := way_of(form, values)) is not None and (way.opaque or way.is_without_data):
+        plan = planned_without_data(form, values, way.opaque).plan
+    else:
+        with naming(op):
+            plan = make_plan(describe(form, values, form.adopt(values, allow_metas=True)), current_flags())
+    check_numbers(form, plan.key.dtype, numbers)
     return Explanation(**_contents(plan))

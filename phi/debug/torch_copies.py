@@ -77,6 +77,8 @@ class TorchCopy:
 class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
     supports_higher_order_operators = True
 
+    leaves_phi_alone = True  # so that a trace changes no call
+
     def __init__(self, report: Callable[[TorchCopy], None]) -> None:
         super().__init__()
         self._report = report

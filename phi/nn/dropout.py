@@ -8,12 +8,11 @@ import torch
 
 from phi.core.dtype import FLOAT_TYPES
 from phi.core.errors import InvalidArgumentError
-from phi.core.torch_internals import ops_are_watched
-from phi.nn.dropout_autograd import dropout_eagerly
-from phi.nn.dropout_library import dropout_in_a_graph
-from phi.ops.dropout import activation_named
+from phi.ops.dropout import FORWARD, activation_named
+from phi.registry.run import run
 
 _DTYPES = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
+_OUTPUTS = "dst", "seed_offset_out"
 
 
 def fused_dropout_act_bias(
@@ -32,9 +31,10 @@ def fused_dropout_act_bias(
     _check_tensors(x, bias)
     p = _checked_rate(p)
     draws = bool(training) and p > 0  # as in torch, a rate of 0 leaves the generator alone
-    in_a_graph = torch.compiler.is_compiling() or ops_are_watched() or x.is_meta
-    dropout = dropout_in_a_graph if in_a_graph else dropout_eagerly
-    return dropout(x, bias, activation_named(activation), p, draws)
+    result: torch.Tensor = run(
+        FORWARD, x, bias, act_method=activation_named(activation), dropout_prob=p, is_test=not draws, outputs=_OUTPUTS
+    )[0]
+    return result
 
 
 torch.fx.wrap("fused_dropout_act_bias")  # a leaf for symbolic_trace

@@ -15,6 +15,7 @@ from phi.ops import (
     sum,
     transforms,
 )
+from phi.registry.define.table import keep_as_built_in
 
 __all__ = [
     "adam",
@@ -31,3 +32,6 @@ __all__ = [
     "sum",
     "transforms",
 ]
+
+
+keep_as_built_in()

@@ -31,4 +31,4 @@ def _aliases(metas: Mapping[str, TensorMeta], wanted: Sequence[str]) -> dict[str
 
 
 register_family("add", add, NUMERIC_TYPES, over_result)
-register_family("add_grad", add_grad, NUMERIC_TYPES, over_dout, _aliases)
+register_family("add_grad", add_grad, NUMERIC_TYPES, over_dout, _aliases, order=1)

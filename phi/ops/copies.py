@@ -12,8 +12,10 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.layout import Layout
 from phi.core.meta import TensorMeta
 from phi.functor import Value
-from phi.kernels.define.family import converting, register_family, restated, strided_compute_is_on
-from phi.kernels.define.inference import DataTypeName, check_tensor, in_order_of
+from phi.functor.tracing import Functor
+from phi.kernels.define.family import converting, register_family, strided_compute_is_on
+from phi.kernels.define.inference import DataTypeName, check_tensor, in_order_of, restated
+from phi.kernels.lowering.functor_call import Align, Preparer, prepare_call
 from phi.registry.define.prepared import Binding, Launch, Slot, do_nothing, prepared
 from phi.registry.define.table import register_kernel, register_op
 
@@ -55,7 +57,18 @@ _BITS = {1: DataType.INT8, 2: DataType.INT16, 4: DataType.INT32, 8: DataType.INT
 _BELOW_EVERY_OTHER = -101
 
 
-def as_copy(binding: Binding) -> Binding:
+def _converting(binding: Binding) -> Binding:
+    if (ends := _ends(binding)) is None:
+        return binding
+    (_, source), (_, target) = ends
+    return restated(binding, target.meta.dims, converting(source.meta.dtype, target.meta.dtype), {})
+
+
+def prepare_copy(functor: Functor, prepare: Preparer, view: Align | None, binding: Binding) -> Launch:
+    return prepare_call(functor, prepare, _as_bits, binding)
+
+
+def _as_bits(binding: Binding) -> Binding:
     """Data that keeps its dtype and signs is moved as integers, which keeps every bit."""
     ends = _ends(binding)
     if ends is None:
@@ -63,7 +76,7 @@ def as_copy(binding: Binding) -> Binding:
     (read, source), (written, target) = ends
     dtype = source.meta.dtype
     if dtype is not target.meta.dtype or binding.signs_of(source) != binding.signs_of(target):
-        return restated(binding, target.meta.dims, converting(dtype, target.meta.dtype), {})
+        return _converting(binding)
     bits = _BITS.get(dtype.itemsize, dtype)
     source, target = (Slot(at, TensorMeta(meta.dims, bits, meta.place, meta.strides)) for at, meta in (source, target))
     return replace(binding, inputs={read: source}, outputs={written: target}, lead=target.meta, signs={})
@@ -93,7 +106,7 @@ def _register_torch_kernel(op: str, layout: Layout) -> None:
         (_, source), (_, target) = ends
 
         def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
-            tensors[target.position].copy_(tensors[source.position])
+            tensors[target.position].copy_(tensors[source.position].detach())
 
         return launch
 
@@ -108,9 +121,18 @@ def _register_torch_kernel(op: str, layout: Layout) -> None:
     )
 
 
-register_family("contiguous", copy, tuple(DataType), as_copy, computes=False)
-register_family("cast", copy, tuple(DataType), as_copy, conditions=(_can_convert,))
-register_family("cast_grad", copy_gradient, tuple(DataType), as_copy, lambda *_: {"dx": "dout"}, (_can_convert,))
+register_family("contiguous", copy, tuple(DataType), _converting, computes=False, wrapper=prepare_copy)
+register_family("cast", copy, tuple(DataType), _converting, conditions=(_can_convert,), wrapper=prepare_copy)
+register_family(
+    "cast_grad",
+    copy_gradient,
+    tuple(DataType),
+    _converting,
+    lambda *_: {"dx": "dout"},
+    (_can_convert,),
+    wrapper=prepare_copy,
+    order=1,
+)
 for _op in ("cast", "cast_grad"):
     for _layout in (Layout.STRIDED, Layout.ALL_LAYOUT):
         _register_torch_kernel(_op, _layout)

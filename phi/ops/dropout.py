@@ -1,8 +1,8 @@
 """`fused_dropout_act_bias` and its gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -10,19 +10,24 @@ from pydantic import BeforeValidator, Field
 
 from phi import functor as fn
 from phi.compiler.value import Value
+from phi.core.dtensor import replicated_like
 from phi.core.dtype import FLOAT_TYPES, HALF_TYPES, DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
+from phi.core.sizes import per_size
 from phi.functor.tracing import Functor
-from phi.kernels.define.family import meta_of, register_family, restated
-from phi.kernels.define.inference import check_dims_like, check_dtype, check_tensor, in_order_of
-from phi.kernels.lowering.functor_call import Align, Preparer, prepare_call
+from phi.interop.library import LIBRARY
+from phi.kernels.define.family import meta_of, register_family
+from phi.kernels.define.inference import check_dims_like, check_dtype, check_tensor, in_order_of, restated
+from phi.kernels.lowering.functor_call import Align, Preparer, prepare_call, write_zeros
 from phi.kernels.lowering.philox import Draws
-from phi.kernels.lowering.seeds import prepare_seeder
+from phi.kernels.lowering.seeds import pair_in_torch_ops, prepare_seeder
+from phi.kernels.torch_ops import draws_in_torch_ops, prepare_torch_ops
 from phi.ops.parts.activations import ACTIVATIONS
 from phi.registry.define.prepared import Binding, Launch, Slot
 from phi.registry.define.schema import Runtime
-from phi.registry.define.table import register_op
+from phi.registry.define.table import built_in, register_op
+from phi.registry.run import dispatch
 
 FORWARD, GRADIENT = "fused_dropout_act_bias", "fused_dropout_act_bias_grad"
 
@@ -200,12 +205,6 @@ def gradient(
     return {"dx": dx, "dbias": dx}
 
 
-@fn.functor()
-def all_dropped() -> dict[str, float]:
-    """For either op, in training from DROPS_ALL_FROM on."""
-    return dict.fromkeys(("dst", "mask", "dx", "dbias"), 0)
-
-
 def _times(value: Value, kept: Value | None, factor: Value) -> Value:
     """A product, as in torch, so that a dropped NaN or inf still shows."""
     return value * (factor if kept is None else fn.where(kept, factor, 0))
@@ -226,34 +225,69 @@ def _over_columns(binding: Binding) -> Binding:
     return restated(binding, src.dims, dtype, dict.fromkeys(("bias", "dequant_out_scale", "dbias"), src.dims[-1:]))
 
 
-def _prepare(op: str, functor: Functor, prepare: Preparer, view: Align | None, given: Binding) -> Launch:
-    """Every rate, seed and scale reaches the loop at run time, so that none of them costs a compile."""
+def _with_loop_numbers(given: Binding) -> tuple[Binding, Callable[[tuple[Any, ...]], tuple[Any, ...] | None]]:
+    """Every rate and scale reaches a loop at run time, so that none of them costs a compile.
+
+    The function gives the loop's numbers from the call's, or None if all is dropped.
+    """
     attributes, rate_at = given.attributes, given.numbers["dropout_prob"]
     upscales, is_test = attributes["is_upscale_in_train"], attributes["is_test"]
     quantising = _quantising_numbers(**attributes)
     fixed = tuple(quantising.values())
-    binding = replace(
-        given,
-        outputs={name: slot for name, slot in given.outputs.items() if name != "seed_offset_out"},
-        numbers={name: position for position, name in enumerate(("threshold", "factor", *quantising))},
-    )
-    seeder = None
-    if not is_test and given.inputs.get("mask") is None:
-        seeder, binding = prepare_seeder(op, given, prepare), binding.shifted(1)
-        draws = Draws(meta_of(given, "src").dims, DataType.UINT16, given.lead.place)
-        binding = replace(binding, inputs={**binding.inputs, "draws": Slot(0, draws)})
-    prepare_loop = partial(prepare_call, prepare=prepare, view=view, binding=binding)
-    loop, zeros = prepare_loop(functor), cache(partial(prepare_loop, all_dropped))
 
-    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    def loop_numbers(numbers: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        rate = numbers[rate_at]
+        return None if rate >= DROPS_ALL_FROM and not is_test else threshold_and_factor(rate, upscales, is_test) + fixed
+
+    outputs = {name: slot for name, slot in given.outputs.items() if name != "seed_offset_out"}
+    numbers = {name: position for position, name in enumerate(("threshold", "factor", *quantising))}
+    return replace(given, outputs=outputs, numbers=numbers), loop_numbers
+
+
+def _with_draws(binding: Binding, position: int) -> Binding:
+    draws = Draws(meta_of(binding, "src").dims, DataType.UINT16, binding.lead.place)
+    return replace(binding, inputs={**binding.inputs, "draws": Slot(position, draws)})
+
+
+def _draws(binding: Binding) -> bool:
+    return not binding.attributes["is_test"] and binding.inputs.get("mask") is None
+
+
+def _prepare(op: str, functor: Functor, prepare: Preparer, view: Align | None, given: Binding) -> Launch:
+    (binding, loop_numbers), seeder = _with_loop_numbers(given), None
+    if _draws(given):
+        seeder, binding = prepare_seeder(op, given, prepare), _with_draws(binding.shifted(1), 0)
+    written = [slot.position for slot in binding.outputs.values()]
+
+    def launch(
+        loop: Launch, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> None:
         if seeder is not None:
             pair = seeder(tensors, numbers)
             tensors, addresses = (pair, *tensors), (pair.data_ptr(), *addresses)
-        rate = numbers[rate_at]
-        if rate >= DROPS_ALL_FROM and not is_test:
-            zeros()(tensors, addresses, (0, 0, *fixed))
+        if (own := loop_numbers(numbers)) is None:
+            write_zeros(written, tensors)
         else:
-            loop(tensors, addresses, threshold_and_factor(rate, upscales, is_test) + fixed)
+            loop(tensors, addresses, own)
+
+    return per_size(partial, launch, prepare_call(functor, prepare, view, binding))
+
+
+def _prepare_in_torch_ops(op: str, functor: Functor, view: Align | None, given: Binding) -> Launch:
+    binding, loop_numbers = _with_loop_numbers(given)
+    loop = prepare_torch_ops(functor, view, _with_draws(binding, -1) if _draws(given) else binding)
+    source, dims = given.inputs["src"], meta_of(given, "src").dims
+    assert source is not None
+
+    def launch(tensors: Any, _: object, numbers: tuple[Any, ...]) -> None:
+        src = tensors[source.position]
+        if _draws(given):
+            pair = pair_in_torch_ops(op, given, tensors, numbers, src)
+            tensors.append(replicated_like(src, draws_in_torch_ops(pair, dims)))
+        own = loop_numbers(numbers)
+        loop(tensors, (), own or (0,) * len(binding.numbers))
+        for slot in binding.outputs.values() if own is None else ():
+            tensors[slot.position] = torch.zeros_like(tensors[slot.position])
 
     return launch
 
@@ -271,4 +305,37 @@ for _op, _functor, _dtypes in (
     (FORWARD, forward, (*FLOAT_TYPES, DataType.INT32)),
     (GRADIENT, gradient, FLOAT_TYPES),
 ):
-    register_family(_op, _functor, _dtypes, _over_columns, wrapper=partial(_prepare, _op))
+    register_family(
+        _op,
+        _functor,
+        _dtypes,
+        _over_columns,
+        wrapper=partial(_prepare, _op),
+        in_torch_ops=partial(_prepare_in_torch_ops, _op),
+        draws=_op == FORWARD,
+    )
+
+
+def _exported_forward(x: Any, bias: Any, seed_offset: Any, activation: str, p: float) -> Any:
+    options = {"act_method": activation, "dropout_prob": p, "is_test": seed_offset is None}
+    return dispatch(built_in(FORWARD), (x, bias, None, seed_offset), options | {"outputs": "dst"}).dst
+
+
+def _exported_gradient(
+    dout: Any, x: Any, bias: Any, seed_offset: Any, activation: str, p: float, wants_dx: bool, wants_dbias: bool
+) -> Any:
+    options = {"act_method": activation, "dropout_prob": p, "is_test": seed_offset is None}
+    wanted = {"outputs": ("dx",) * wants_dx + ("dbias",) * wants_dbias}
+    return [
+        each
+        for each in dispatch(built_in(GRADIENT), (dout, x, bias, None, seed_offset), options | wanted)
+        if each is not None
+    ]
+
+
+# Exported programs name these, so their names and schemas must stay.
+_GIVEN = "Tensor x, Tensor? bias, Tensor? seed_offset, str activation, float p"
+LIBRARY.define(f"{FORWARD}({_GIVEN}) -> Tensor")
+LIBRARY.define(f"{GRADIENT}(Tensor dout, {_GIVEN}, bool wants_dx, bool wants_dbias) -> Tensor[]")
+LIBRARY.impl(FORWARD, _exported_forward, "CompositeImplicitAutograd")
+LIBRARY.impl(GRADIENT, _exported_gradient, "CompositeImplicitAutograd")

@@ -22,4 +22,4 @@ def multiply_grad(x: Value, y: Value, dout: Value) -> dict[str, Value]:
 
 
 register_family("multiply", multiply, (*NUMERIC_TYPES, DataType.BOOL), over_result)
-register_family("multiply_grad", multiply_grad, (*NUMERIC_TYPES, DataType.BOOL), over_dout)
+register_family("multiply_grad", multiply_grad, (*NUMERIC_TYPES, DataType.BOOL), over_dout, order=1)

@@ -68,4 +68,4 @@ def scale_grad(dout: Value, *, scale: Value) -> dict[str, Value]:
 
 
 register_family("scale", scale, NUMERIC_TYPES)
-register_family("scale_grad", scale_grad, NUMERIC_TYPES)
+register_family("scale_grad", scale_grad, NUMERIC_TYPES, order=1)

@@ -23,4 +23,4 @@ def subtract_grad(dout: Value) -> dict[str, Value]:
 
 
 register_family("subtract", subtract, NUMERIC_TYPES, over_result)
-register_family("subtract_grad", subtract_grad, NUMERIC_TYPES, over_dout, lambda *_: {"dx": "dout"})
+register_family("subtract_grad", subtract_grad, NUMERIC_TYPES, over_dout, lambda *_: {"dx": "dout"}, order=1)

@@ -6,8 +6,8 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims
 from phi.functor import Value
-from phi.kernels.define.family import converting, meta_of, register_family, restated
-from phi.kernels.define.inference import NUMERIC_TYPES, DataTypeName, check_tensor, in_order_of
+from phi.kernels.define.family import converting, meta_of, register_family
+from phi.kernels.define.inference import NUMERIC_TYPES, DataTypeName, check_tensor, in_order_of, restated
 from phi.ops.copies import copy_gradient
 from phi.registry.define.prepared import Binding
 from phi.registry.define.table import register_op
@@ -59,4 +59,4 @@ def _with_kept_dims(binding: Binding) -> Binding:
 
 
 register_family("sum", summand, (*NUMERIC_TYPES, DataType.BOOL), _with_kept_dims)
-register_family("sum_grad", copy_gradient, (*NUMERIC_TYPES, DataType.COMPLEX32), _with_kept_dims)
+register_family("sum_grad", copy_gradient, (*NUMERIC_TYPES, DataType.COMPLEX32), _with_kept_dims, order=1)

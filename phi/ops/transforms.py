@@ -16,8 +16,8 @@ from phi.core.strides import Dims
 from phi.kernels.cpu.generated import prepare_generated
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, can_use
 from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
-from phi.kernels.lowering.functor_call import Preparer, prepare_call
-from phi.ops.copies import as_copy, copy, loops_can_convert
+from phi.kernels.lowering.functor_call import Preparer
+from phi.ops.copies import copy, loops_can_convert, prepare_copy
 from phi.registry.define.prepared import Binding, Launch, Slot
 from phi.registry.define.source import caller
 from phi.registry.execute.copying import set_copy_hook
@@ -59,7 +59,7 @@ def _prepared(dims: Dims, place: Place, *views: _End) -> Launch | None:
         return None
     signs = {position: view[2] for position, view in enumerate(views)}
     binding = Binding({"x": Slot(1, source)}, {"out": Slot(0, target)}, {}, {}, {}, target, signs)
-    return prepare_call(copy, backend, as_copy, binding)
+    return prepare_copy(copy, backend, None, binding)
 
 
 def _fastest_backend(place: Place) -> Preparer | None:

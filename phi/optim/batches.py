@@ -14,7 +14,7 @@ from phi.core.tensor_list import TensorList, unchecked_list
 from phi.optim.options import GLOBAL_OPTIONS, GROUP_OPTIONS, Group
 from phi.optim.shards import placed_like, sharding_of
 from phi.optim.state import ARGUMENTS, MASTER, STEP, State, keys_of
-from phi.registry.execute.list_run import Staged
+from phi.registry.execute.staging import Staged
 from phi.registry.plan.route import Plan
 from phi.registry.run import run, stage
 

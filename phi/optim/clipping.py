@@ -8,7 +8,7 @@ from phi.core.tensor_list import TensorList, unchecked_list
 from phi.optim.batches import Batch, stage_present
 from phi.optim.ranks import Spread
 from phi.optim.shards import norm_across_shards
-from phi.registry.execute.list_run import Staged
+from phi.registry.execute.staging import Staged
 
 
 class GradNorm:

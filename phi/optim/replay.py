@@ -15,8 +15,8 @@ from phi.kernels.cpu.isa import BASELINE, can_use, llvm_lock
 from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
 from phi.optim.batches import Batch, Batches, CallOf, grad_of, serve_all
 from phi.optim.state import ARGUMENTS
-from phi.registry.execute.list_run import Staged
 from phi.registry.execute.repeat import Repeat
+from phi.registry.execute.staging import Staged
 
 _KEYS = {argument: key for key, argument in ARGUMENTS.items()}
 

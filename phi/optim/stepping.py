@@ -23,7 +23,7 @@ from phi.optim.options import refuse_global_options
 from phi.optim.ranks import Spread
 from phi.optim.replay import BatchCall, Replay, record
 from phi.registry.define.source import caller
-from phi.registry.execute.list_run import Staged
+from phi.registry.execute.staging import Staged
 
 # What a param, grad or state that has changed may raise on its way into a call.
 _SIGNS_OF_CHANGE = PhiError, LookupError, TypeError, AttributeError, RuntimeError

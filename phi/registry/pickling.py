@@ -1,13 +1,17 @@
-"""Pickle a kernel as its place in the registry, since its function is often a closure."""
+"""Pickle an op or a kernel as its place in the registry, since its function is often a closure."""
 
 import copyreg
+import importlib
+import sys
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from phi.core.errors import NotFoundError
 from phi.core.layout import Layout
 from phi.core.place import Backend
 from phi.registry.define.kernel import Kernel, as_dtypes
-from phi.registry.define.table import list_kernels
+from phi.registry.define.op import Op
+from phi.registry.define.table import find_op, list_kernels, registered
 
 
 class _AbsentKernel(Kernel):
@@ -36,5 +40,41 @@ def restore(source: str, *identity: Any) -> Kernel:
     return absent
 
 
-for _kind in (Kernel, _AbsentKernel):
-    copyreg.pickle(_kind, lambda kernel: (restore, (kernel.source, *_identity(kernel))))
+def restore_after(modules: tuple[str, ...], *identity: Any) -> Kernel:
+    """Likewise. A new process may not have imported the modules that register it."""
+    _import(modules)
+    return restore(*identity)
+
+
+def restore_op(name: str, modules: tuple[str, ...]) -> Op:
+    """Likewise."""
+    _import(modules)
+    try:
+        return find_op(name)
+    except NotFoundError:
+        raise NotFoundError(
+            f"the op {name} was unpickled, but is not defined in this process; define it first, or at the top level of "
+            f"a module that can be imported (it came from {', '.join(modules)})"
+        ) from None
+
+
+def _import(modules: tuple[str, ...]) -> None:
+    for name in modules:
+        if name not in sys.modules:
+            with suppress(ModuleNotFoundError):  # this process may define it elsewhere
+                importlib.import_module(name)
+
+
+def _modules_of(op: Op) -> tuple[str, ...]:
+    """Those that define it, its gradient ops and their kernels."""
+    table, chain_of_ops = registered(), [op]
+    while following := [each for each in table if each.name == chain_of_ops[-1].grad and each not in chain_of_ops]:
+        chain_of_ops += following
+    entries = (entry for each in chain_of_ops for entry in (each, *table.get(each, ())))
+    modules = (getattr(entry.function, "__module__", None) for entry in entries)
+    return tuple(dict.fromkeys(name for name in modules if name and name.partition(".")[0] != "phi"))
+
+
+copyreg.pickle(Op, lambda op: (restore_op, (op.name, _modules_of(op))))
+copyreg.pickle(Kernel, lambda kernel: (restore_after, (_modules_of(kernel.schema), kernel.source, *_identity(kernel))))
+copyreg.pickle(_AbsentKernel, lambda kernel: (restore, (kernel.source, *_identity(kernel))))

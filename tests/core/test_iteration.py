@@ -46,10 +46,6 @@ def test_64_bit_indices_only_when_needed():
     assert plan(empty(3, 2**30)[:, :8]).needs_64_bits
 
 
-def test_plans_are_cached():
-    assert plan(empty(5, 7), empty(7)) is plan(empty(5, 7), empty(7))
-
-
 @pytest.mark.parametrize("seed", range(50))
 def test_visits_the_same_elements_together(seed):
     def offsets(sizes, operands):

@@ -7,8 +7,6 @@ import json
 import sys
 from unittest import mock
 
-import torch
-
 import phi
 from phi.kernels.gpu.list_launch import BucketLoops
 from phi.kernels.gpu.loop_launch import LoopLaunch
@@ -17,7 +15,7 @@ from phi.kernels.gpu.loops.compiler import compile_loop
 from phi.kernels.gpu.loops.cuda_driver import has_plain_parameters
 from phi.kernels.gpu.loops.triton_internals import plain_kernel, target_named
 from phi.registry.execute.executor import Executor
-from phi.registry.execute.list_executor import ListExecutor
+from phi.registry.plan.call import describe as call_of
 from phi.registry.plan.form import CallForm
 from phi.registry.plan.planner import make_plan
 
@@ -56,7 +54,7 @@ def launches_of(op, arguments, compatible=False, aligned=True):
     """The spec of every launch in one call's plan."""
     values = tuple(arguments.values())
     form = CallForm(op, tuple(arguments), values)
-    call = form.describe(values, form.adopt(values, allow_metas=True))
+    call = call_of(form, values, form.adopt(values, allow_metas=True))
     with (
         phi.flags(use_accuracy_compatible_kernel=compatible),
         mock.patch.object(LoopLaunch, "__init__", autospec=True, side_effect=LoopLaunch.__init__) as built,
@@ -74,12 +72,12 @@ def list_launches_of(op, dtype, **more):
     arguments |= dict.fromkeys(("moment1", "moment2"), metas(dtype)) | more
     values = tuple(arguments.values())
     form, flags = CallForm(op, tuple(arguments), values), phi.core.flags.current_flags()
-    call = form.describe(values, form.adopt(values, allow_metas=True))
+    call = call_of(form, values, form.adopt(values, allow_metas=True))
     with (
         mock.patch.object(BucketLoops, "loaded", autospec=True, side_effect=lambda launch: launch) as built,
         mock.patch.object(launchers, "load_passes") as finish,
     ):
-        ListExecutor(form, call, make_plan(call, flags), flags, torch.Tensor)
+        Executor(form, call, make_plan(call, flags), flags)
     passes = [work for each in built.call_args_list for work in each.args[0].passes]
     return [work.spec for work in (*passes, *finish.call_args.args[0])]
 

@@ -1,4 +1,3 @@
-import random
 from functools import partial
 
 import pytest
@@ -11,7 +10,7 @@ import phi
 from phi.nn import FusedDropoutActBias, fused_dropout_act_bias
 from tests.dropout_support import assert_backward_had_the_same_mask, leaves
 from tests.support import same_bits
-from tests.view_support import random_dims, random_view, same_order, values
+from tests.view_support import values
 
 # Inductor's C++ takes too long to build for every run of the suite.
 COMPILERS = [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=[pytest.mark.cuda, pytest.mark.gpu])]
@@ -66,17 +65,6 @@ def test_opcheck(where, _):
         (ops.fused_dropout_act_bias_grad, (x.detach(), x.detach(), bias.detach(), pair, "gelu", 0.1, True, True)),
     ):
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
-
-
-def test_the_compiler_is_told_the_strides_that_come():
-    rng = random.Random(0)
-    for _ in range(300):
-        x = random_view(rng, random_dims(rng))[0]
-        planned = phi.explain("fused_dropout_act_bias", x).outputs["dst"]
-        told = torch.ops.phi.fused_dropout_act_bias(
-            x.to("meta").new_empty_strided(x.shape, x.stride()), None, None, "", 0
-        )
-        assert same_order(told, torch.empty_strided(planned.dims, planned.strides))
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.5])
@@ -134,14 +122,6 @@ def test_other_tracers_record_it(tracer):
     assert same_bits(*results)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("tracer", ["jit", "make_fx"])
-def test_they_cannot_record_phi_run_and_say_so(tracer):
-    x = phi.run("scale", phi.run("scale", torch.ones(3)))
-    with pytest.warns(UserWarning, match="scale: a tracer cannot see this call"):
-        TRACERS[tracer](lambda x: phi.run("scale", x) + x, x)
-
-
 def test_meta_tensors():
     out = FusedDropoutActBias(5, device="meta")(torch.empty(3, 5, device="meta"))
     assert (out.is_meta, out.shape, out.requires_grad) == (True, (3, 5), True)
@@ -155,14 +135,16 @@ def test_a_dense_kernel_gives_the_strides_that_were_promised():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_transforms_of_torch_func_are_refused():
-    def tangent(function, x):
-        return torch.func.jvp(function, (x,), (x,))[1]
+def test_under_torch_func_the_derivatives_have_the_forward_mask():
+    def with_tangent(function, x):
+        return torch.func.jvp(function, (x,), (x,))
 
-    layer, x = FusedDropoutActBias(3), torch.ones(2, 3)
-    with pytest.raises(phi.InvalidArgumentError, match="transforms of torch.func"):
-        torch.func.grad(lambda x: layer(x).sum())(x)
-    with pytest.raises(phi.InvalidArgumentError, match="no forward-mode derivative"):
-        tangent(torch.export.export(layer, (x,)).module(), x)
-    with pytest.raises(Exception, match="no forward-mode derivative"):
-        torch.compile(tangent, fullgraph=True, backend="aot_eager")(layer, x)
+    layer, x = FusedDropoutActBias(30, "identity"), torch.ones(2, 30)
+    slope, out = torch.func.grad(lambda x: ((y := layer(x)).sum(), y), has_aux=True)(x)
+    assert torch.equal(slope, out)
+    assert set(out.flatten().tolist()) == {0, 2}
+    assert not torch.equal(*torch.vmap(layer, randomness="different")(x))
+    assert torch.equal(*torch.vmap(layer, randomness="same")(x))
+    for module in (layer, torch.export.export(layer, (x,)).module()):
+        with pytest.raises(phi.InvalidArgumentError, match="no forward-mode derivative"):
+            with_tangent(module, x)

@@ -12,7 +12,6 @@ from pydantic import AfterValidator, Field
 
 import phi
 from phi.core.torch_internals import tensor_matcher
-from phi.registry.plan import cache as cache_module
 from tests.support import add_axpy_kernel, copies
 
 
@@ -79,13 +78,12 @@ def test_equal_attributes_that_behave_differently_are_kept_apart(define_op):
     assert repr(seen) == repr(values)
 
 
-def test_memory_is_bounded_and_holds_no_tensors(axpy, monkeypatch):
-    monkeypatch.setattr(cache_module, "MAX_ENTRIES", 20)
+def test_memory_is_bounded_and_holds_no_tensors(axpy, small_cache):
     add_axpy_kernel(axpy)
     for size in range(1, 100):
         x = torch.ones(size)
         assert phi.run(axpy, x, torch.ones(size)).sum() == 2 * size
-    assert len(cache_module.cache.entries) <= 20
+    assert small_cache() <= 20
     alive = weakref.ref(x)
     del x
     gc.collect()

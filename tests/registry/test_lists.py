@@ -6,7 +6,6 @@ import torch
 
 import phi
 from phi import TensorMeta
-from phi.registry.plan import cache
 from tests.optim_support import Pair, give_grads, new_params
 from tests.support import copies, traced
 
@@ -130,11 +129,10 @@ def test_an_item_that_is_not_written_or_not_finite(scale_all):
         phi.run(scale_all, [torch.ones(1), torch.ones(1)], 2)
 
 
-def test_long_lists_take_bounded_memory(scale_all, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_LIST_ITEMS", 100)
+def test_long_lists_take_bounded_memory(scale_all, small_cache):
     for size in range(40):
         phi.run(scale_all, [torch.ones(size) for _ in range(10)], 2)
-    assert sum(type(entry).__name__ == "ListExecutor" for entry in cache.cache.entries.values()) <= 9
+    assert small_cache() <= 20
 
 
 def test_a_users_kernel_steps_an_optimizer():

@@ -63,7 +63,7 @@ def site(tmp_path):
 @pytest.mark.parametrize("first", ["phi", "by_import"])
 def test_good_plugins_load_and_a_broken_one_leaves_nothing_behind(site, first):
     seen = json.loads(python("-c", USE.format(first=first), site).stdout)
-    assert (seen["loaded on import"], seen["results"], seen["kernels"]) == (False, [-1, -1, 2, 3], [0, 10, 10])
+    assert (seen["loaded on import"], seen["results"], seen["kernels"]) == (False, [-1, -1, 2, 3], [0, 11, 11])
     assert seen["plugins"] == [
         ["a", ["imported"] if first == "phi" else [], None],
         ["b", ["called"], None],

@@ -216,20 +216,6 @@ def test_check_nan_inf(axpy):
             phi.run(axpy, x, x)
 
 
-def test_is_a_clean_graph_break(axpy):
-    add_axpy_kernel(axpy)
-    graphs = []
-
-    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
-    def model(x):
-        return phi.run(axpy, x.sin(), x, alpha=2).cos()
-
-    for _ in range(3):
-        x = torch.randn(4)
-        torch.testing.assert_close(model(x), (2 * x.sin() + x).cos())
-    assert [[node.target for node in graph.graph.nodes if "call" in node.op] for graph in graphs] == [["sin"], ["cos"]]
-
-
 def test_results_can_be_pickled(split):
     result = pickle.loads(pickle.dumps(phi.run(split, torch.ones(1), 2)))
     assert (result.same.item(), result.shifted.item()) == (1, 3)

@@ -37,18 +37,17 @@ NOVELTIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("novelty", NOVELTIES)
-def test_objects_do_not_pile_up(restored_registry, novelty, monkeypatch):
+def test_objects_do_not_pile_up(restored_registry, novelty, small_cache):
     @phi.register_op("grown")
     def grown(x: phi.TensorMeta, y: phi.TensorMeta, *, alpha: float = 1.0):
         return x
 
-    monkeypatch.setattr(cache_module, "MAX_ENTRIES", 8)
     add_axpy_kernel("grown")
 
     def objects_after(numbers):
         for number in numbers:
             NOVELTIES[novelty]("grown", number)
-        assert len(cache_module.cache.entries) <= 10
+        assert small_cache() <= 20
         cache_module.cache.invalidate()
         gc.collect()
         return len(gc.get_objects())
@@ -57,12 +56,11 @@ def test_objects_do_not_pile_up(restored_registry, novelty, monkeypatch):
     assert objects_after(range(10, 40)) < before + 15
 
 
-def test_refused_lists_do_not_overfill_the_cache(monkeypatch):
-    monkeypatch.setattr(cache_module, "MAX_ENTRIES", 8)
+def test_refused_lists_do_not_overfill_the_cache(small_cache):
     for size in range(1, 30):
         with pytest.raises(phi.InvalidArgumentError, match="is int32"):
             phi.run("merged_norm", [np.ones(size, "int32")])
-    assert len(cache_module.cache.entries) <= 8
+    assert small_cache() <= 20
 
 
 def test_printed_source_goes_with_its_function():

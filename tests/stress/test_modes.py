@@ -112,9 +112,10 @@ def test_real_tensors_under_a_mode_without_memory(mode):
 
     def with_a_copy():
         with phi.flags(use_stride_kernel=False):
-            phi.run("add", x, x)
+            phi.run("add", dense, dense)
 
-    for work in (stepped.step, fresh.step, lambda: phi.run("merged_norm", [x]), with_a_copy):
+    dense = phi.DenseTensor(x)
+    for work in (stepped.step, fresh.step, lambda: phi.run("merged_norm", [dense]), with_a_copy):
         with pytest.raises(phi.InvalidArgumentError, match="new tensors get no memory"):
             WITHOUT_MEMORY[mode](work)
     assert_same(fresh, before[0])

@@ -100,7 +100,7 @@ def test_a_proxy_in_a_list_is_not_taken_for_its_decoy(place):
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
-@pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.parametrize("kind", sorted(REFUSED.keys() - {"wrapper", "fake", "batched"}))  # see tests/interop
 def test_refused_in_calls(place, kind):
     make, message = REFUSED[kind]
     for call in CALLS:

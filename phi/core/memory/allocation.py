@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from phi.core.memory.backing import check_allocated
-from phi.core.meta import TensorMeta
+from phi.core.meta import TensorMeta, meta_per_size
 from phi.core.place import HOST
+from phi.core.sizes import per_size
 from phi.core.torch_internals import direct_allocator, func_transform_is_on
 
 # From this size glibc maps fresh pages for each tensor, and faulting them in takes longer than any elementwise op.
@@ -32,8 +33,8 @@ def allocator(meta: TensorMeta) -> Callable[[], torch.Tensor]:
     """The same, for repeated calls. A GPU tensor's device must be current."""
     direct = direct_allocator(meta.place.device)
     if direct is None or _wants_huge_pages(meta):
-        return functools.partial(allocate, meta)
-    return functools.partial(direct, meta.dims, meta.strides, meta.dtype.torch_dtype)
+        return per_size(functools.partial, allocate, meta_per_size(meta))
+    return per_size(functools.partial, direct, meta.dims, meta.strides, meta.dtype.torch_dtype)
 
 
 def _wants_huge_pages(meta: TensorMeta) -> bool:

@@ -14,8 +14,7 @@ def check_backed(name: str, tensor: torch.Tensor) -> None:
         held = storage.nbytes() if storage.data_ptr() else 0
     except RuntimeError:
         raise InvalidArgumentError(f"{name} has no memory, like autograd's zeros and torch.func's tensors") from None
-    itemsize = tensor.itemsize
-    span = Footprint(tensor.shape, tuple(stride * itemsize for stride in tensor.stride()), itemsize).span
+    itemsize, span = tensor.itemsize, Footprint.of_tensor(tensor).span
     if span and not held:
         raise InvalidArgumentError(f"{name} has no memory; its storage was freed")
     if span and held < (needed := int(tensor.storage_offset()) * itemsize + span):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, same_walk
@@ -25,6 +26,10 @@ class Footprint(NamedTuple):
     def of(cls, meta: TensorMeta) -> "Footprint":
         itemsize = meta.dtype.itemsize
         return cls(meta.dims, tuple(stride * itemsize for stride in meta.strides), itemsize)
+
+    @classmethod
+    def of_tensor(cls, tensor: torch.Tensor) -> "Footprint":
+        return cls(tensor.shape, tuple(stride * tensor.itemsize for stride in tensor.stride()), tensor.itemsize)
 
     @property
     def span(self) -> int:

@@ -1,6 +1,5 @@
 """The order in which to visit a set of views, for any backend. Sizes and strides here list the fastest first."""
 
-import functools
 import math
 from collections.abc import Sequence
 from enum import StrEnum
@@ -50,7 +49,6 @@ def own_sizes(sizes: Dims, strides: Dims) -> Dims:
     return tuple(size if stride else 1 for size, stride in zip(sizes, strides, strict=True))
 
 
-@functools.lru_cache(maxsize=4096)
 def plan_iteration(dims: Dims, operands: tuple[Dims, ...]) -> Iteration:
     """`operands` are strides over `dims`, none of which is 0. The first of the largest operands sets the order."""
     used = [axis for axis, size in enumerate(dims) if size != 1]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +10,15 @@ import torch
 from phi.compiler.graph import Graph
 from phi.core.dtype import check_computable
 from phi.core.errors import InvalidArgumentError
+from phi.core.sizes import per_size
 from phi.core.support.picking import picker
 from phi.kernels.cpu.isa import InstructionSet, can_run, confuses_addresses, llvm_lock
 from phi.kernels.cpu.loop_spec import LoopSpec, Memory, fixed_slots
-from phi.kernels.cpu.threads import openmp, thread_count
+from phi.kernels.cpu.threads import OpenMP, openmp, thread_count
 from phi.kernels.cpu.tile_geometry import choose_tiling, geometry_of, reach_of
 from phi.kernels.lowering.functor_call import FunctorCall
 from phi.kernels.lowering.passes import Pass, Passes, Stream
-from phi.kernels.lowering.tiling import map_leaves, summed_axes
+from phi.kernels.lowering.tiling import leaves, map_leaves, summed_axes
 from phi.registry.define.prepared import Binding, Launch, do_nothing, in_sequence
 from phi.registry.observe.compiles import loading_a_compiler
 
@@ -63,19 +65,21 @@ def _prepare_pass(work: Pass, binding: Binding, isa: InstructionSet, flush: Flus
     spec, positions, geometry = _loop_spec(work, binding)
     units = math.prod(work.tiling.tasks) if work.tiling else work.iteration.numel
     runtime = openmp() if work.iteration.numel >= THREADED_FROM and units > 1 else None
-    function, pack, fixed = compile_kernel(spec, isa), spec.block.pack, fixed_slots(geometry, units, runtime)
+    function, pack = compile_kernel(spec, isa), spec.block.pack
     count = len(binding.numbers)
     pointers = [3 + position if position >= 0 else position - count for position in positions]
     pick = picker((0, 1, 2, *pointers, *(binding.numbers[name] - count for name in spec.numbers)))
     flushes = flush is not None
     guard, at_least = (binding.numbers[flush.attribute], flush.at_least) if flush else (0, 0.0)
 
-    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    def launch(
+        fixed: bytes, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> None:
         threads = 1 if runtime is None else thread_count()
         flushing = flushes and numbers[guard] >= at_least
         function(pack(*pick((fixed, threads, flushing) + addresses + numbers)))  # noqa: RUF005  (unpacking is slower)
 
-    return launch
+    return per_size(partial, launch, per_size(fixed_slots, *leaves(geometry), units, *(runtime or OpenMP())))
 
 
 def _loop_spec(work: Pass, binding: Binding) -> tuple[LoopSpec, list[int], Any]:

@@ -79,9 +79,8 @@ def traits_of(spec: LoopSpec, isa: InstructionSet) -> dict[str, str]:
     }
 
 
-def fixed_slots(geometry: Any, units: int, runtime: OpenMP | None) -> bytes:
-    """Those that are the same for all calls of a plan."""
-    values = (*leaves(geometry), units, *(runtime or OpenMP()))
+def fixed_slots(*values: int) -> bytes:
+    """Those that are the same for all calls of one size: the geometry's leaves, the units, and OpenMP's."""
     return struct.pack(f"{len(values)}Q", *values)
 
 

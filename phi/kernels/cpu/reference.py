@@ -10,6 +10,7 @@ import torch
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.core.memory.iteration import own_sizes
+from phi.core.sizes import require_fixed_sizes
 from phi.core.strides import Dims
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars
@@ -31,6 +32,7 @@ def prepare_reference(call: FunctorCall) -> Launch:
 
 
 def prepare_elements(program: Graph, binding: Binding) -> Launch:
+    require_fixed_sizes()
     iteration, inputs, outputs = planned(*streams_of(program, binding))
     dims, steps = (1, *reversed(iteration.sizes)), program.inputs  # NumPy's order, and never 0-d
     function = numpy_function(program)

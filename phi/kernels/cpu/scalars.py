@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
+from phi.core.sizes import per_size, require_fixed_sizes
 from phi.core.support.picking import picker
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.storage import store, view_at
@@ -46,7 +48,12 @@ def with_host_scalars(program: Graph, binding: Binding, rest: Launch) -> Launch:
     plain = all(meta.numel == 1 and meta.dtype in _C_TYPES for _, meta in slots)
     cells = [(position, _C_TYPES[meta.dtype].from_address) for position, meta in slots if plain]
 
-    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    if not plain:
+        require_fixed_sizes()
+
+    def launch(
+        rest: Launch, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> None:
         skip, results = function(read(tensors, numbers))
         rest(tensors, addresses, numbers)
         if skip:
@@ -58,4 +65,4 @@ def with_host_scalars(program: Graph, binding: Binding, rest: Launch) -> Launch:
             for (position, meta), result in zip(slots, results, strict=True):
                 store(view_at(addresses[position], meta.dims, meta.strides, meta.dtype), result, meta.dtype)
 
-    return launch
+    return per_size(partial, launch, rest)

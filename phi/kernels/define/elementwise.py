@@ -10,9 +10,9 @@ from phi.core.errors import InvalidArgumentError, naming
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.strides import Dims
 from phi.functor import Functor, Input
-from phi.kernels.define.family import register_family, restated
+from phi.kernels.define.family import register_family
 from phi.kernels.define.gradient import DerivedGradient
-from phi.kernels.define.inference import check_integer_fits, declared, in_order_of
+from phi.kernels.define.inference import check_integer_fits, declared, in_order_of, restated
 from phi.kernels.define.scalar_function import ScalarFunction
 from phi.kernels.lowering.functor_call import Align
 from phi.registry.define.kernel import DataTypes, Kernel, as_dtypes
@@ -128,7 +128,7 @@ def _register_gradient(forward: Op, math: ScalarFunction, dtypes: tuple[DataType
             raise InvalidArgumentError(f"grad=True is for real floats, but its dtypes are {', '.join(dtypes)}")
         gradient = DerivedGradient(forward, math.functor, _over_the_outputs, "d")
     name, options = _gradient_name(forward.name), {"outputs": tuple(gradient.outgoing.values()), "replace": replace}
-    op = _register(name, gradient.inference(), gradient.functor(), floats, gradient.view, math.inputs, **options)
+    op = _register(name, gradient.inference(), gradient.functor(), floats, gradient.view, math.inputs, 1, **options)
     _derived.add(op)
 
 
@@ -139,6 +139,7 @@ def _register(
     dtypes: tuple[DataType, ...],
     view: Align,
     key: tuple[str, ...],
+    order: int = 0,
     **options: Any,
 ) -> Op:
     for op, kernels in registered().items():
@@ -147,7 +148,7 @@ def _register(
                 unregister(kernel)
     op = register_op(name, **options, key=key, check_number=_check_number)(inference)
     earlier = registered()[op]
-    register_family(name, functor, dtypes, view)
+    register_family(name, functor, dtypes, view, order=order)
     _generated[op] = weakref.WeakSet(kernel for kernel in registered()[op] if kernel not in earlier)
     return op
 

@@ -12,8 +12,7 @@ from phi.core.dtype import check_computable
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.functor.tracing import Functor
-from phi.kernels.define.family import restated
-from phi.kernels.define.inference import check_tensor, declared, gradient_like
+from phi.kernels.define.inference import check_tensor, declared, gradient_like, restated
 from phi.kernels.lowering.functor_call import Align
 from phi.registry.define.op import Op
 from phi.registry.define.prepared import Binding

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -13,6 +14,7 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import Place
 from phi.core.strides import Dims, broadcast_strides, memory_order, packed
+from phi.registry.define.prepared import Binding, Slot
 
 NUMERIC_TYPES = (*FLOAT_TYPES, DataType.INT32, DataType.INT64, DataType.COMPLEX64, DataType.COMPLEX128)
 
@@ -80,3 +82,17 @@ def declared(
     functools.update_wrapper(function, like, updated=())
     function.__dict__["__signature__"], function.__annotations__ = signature, annotations
     return function
+
+
+def restated(binding: Binding, dims: Dims, dtype: DataType, shapes: Mapping[str, Dims]) -> Binding:
+    """The call as one over `dims`, in `dtype`'s compute type. `shapes` adds dimensions of size 1 to some arguments."""
+
+    def reshaped(name: str, slot: Slot) -> Slot:
+        return Slot(slot.position, with_dims(slot.meta, shapes.get(name, slot.meta.dims)))
+
+    return replace(
+        binding,
+        inputs={name: slot and reshaped(name, slot) for name, slot in binding.inputs.items()},
+        outputs={name: reshaped(name, slot) for name, slot in binding.outputs.items()},
+        lead=TensorMeta(dims, dtype, binding.lead.place),
+    )

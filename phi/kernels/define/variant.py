@@ -26,6 +26,7 @@ class Variant:
     reads_signs: bool = False
     aliases: Aliases | None = None
     wrapper: Wrapper | None = None
+    draws: bool = False
 
     def register(
         self,
@@ -37,7 +38,16 @@ class Variant:
         **options: Any,
     ) -> None:
         name = self.name(op, suffix)
-        kernel = named_kernel(name, functor, prepare, self.view, self.reads_signs, self.aliases, self.wrapper)
+        kernel = named_kernel(
+            name,
+            functor,
+            prepare,
+            self.view,
+            self.wrapper,
+            reads_signs=self.reads_signs,
+            aliases=self.aliases,
+            draws=self.draws,
+        )
         self.add(op, kernel, usable, **options)
 
     def name(self, op: str, suffix: str) -> str:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from phi.compiler.graph import Graph
 from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
+from phi.core.sizes import per_size
 from phi.kernels.cpu.scalars import with_host_scalars
 from phi.kernels.gpu.loop_launch import ONE_BLOCK
 from phi.kernels.gpu.scratch import Scratch
@@ -50,12 +52,13 @@ def _with_scalars_first(program: Graph, cell_outputs: Set[str], binding: Binding
     """One thread works out the scalars and writes the one-element outputs. The pass reads its results alone."""
     scalars, streamed = schedule(program, cell_outputs)
     scratch = Scratch([name for name in scalars.output_names if name not in cell_outputs], DataType.FLOAT64, binding)
-    both = _on_gpu([scalars, streamed], scratch.binding)
 
-    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    def launch(
+        both: Launch, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> None:
         both(*scratch.allocate(tensors, addresses, numbers)[1])
 
-    return launch
+    return per_size(partial, launch, _on_gpu([scalars, streamed], scratch.binding))
 
 
 def _on_gpu(programs: list[Graph], binding: Binding) -> Launch:

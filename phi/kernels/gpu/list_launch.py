@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,12 @@ from phi.core.place import HOST
 from phi.core.support.picking import picker
 from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Members, Total
 from phi.kernels.gpu.loop_launch import LoopLaunch
-from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec, back_to_back
+from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec, back_to_back, extents_of
 from phi.kernels.gpu.pointer_table import PointerTables
 from phi.kernels.gpu.torch_pow import split_at_powers
 from phi.kernels.lowering.buckets import DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
 from phi.kernels.lowering.tiling import ceil_div
-from phi.registry.define.prepared import Addresses
+from phi.registry.define.prepared import Addresses, Launch
 from phi.registry.observe.compiles import loading_a_compiler
 
 # Elements or members, and warps. The first three are the best of a sweep on an H200, in float32, bfloat16 and both.
@@ -72,8 +73,12 @@ class BucketLoops:
 
         device = self._bucket.binding.lead.place.device
         counts = _OWN_POINTERS + len(self._cells), len(self._numbers) + 1  # the last number is the mailed column
-        self._write_operands = load_passes(self.passes[:1], device, *counts) if self._powers else None
-        self._launch = load_passes(self.passes[bool(self._powers) :], device, *counts)
+
+        def load(passes: Sequence[LoopPass]) -> Launch:
+            return partial(load_passes(passes, device, *counts), extents_of(passes))
+
+        self._write_operands = load(self.passes[:1]) if self._powers else None
+        self._launch = load(self.passes[bool(self._powers) :])
         return self
 
     def __call__(self, tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> torch.Tensor:
@@ -154,6 +159,7 @@ def prepare_finish(program: Graph, count: int, out: TensorMeta) -> Finish:
     inputs, (block, warps) = tuple(program.inputs), _TOTAL
     spec = LoopSpec(program, inputs, (DataType.FLOAT64,), (), (out.dtype,), (), 0, "i32", Total(block), warps)
     groups = dict(zip(spec.pointer_groups, ((0,), (), (1,), ()), strict=True))
-    launch = load_passes([LoopPass(spec, 1, groups, (), count)], out.place.device, 2, 0)
+    passes = [LoopPass(spec, 1, groups, (), count)]
+    launch = partial(load_passes(passes, out.place.device, 2, 0), extents_of(passes))
     # Empty memory has no address, and the interpreter needs one.
     return lambda sums, result: launch((), (sums.data_ptr() or result.data_ptr(), result.data_ptr()), ())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any
 
@@ -12,14 +12,24 @@ import torch
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.core.place import HOST
+from phi.core.sizes import per_size
 from phi.core.support.picking import picker
 from phi.kernels.cpu.scalars import item_reader
-from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec, Nest, back_to_back
+from phi.kernels.gpu.loop_spec import (
+    VECTOR_BYTES,
+    Extents,
+    LoopPass,
+    LoopSpec,
+    Nest,
+    SizedLaunch,
+    back_to_back,
+    extents_of,
+)
 from phi.kernels.gpu.tile_access import geometry_of, nest_of, warps_of
 from phi.kernels.gpu.tile_geometry import choose_tiling, rows_to_fold
 from phi.kernels.lowering.passes import Pass, Passes
 from phi.kernels.lowering.tiling import ceil_div, map_leaves
-from phi.registry.define.prepared import Binding, Launch
+from phi.registry.define.prepared import Binding
 from phi.registry.observe.compiles import loading_a_compiler
 
 # Elements and warps. The best of a sweep on an H200 for float32, bfloat16 and their mix; 2,048 elements lose up to 4%.
@@ -43,8 +53,8 @@ class LoopLaunch:
         self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None
         self._item = item_reader(on_host.values())
         self._device = binding.lead.place.device
-        self._launches: list[Launch | None] = [None] * VECTOR_BYTES  # by the low bits of the addresses
-        self.launch = work.with_scratch(self._launch)
+        self._launches: list[SizedLaunch | None] = [None] * VECTOR_BYTES  # by the low bits of the addresses
+        self.launch = work.with_scratch(per_size(partial, self._launch, extents_of(self.passes)))
 
     def variant(self, alignment: int) -> list[LoopPass]:
         return [each._replace(spec=each.spec.aligned_to(alignment)) for each in self.passes]
@@ -55,13 +65,16 @@ class LoopLaunch:
         if self._launches[low_bits] is None:
             self._load(low_bits, len(addresses), 0)
 
-    def _launch(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    def _launch(
+        self, extents: Extents, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> None:
         if self._pick_on_host is not None:
             numbers = (*numbers, *map(self._item, self._pick_on_host(tensors)))
         low_bits = reduce(or_, self._pick_vectorized(addresses), 0) % VECTOR_BYTES
-        (self._launches[low_bits] or self._load(low_bits, len(addresses), len(numbers)))(tensors, addresses, numbers)
+        launch = self._launches[low_bits] or self._load(low_bits, len(addresses), len(numbers))
+        launch(extents, tensors, addresses, numbers)
 
-    def _load(self, low_bits: int, addresses: int, numbers: int) -> Launch:
+    def _load(self, low_bits: int, addresses: int, numbers: int) -> SizedLaunch:
         """Every binary is built before the first is launched, so a failure to compile leaves no half-done step."""
         with loading_a_compiler():
             from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton

@@ -1,12 +1,16 @@
 """What one binary of a loop is compiled for, and what one launch of it takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
+from phi.core.sizes import per_size
 from phi.kernels.gpu.list_spec import Members
+from phi.kernels.lowering.tiling import leaves
 
 VECTOR_BYTES = 16
 
@@ -134,3 +138,17 @@ class LoopPass(NamedTuple):
 def back_to_back(passes: Sequence[LoopPass]) -> list[LoopPass]:
     """For passes with no other kernel between them: each but the last `leads`."""
     return [*(work._replace(spec=work.spec._replace(leads=True)) for work in passes[:-1]), *passes[-1:]]
+
+
+class Extents(NamedTuple):
+    """All that depends on a call's sizes, for passes that are launched together."""
+
+    blocks: Sequence[int]  # of each
+    integers: Sequence[int]  # the leaves of their geometries, one after another
+
+
+SizedLaunch = Callable[[Extents, Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]], None]
+
+
+def extents_of(passes: Sequence[LoopPass]) -> Extents:
+    return per_size(Extents, [work.blocks for work in passes], [x for work in passes for x in leaves(work.geometry)])

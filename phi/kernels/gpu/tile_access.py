@@ -6,6 +6,7 @@ from typing import Any
 
 from phi.core.dtype import DataType
 from phi.core.memory.iteration import Iteration
+from phi.core.sizes import gcd
 from phi.core.strides import Dims
 from phi.kernels.gpu.loop_spec import GENERAL, LINEAR, STILL, VECTOR_BYTES, Access, Nest
 from phi.kernels.gpu.tile_geometry import is_small, shortest_vector
@@ -102,7 +103,7 @@ def _access(iteration: Iteration, tiling: Tiling, stream: Stream, small: bool, s
     if stream.drawn or stream.dtype.itemsize == 1:
         vector = min(vector, shortest)
     jumps = (*(stride for dim, stride in enumerate(strides) if dim not in runs[fastest]), *stream.task_strides)
-    common = math.gcd(length(iteration, runs[fastest]), *jumps, vector)
+    common = gcd(length(iteration, runs[fastest]), *jumps, vector)
     whole = common == vector
     access = Access(columns, rows, layers, transposed, common if whole or iteration.folded else 1)
     if not stream.drawn:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from phi.core.memory.iteration import Iteration
+from phi.core.sizes import gcd
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES
 from phi.kernels.lowering.passes import Stream, has_draws
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
@@ -58,7 +59,7 @@ def rows_to_fold(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequen
     if not gapless_or_a_row or _adds_partial_sums(inputs):
         return 1
     vector = shortest_vector(streams)
-    rows = math.gcd(vector // math.gcd(width, vector), height)
+    rows = gcd(vector // gcd(width, vector), height)
     # Without a sum, short rows are joined anyway. With one, each partial sum must still stand for enough terms.
     sums = sum(not each.strides[1] for each in outputs)
     pays = 2 * height >= rows * sums * TERMS if sums else width >= _LONG_AXIS
@@ -139,8 +140,8 @@ def _tile(
             width, height = TERMS, area // TERMS
     most_columns, most_rows = (1 << (count - 1).bit_length() for count in lengths[:LAYERS])
     if most_columns < width:
-        return most_columns, area // most_columns
-    return (area // most_rows, most_rows) if most_rows < height else (width, height)
+        return int(most_columns), area // int(most_columns)
+    return (area // int(most_rows), int(most_rows)) if most_rows < height else (width, height)
 
 
 def shortest_vector(streams: Iterable[Stream]) -> int:

@@ -7,6 +7,7 @@ import torch
 
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
+from phi.core.sizes import require_fixed_sizes
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.scratch import Scratch
 from phi.registry.define.prepared import Binding, Launch, in_sequence
@@ -41,6 +42,7 @@ def prepare_with_torch_pow(programs: Sequence[Graph], binding: Binding) -> Launc
     if powers is None:
         return LoopLaunch(programs, binding).launch
 
+    require_fixed_sizes()
     scratch = Scratch(powers.names, powers.dtype, binding)
     write_operands = prepare_with_torch_pow([powers.before], scratch.binding)
     finish = LoopLaunch([powers.after, *later], scratch.binding).launch

@@ -12,7 +12,7 @@ from phi.core.flags import current_flags
 from phi.core.place import HOST
 from phi.functor import Functor, Input, Output
 from phi.kernels.lowering.real_parts import RealParts
-from phi.registry.define.prepared import Aliases, Binding, Launch, prepared
+from phi.registry.define.prepared import Binding, Launch, prepared
 
 Preparer = Callable[["FunctorCall"], Launch]
 Align = Callable[[Binding], Binding]
@@ -26,36 +26,34 @@ def named_kernel(
     functor: Functor,
     prepare: Preparer,
     view: Align | None = None,
-    reads_signs: bool = False,
-    aliases: Aliases | None = None,
     wrapper: Wrapper | None = None,
+    **traits: Any,
 ) -> prepared:
-    """A kernel that runs a functor."""
-    return named(name, functor, partial(wrapper or prepare_call, functor, prepare, view), reads_signs, aliases)
+    """A kernel that runs a functor. The `traits` are those of `prepared`."""
+    return named(name, functor, partial(wrapper or prepare_call, functor, prepare, view), **traits)
 
 
 def named(
     name: str,
     functor: Functor,
     prepare: Callable[[Binding], Any],
-    reads_signs: bool = False,
-    aliases: Aliases | None = None,
+    **traits: Any,
 ) -> prepared:
     """The kernel's source line is that of the math."""
     function = wraps(functor.body)(prepare)
     function.__name__ = function.__qualname__ = name
-    return prepared(function, reads_signs, aliases)
+    return prepared(function, **traits)
 
 
 def prepare_call(functor: Functor, prepare: Preparer, view: Align | None, binding: Binding) -> Launch:
     binding = view(binding) if view else binding
     if not (binding.lead.numel and binding.outputs) and not functor.scalars:
-        return partial(_sum_nothing, [at for at, meta in binding.outputs.values() if meta.numel])
+        return partial(write_zeros, [at for at, meta in binding.outputs.values() if meta.numel])
     call = FunctorCall(functor, binding)
     return call.parts.adapted(prepare(call))
 
 
-def _sum_nothing(outputs: list[int], tensors: Sequence[torch.Tensor], *_: object) -> None:
+def write_zeros(outputs: list[int], tensors: Sequence[torch.Tensor], *_: object) -> None:
     for position in outputs:
         tensors[position].zero_()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from phi.core.dtype import DataType
 from phi.core.memory.allocation import allocator
 from phi.core.memory.iteration import Iteration, Loop, own_sizes, plan_iteration
 from phi.core.meta import TensorMeta
+from phi.core.sizes import per_size
 from phi.core.strides import Dims, broadcast_strides
 from phi.kernels.lowering.philox import Draws
 from phi.kernels.lowering.tiling import AXES, Tiling, ceil_div, kinds_of, summed_axes
@@ -111,11 +113,7 @@ class Passes:
             return launch
         allocate = allocator(TensorMeta((self.scratch_bytes,), DataType.UINT8, self._place))
 
-        def with_scratch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
-            memory = allocate()
-            launch(tensors, (*addresses, *map(memory.data_ptr().__add__, offsets)), numbers)
-
-        return with_scratch
+        return per_size(partial, _with_scratch, launch, allocate, offsets)
 
     def _add(self, program: Graph, dims: Dims, inputs: Streams, outputs: Streams) -> None:
         iteration, inputs, outputs = planned(dims, inputs, outputs)
@@ -172,11 +170,23 @@ class Passes:
             elements *= size
         self._offsets.insert(0, self.scratch_bytes)
         self.scratch_bytes += ceil_div(elements * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        partial = Stream(-len(self._offsets), dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
+        sums = Stream(-len(self._offsets), dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
 
         program = Graph((Node("input", (), dtype, Level.ELEMENT, "partial"),), (("total", 0),))
-        inputs = {"partial": Stream(partial.position, dtype, tuple(strides))}
-        return partial, (program, dims, inputs, {"total": output._replace(strides=(*output.strides, 0, 0, 0))})
+        inputs = {"partial": Stream(sums.position, dtype, tuple(strides))}
+        return sums, (program, dims, inputs, {"total": output._replace(strides=(*output.strides, 0, 0, 0))})
+
+
+def _with_scratch(
+    launch: Launch,
+    allocate: Callable[[], torch.Tensor],
+    offsets: Sequence[int],
+    tensors: Sequence[torch.Tensor],
+    addresses: tuple[int, ...],
+    numbers: tuple[Any, ...],
+) -> None:
+    memory = allocate()
+    launch(tensors, (*addresses, *map(memory.data_ptr().__add__, offsets)), numbers)
 
 
 def _folded(streams: Streams, rows: int) -> Streams:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from phi.compiler.tracing import HALF_WORD, second_part
 from phi.core.meta import TensorMeta
+from phi.core.sizes import per_size
 from phi.functor import Input
 from phi.registry.define.prepared import Binding, Launch, Slot
 
@@ -55,14 +57,16 @@ class RealParts:
         if not offsets and not self._splits_numbers:
             return launch
 
-        def in_parts(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
-            launch(
+        def in_parts(
+            whole: Launch, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+        ) -> None:
+            whole(
                 [*[tensors[position] for position, _ in offsets], *tensors],
                 (*[addresses[position] + offset for position, offset in offsets], *addresses),
                 tuple([part for split, number in zip(splitters, numbers, strict=True) for part in split(number)]),
             )
 
-        return in_parts
+        return per_size(partial, in_parts, launch)
 
 
 def _real_part(meta: TensorMeta) -> TensorMeta:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from phi import functor as fn
+from phi.core.dtensor import as_on_first_rank, whole_of
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.memory.allocation import allocator
@@ -25,18 +26,13 @@ def prepare_seeder(op: str, binding: Binding, prepare: Preparer) -> Seeder:
     given, wanted, place = binding.inputs["seed_offset"], binding.outputs.get("seed_offset_out"), binding.lead.place
     allocate = allocator(TensorMeta((2,), DataType.INT64, place))
     readable = given is not None and given.meta.is_contiguous and not any(binding.signs_of(given))
-    seed_at, offset_at = binding.numbers.get("seed"), binding.numbers.get("offset", 0)
+    seed_and_offset = _reader(op, binding)
     writer = cache(lambda: _prepare_writer(place, prepare))
 
     def seeder(tensors: Sequence[torch.Tensor], numbers: tuple[Any, ...]) -> torch.Tensor:
-        seed, offset = (None, 0) if seed_at is None else (numbers[seed_at], numbers[offset_at])
-        if given is not None:
-            if seed is not None or offset:
-                raise InvalidArgumentError(f"{op}: give either seed and offset, or seed_offset, and not both")
-            if readable and wanted is None:
-                return tensors[given.position]
-        elif seed is None and offset:
-            raise InvalidArgumentError(f"{op}: offset is {offset}, but there is no seed; give both, or neither")
+        seed, offset = seed_and_offset(numbers)
+        if given is not None and readable and wanted is None:
+            return tensors[given.position]
 
         pair = allocate() if wanted is None else tensors[wanted.position]
         if given is not None:
@@ -48,6 +44,40 @@ def prepare_seeder(op: str, binding: Binding, prepare: Preparer) -> Seeder:
         return pair
 
     return seeder
+
+
+def pair_in_torch_ops(
+    op: str, binding: Binding, tensors: list[Any], numbers: tuple[Any, ...], like: torch.Tensor
+) -> torch.Tensor:
+    """The same without addresses, on the device of `like`. The ranks of a DTensor all take the first one's draw."""
+    given, wanted = binding.inputs["seed_offset"], binding.outputs.get("seed_offset_out")
+    seed, offset = _reader(op, binding)(numbers)
+    pair: torch.Tensor
+    if given is not None:
+        pair = whole_of(tensors[given.position]).to(like.device, copy=True)
+    elif seed is None:
+        pair = as_on_first_rank(like, torch.randint(DRAWN_BELOW, (2,), device=like.device))
+    else:
+        pair = torch.tensor([_signed(seed), _signed(offset)], device=like.device)
+    if wanted is not None:
+        tensors[wanted.position] = pair
+    return pair
+
+
+def _reader(op: str, binding: Binding) -> Callable[[tuple[Any, ...]], tuple[Any, Any]]:
+    """Of the attributes `seed` and `offset`, among a call's numbers."""
+    seed_at, offset_at = binding.numbers.get("seed"), binding.numbers.get("offset", 0)
+    has_pair = binding.inputs["seed_offset"] is not None
+
+    def read(numbers: tuple[Any, ...]) -> tuple[Any, Any]:
+        seed, offset = (None, 0) if seed_at is None else (numbers[seed_at], numbers[offset_at])
+        if has_pair and (seed is not None or offset):
+            raise InvalidArgumentError(f"{op}: give either seed and offset, or seed_offset, and not both")
+        if seed is None and offset:
+            raise InvalidArgumentError(f"{op}: offset is {offset}, but there is no seed; give both, or neither")
+        return seed, offset
+
+    return read
 
 
 @fn.functor(scalars=["first", "second"])

@@ -7,8 +7,15 @@ from phi.core.dtype import DataType, check_computable
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.strides import Dims
-from phi.kernels.define.family import meta_of, restated
-from phi.kernels.define.inference import check_integer_fits, check_tensor, gradient_like, in_order_of, with_dims
+from phi.kernels.define.family import meta_of
+from phi.kernels.define.inference import (
+    check_integer_fits,
+    check_tensor,
+    gradient_like,
+    in_order_of,
+    restated,
+    with_dims,
+)
 from phi.registry.define.key import promoted_dtype
 from phi.registry.define.prepared import Binding
 from phi.registry.define.table import register_op

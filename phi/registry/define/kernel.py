@@ -84,6 +84,15 @@ class Kernel:
     def reads_signs(self) -> bool:
         return isinstance(self.function, prepared) and self.function.reads_signs
 
+    @property
+    def in_torch_ops(self) -> bool:
+        return isinstance(self.function, prepared) and self.function.in_torch_ops
+
+    @property
+    def may_draw(self) -> bool:
+        """Whether it may use random numbers. Of a user's function nobody knows."""
+        return not isinstance(self.function, prepared) or self.function.draws
+
     def aliases(self, metas: Mapping[str, Any], wanted: Sequence[str]) -> Mapping[str, str]:
         """The outputs that are known to be views of inputs before the kernel runs."""
         aliases = self.function.aliases if isinstance(self.function, prepared) else None

@@ -1,7 +1,6 @@
 """The key that a call is dispatched on."""
 
-import functools
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +10,12 @@ from phi.core.layout import Layout
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import Backend
 
-_NUMBER_OF_TYPE = {DataType.BOOL: False, DataType.INT64: 0, DataType.FLOAT64: 0.0, DataType.COMPLEX128: 0j}
+_COMPLEX_OF = {
+    DataType.FLOAT16: DataType.COMPLEX32,
+    DataType.BFLOAT16: DataType.COMPLEX64,
+    DataType.FLOAT32: DataType.COMPLEX64,
+    DataType.FLOAT64: DataType.COMPLEX128,
+}
 
 
 class KernelKey(NamedTuple):
@@ -25,22 +29,31 @@ class KernelKey(NamedTuple):
 
 
 def promoted_dtype(metas: list[TensorMeta]) -> DataType:
-    """As in torch: numbers yield to 0-d tensors, and those to the rest, unless they are of a wider kind."""
-    if len({meta.dtype for meta in metas}) == 1 and not all(isinstance(meta, NumberMeta) for meta in metas):
-        return metas[0].dtype
+    """As in torch: numbers yield to 0-d tensors, and those to the rest, unless they are of a wider kind.
 
-    def stand_in(dtype: torch.dtype, dims: tuple[int, ...]) -> torch.Tensor:
-        return torch.empty(dims, dtype=dtype, device="meta")
-
-    def promote(first: torch.Tensor, second: torch.Tensor | complex) -> torch.Tensor:
-        rank = max(first.ndim, getattr(second, "ndim", 0))
-        return stand_in(torch.result_type(first, second), (1,) * rank)
-
+    `torch.result_type` would need tensors, whose making a tracer would record.
+    """
     tensors = sorted((meta for meta in metas if not isinstance(meta, NumberMeta)), key=lambda meta: not meta.dims)
-    operands: list[torch.Tensor | complex] = [stand_in(meta.dtype.torch_dtype, meta.dims[:1]) for meta in tensors]
-    operands += [_NUMBER_OF_TYPE[meta.dtype] for meta in metas if isinstance(meta, NumberMeta)]
+    dtype, has_dims = (tensors[0].dtype, bool(tensors[0].dims)) if tensors else (DataType.BOOL, False)
+    default = dtype_of(torch.get_default_dtype())
+    of_numbers = {DataType.FLOAT64: default, DataType.COMPLEX128: _COMPLEX_OF[default]}
+    others = [(meta.dtype, has_dims and not meta.dims) for meta in tensors[1:]]
+    others += [(of_numbers.get(meta.dtype, meta.dtype), True) for meta in metas if isinstance(meta, NumberMeta)]
     try:
-        first = operands.pop(0) if tensors else stand_in(torch.bool, ())
-        return dtype_of(functools.reduce(promote, operands, cast(torch.Tensor, first)).dtype)
+        for other, yields in others:
+            dtype = _promoted(dtype, other, yields)
     except RuntimeError as error:
         raise InvalidArgumentError(f"{' and '.join(meta.dtype for meta in metas)} have no common dtype") from error
+    return dtype
+
+
+def _promoted(dtype: DataType, other: DataType, yields: bool) -> DataType:
+    if other is dtype or (yields and _kind(other) <= _kind(dtype)):
+        return dtype
+    if yields and other.is_complex:
+        return _COMPLEX_OF.get(dtype, other)
+    return dtype_of(torch.promote_types(dtype.torch_dtype, other.torch_dtype))
+
+
+def _kind(dtype: DataType) -> int:
+    return dtype.is_integer + 2 * dtype.is_floating + 3 * dtype.is_complex

@@ -82,6 +82,7 @@ class Op:
         self.grad = grad
         self.grad_names = dict(grad_names)
         self.grad_when = grad_when
+        self.derive: Callable[[], Any] | None = None  # in place of `grad`: makes the gradient op, and gives its wiring
         self.grad_taken_by: str | None = None  # the source of an op to which its gradient op has yielded
         self.pointwise = pointwise
         self.check_number = check_number
@@ -118,12 +119,19 @@ class Op:
             return self.function(*args, **kwargs)
         return hooks.run(self.name, *args, **kwargs)
 
+    def __deepcopy__(self, _: object) -> "Op":
+        return self
+
     def __repr__(self) -> str:
         return f"<op {self.name} at {self.source}>"
 
     @property
     def argument_names(self) -> tuple[str, ...]:
         return (*self.inputs, *self.attributes)
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.grad or self.derive)
 
     def unread_for(self, outputs: Iterable[str]) -> frozenset[str]:
         """The inputs whose data none of these outputs needs."""

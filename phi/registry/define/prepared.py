@@ -11,6 +11,7 @@ import torch
 
 from phi.core.dense_tensor import NO_SIGNS, Signs
 from phi.core.meta import TensorMeta
+from phi.core.sizes import per_size
 
 Launch = Callable[[Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]], None]
 """Runs one call, given its tensors, their addresses, and its Python numbers."""
@@ -65,19 +66,26 @@ class Binding:
 
 
 class prepared:
-    """Decorates `prepare(binding) -> Launch`, to register it as a kernel.
+    """Decorates `prepare(binding) -> Launch`, to register it as a kernel. For an op with lists it gives a `ListLaunch`.
 
     One that `reads_signs` is given lazily conjugated and negated views as they are. `aliases` maps each output that is
-    to be a view of an input, and so needs no work, to that input. For an op with lists it returns a `ListLaunch`.
+    to be a view of an input, and so needs no work, to that input. One `in_torch_ops` uses no address, and puts each
+    new output into the list of tensors itself. One that `draws` may use torch's random numbers.
+
+    The sizes in a binding may be those of `core/sizes.py`. A launch keeps them only by way of `per_size`.
     """
 
     def __init__(
-        self, prepare: Callable[[Binding], Any], reads_signs: bool = False, aliases: Aliases | None = None
+        self,
+        prepare: Callable[[Binding], Any],
+        reads_signs: bool = False,
+        aliases: Aliases | None = None,
+        in_torch_ops: bool = False,
+        draws: bool = False,
     ) -> None:
         functools.update_wrapper(self, prepare)
         self._prepare = prepare
-        self.reads_signs = reads_signs
-        self.aliases = aliases
+        self.reads_signs, self.aliases, self.in_torch_ops, self.draws = reads_signs, aliases, in_torch_ops, draws
 
     def __call__(self, binding: Binding) -> Any:
         return self._prepare(binding)
@@ -89,11 +97,9 @@ def do_nothing(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numb
 
 def in_sequence(launches: Sequence[Launch]) -> Launch:
     launches = [launch for launch in launches if launch is not do_nothing]
-    if len(launches) == 1:
-        return launches[0]
+    return launches[0] if len(launches) == 1 else per_size(functools.partial, _launch_all, launches)
 
-    def launch_all(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
-        for launch in launches:
-            launch(tensors, addresses, numbers)
 
-    return launch_all
+def _launch_all(launches: Sequence[Launch], *arguments: Any) -> None:
+    for launch in launches:
+        launch(*arguments)

@@ -4,8 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, Literal
 
 import torch
 
@@ -13,18 +12,18 @@ from phi.core.errors import AlreadyExistsError, InvalidArgumentError, NotFoundEr
 from phi.core.layout import Layout
 from phi.core.place import Backend
 from phi.core.support.locks import fork_safe_lock
+from phi.registry.define.definition import Definition, definitions_of
 from phi.registry.define.kernel import Condition, DataTypes, Kernel, Overrides, as_dtypes
 from phi.registry.define.op import Names, NumberCheck, Op
 from phi.registry.define.source import caller, name_of, redefined_elsewhere, same_definition
-from phi.registry.plan.cache import cache
-
-_Choice = TypeVar("_Choice")
 
 _lock = fork_safe_lock()
 _ops: dict[str, Op] = {}
 _kernels: dict[Op, tuple[Kernel, ...]] = {}
-_last_kernels: WeakKeyDictionary[Op, tuple[Kernel, ...]] = WeakKeyDictionary()  # of replaced ops, for calls under way
 _deferred: list[Callable[[], None]] = []
+_listeners: list[Callable[[str], None]] = []
+_definitions: dict[str, Definition] = {}  # of the table as it stands; replaced by an empty one at each change
+_built_in: dict[str, Definition] = {}
 
 
 def register_op(
@@ -93,10 +92,9 @@ def register_op(
             for kernel in kept:
                 kernel.schema = op
             if old is not None:
-                _last_kernels[old] = kept
                 del _kernels[old]
             _ops[name], _kernels[op] = op, kept
-            cache.invalidate()
+            _changed(name)
         return op
 
     return decorate
@@ -147,7 +145,7 @@ def unregister(entry: Kernel | Op) -> None:
             removed = _remove_stack(entry)
         if not removed:
             raise NotFoundError(f"{entry!r} is not registered")
-        cache.invalidate()
+        _changed(entry.name if isinstance(entry, Op) else entry.op)
 
 
 @contextmanager
@@ -165,8 +163,26 @@ def all_or_nothing() -> Iterator[None]:
             _kernels.update(kernels)
             for entry, state in states:
                 vars(entry).update(state)
-            cache.invalidate()
+            _changed(*_ops)
             raise
+
+
+def defined_apart(name: str, register: Callable[[], object]) -> Definition:
+    """For an op that no call can name: what `register` adds goes into a table of its own."""
+    global _ops, _kernels, _listeners, _definitions
+    with _lock:
+        outer = _ops, _kernels, _listeners, _definitions
+        try:
+            _ops, _kernels, _listeners = {}, {}, []
+            register()
+            return definitions_of(_kernels)[name]
+        finally:
+            _ops, _kernels, _listeners, _definitions = outer
+
+
+def on_table_change(listener: Callable[[str], None]) -> None:
+    """It is given the name of each op that has come, gone, or had its kernels changed."""
+    _listeners.append(listener)
 
 
 def before_first_lookup(work: Callable[[], None]) -> None:
@@ -196,7 +212,7 @@ def list_kernels(op: str | None = None) -> list[Kernel]:
     """The kernels of one op, or of all, in the order they were registered."""
     with _lock:
         run_deferred()
-        ops = _ops.values() if op is None else [find_spelling(op)[0]]
+        ops = _ops.values() if op is None else [find_definition(op).op]
         return [kernel for each in ops for kernel in _kernels[each]]
 
 
@@ -209,32 +225,34 @@ def find_op(name: object) -> Op:
         return _ops[name]
 
 
-def find_spelling(name: object) -> tuple[Op, bool]:
-    """The op that `name` spells, and whether it ends in the underscore that means in place."""
+def find_definition(name: object) -> Definition:
+    """Of the op that `name` spells. An underscore at its end means in place."""
+    global _definitions
     with _lock:
         run_deferred()
-        known = {**_ops, **{f"{op.name}_": op for op in _ops.values() if op.inplace}}
-        if isinstance(name, str) and name in known:
-            return known[name], name.endswith("_")
-        if isinstance(name, str) and name.removesuffix("_") in _ops:
-            raise NotFoundError(f"op {name[:-1]} has no in-place form {name}; it is registered without inplace=")
-        raise NotFoundError(unknown("op", name, known))
+        known = _definitions = _definitions or definitions_of(_kernels)
+    if isinstance(name, str) and name in known:
+        return known[name]
+    if isinstance(name, str) and name.removesuffix("_") in known:
+        raise NotFoundError(f"op {name[:-1]} has no in-place form {name}; it is registered without inplace=")
+    raise NotFoundError(unknown("op", name, known))
 
 
-def kernels_of(op: Op) -> tuple[Kernel, ...]:
-    with _lock:
-        return _kernels.get(op, _last_kernels.get(op, ()))
+def keep_as_built_in() -> None:
+    _built_in.update(definitions_of(_kernels))
 
 
-def choose_among_kernels(op: Op, choose: Callable[[tuple[Kernel, ...]], _Choice]) -> _Choice:
-    """`choose` runs users' code, and so without the lock. It runs again if a kernel has lost a dtype meanwhile."""
-    while True:
-        with _lock:
-            kernels = kernels_of(op)
-            dtypes = [kernel.dtypes for kernel in kernels]
-        choice = choose(kernels)
-        if dtypes == [kernel.dtypes for kernel in kernels]:
-            return choice
+def built_in(name: str) -> Definition:
+    """As phi has defined it, whoever has the name now."""
+    return _built_in[name]
+
+
+def _changed(*names: str) -> None:
+    global _definitions
+    _definitions = {}
+    for name in names:
+        for listener in _listeners:
+            listener(name)
 
 
 def _insert(new: Kernel, replace: bool) -> None:
@@ -258,7 +276,7 @@ def _insert(new: Kernel, replace: bool) -> None:
         else:
             kernels.remove(old)  # and it stays whole, for calls under way
     _kernels[new.schema] = (*kernels, new)
-    cache.invalidate()
+    _changed(new.op)
 
 
 def _remove_stack(top: Kernel) -> bool:

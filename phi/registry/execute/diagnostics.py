@@ -7,11 +7,21 @@ from typing import Any
 import torch
 
 from phi.core.errors import CopyForbiddenError, FallbackWarning, NonFiniteError, NotFoundError
+from phi.core.flags import Flags
 from phi.registry.define.op import Op
 from phi.registry.define.source import caller
 from phi.registry.plan.route import Plan
 
 _MOST_LINES = 12
+
+
+def check_runnable(name: str, op: Op, plan: Plan, flags: Flags) -> None:
+    if plan.kernel is None:
+        raise no_kernel_error(name, plan)
+    if flags.forbid_copies:
+        _refuse_copies(name, plan)
+    if plan.fallback:
+        _warn_of_fallback(name, op, plan)
 
 
 def no_kernel_error(name: str, plan: Plan) -> NotFoundError:
@@ -23,7 +33,7 @@ def no_kernel_error(name: str, plan: Plan) -> NotFoundError:
     return NotFoundError(f"{name}: no kernel fits {plan.key}:{kernels}\nThe call is at {caller()[0]}, with{inputs}")
 
 
-def refuse_copies(name: str, plan: Plan) -> None:
+def _refuse_copies(name: str, plan: Plan) -> None:
     assert plan.kernel is not None
     if copies := [transform for transform in plan.transforms if transform.target.numel > 1]:
         lines = "".join(
@@ -37,7 +47,7 @@ def refuse_copies(name: str, plan: Plan) -> None:
         )
 
 
-def warn_of_fallback(name: str, op: Op, plan: Plan) -> None:
+def _warn_of_fallback(name: str, op: Op, plan: Plan) -> None:
     assert plan.kernel is not None
     if plan.key.dtype not in op.warned_fallbacks:
         line, level = caller()

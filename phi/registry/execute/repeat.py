@@ -6,8 +6,11 @@ import numpy as np
 import torch
 
 from phi.core.support.picking import picker
-from phi.core.torch_internals import count_dispatch_modes, func_transform_is_on, jit_is_tracing, tensor_matcher
-from phi.registry.execute.list_run import Staged
+from phi.core.torch_internals import (
+    is_watched,
+    tensor_matcher,
+)
+from phi.registry.execute.staging import Staged
 from phi.registry.observe.recorder import Recording, recorder
 from phi.registry.plan.cache import cache
 from phi.registry.plan.form import PLAIN_TYPES
@@ -22,7 +25,7 @@ class Repeat:
     """
 
     def __init__(self, staged: Staged, changing: int) -> None:
-        self._executor, self._entries = staged.executor, staged.entries
+        self._executor, self._shelves = staged.executor, staged.shelves
         self._form = form = staged.executor.form
         lists = {form.positions[name] for name in form.list_names}
         self._rest = tuple(None if at in lists else value for at, value in enumerate(staged.values))[changing:]
@@ -35,28 +38,26 @@ class Repeat:
         self._addresses = np.zeros_like(staged.addresses)
         self._tensors: list[Any] = [None] * len(staged.tensors)
         self._numbers = staged.numbers
-        self._single_spans = staged.executor.spans[: len(singles)].tolist()
         self.list_names = form.list_names
         self.items = self._addresses[len(singles) :].reshape(len(lists), -1)
-        self.spans = staged.executor.spans[len(singles) :].reshape(self.items.shape)
+        self.spans = staged.executor.memory.spans[len(singles) :].reshape(self.items.shape)
 
     def accepts(self, op: str, changing: dict[str, Any]) -> bool:
         """Whether the call is still the same, with these arguments. Raises for a number that is out of range."""
         values = tuple(changing.values())
-        if (op, *changing, *map(type, values)) != self._spelling or cache.entries is not self._entries:
+        if (op, *changing, *map(type, values)) != self._spelling or cache.shelves is not self._shelves:
             return False
         form, values = self._form, values + self._rest
-        if self._pick_static(values) != self._static or _is_watched():
+        if self._pick_static(values) != self._static or is_watched():
             return False
         self._numbers = form.numbers(values)
-        if self._single_spans:
+        if form.tensor_names:
             singles = form.pick_tensors(values)
             if self._matches is None or any(map(_is_unusual, singles)) or not self._matches(*singles):
                 return False
             for position, tensor in enumerate(singles):
                 self._addresses[position], self._tensors[position] = tensor.data_ptr(), tensor
-                offset = int(tensor.storage_offset()) * tensor.itemsize
-                if tensor.untyped_storage().nbytes() < offset + self._single_spans[position]:
+                if not self._executor.memory.has_memory(position, tensor):
                     return False
         return True
 
@@ -64,14 +65,11 @@ class Repeat:
         """Returns the outputs that are new."""
         recording = Recording() if recorder.logs else None
         try:
-            return self._executor.launch(self._tensors, self._addresses, self._numbers)
+            executor = self._executor
+            return executor.launch(executor.invoke, self._tensors, self._addresses, self._numbers)[len(self._tensors) :]
         finally:
             if recording is not None:
                 recording.stop()
-
-
-def _is_watched() -> bool:
-    return bool(count_dispatch_modes() or jit_is_tracing() or func_transform_is_on())
 
 
 def _is_unusual(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Run a plan's copies and kernel while a trace or torch's profiler looks on."""
+"""Run a plan's copies and kernel, so that a trace or torch's profiler can tell them apart."""
 
 from collections.abc import Callable
 from time import perf_counter_ns as now
@@ -8,7 +8,6 @@ import torch
 
 from phi.core.torch_internals import PROFILER_IS_ON, is_capturing, profiler_range, profiler_state
 from phi.registry.define.prepared import prepared
-from phi.registry.execute.copying import run_copies
 from phi.registry.observe.compiles import triton_compiles
 from phi.registry.observe.event import Event, Part
 from phi.registry.observe.recorder import recorder, this_thread
@@ -16,9 +15,9 @@ from phi.registry.plan.route import Plan
 
 
 class Observer:
-    def __init__(self, plan: Plan, on_real_gpu: bool) -> None:
+    def __init__(self, plan: Plan, on_real_gpu: bool, run_copies: Callable[..., None]) -> None:
         assert plan.kernel is not None
-        self._plan, self._on_real_gpu = plan, on_real_gpu
+        self._plan, self._on_real_gpu, self._run_copies = plan, on_real_gpu, run_copies
         self._before, self._after = plan.route.before, plan.route.after
         self._aliases = plan.aliases
         self._is_plain_function = not isinstance(plan.kernel.function, prepared)
@@ -32,7 +31,7 @@ class Observer:
             if self._aliases:
                 event.aliases = self._aliases
         if self._before:
-            self._part(event, "copy", run_copies, (self._before, tensors))
+            self._part(event, "copy", self._run_copies, (self._before, tensors))
         if self._is_plain_function and event is not None:
             with triton_compiles():
                 self._part(event, "kernel", kernel, (tensors, *arguments))
@@ -40,7 +39,7 @@ class Observer:
         else:
             self._part(event, "kernel", kernel, (tensors, *arguments))
         if self._after:
-            self._part(event, "copy", run_copies, (self._after, tensors))
+            self._part(event, "copy", self._run_copies, (self._after, tensors))
 
     def _part(self, event: Event | None, part: Part, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         laps = [] if event is None else event.laps

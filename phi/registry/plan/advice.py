@@ -73,7 +73,7 @@ class Advisor:
         """The losers that serve the call's backend and dtype, the most like the winner first."""
         backends = (self._key.backend, Backend.ALL_BACKEND)
         fitting = (each for each in self._losers if each.kernel.backend in backends)
-        rivals = [each for each in fitting if self._key.dtype in each.kernel.dtypes]
+        rivals = [each for each in fitting if self._key.dtype in each.kernel.dtypes and not each.kernel.in_torch_ops]
         level = self._kernel.priority
         return sorted(
             rivals, key=lambda each: (isinstance(each.reason, Unavailable), abs(each.kernel.priority - level))

@@ -1,7 +1,8 @@
 """A call with its data left out: all that a plan may depend on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from phi.core.dense_tensor import NO_SIGNS, DenseTensor, Signs, lazy_sign
@@ -9,9 +10,13 @@ from phi.core.errors import item_name
 from phi.core.memory.footprint import Footprint
 from phi.core.memory.foreign_array import ForeignArray
 from phi.core.meta import NumberMeta, TensorMeta
-from phi.core.support.distinct import distinct
+from phi.core.support.distinct import distinct, map_distinct
 from phi.core.support.lazy import lazy
-from phi.registry.define.op import Op
+from phi.registry.define.definition import Definition
+from phi.registry.define.op import Op, as_names
+from phi.registry.define.schema import validated
+from phi.registry.plan.attribute_values import snapshot
+from phi.registry.plan.form import CallForm
 
 
 class Operand(NamedTuple):
@@ -37,13 +42,30 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    op: Op
-    inplace: bool
+    definition: Definition
     operands: dict[str, Operand]  # the single inputs that were given, in the op's order
     attributes: dict[str, Any]  # validated, with defaults, and without the run-time ones
     wanted: tuple[str, ...]
-    numpy_results: bool
-    lists: dict[str, Sequence[Operand]] = field(default_factory=dict)
+    result_kind: type
+    lists: dict[str, Sequence[Operand]]
+    opaque: str = ""  # why only torch's own ops can reach its tensors
+
+    @property
+    def op(self) -> Op:
+        return self.definition.op
+
+    @property
+    def inplace(self) -> bool:
+        return self.definition.inplace
+
+    def touched_spans(self, unread: Container[str]) -> list[int]:
+        """For each tensor, the bytes from its first to its last; 0 if it is empty or never read."""
+        spans = map_distinct(lambda operand: operand.footprint.span, self.tensor_operands)
+        if not unread:
+            return spans
+        return [
+            0 if name.partition("[")[0] in unread else span for name, span in zip(self.tensor_names, spans, strict=True)
+        ]
 
     @lazy
     def metas(self) -> dict[str, Any]:
@@ -70,3 +92,28 @@ class Call:
     def tensor_names(self) -> list[str]:
         singles = [name for name, each in self.operands.items() if not isinstance(each.meta, NumberMeta)]
         return singles + [item_name(name, index) for name, items in self.lists.items() for index in range(len(items))]
+
+
+def describe(form: CallForm, values: tuple[Any, ...], sources: Sequence[Any], opaque: str = "") -> Call:
+    """`sources` stand for the call's tensors: what `form.adopt` gives, their metas, or their `Operand`s."""
+    op, positions = form.op, form.positions
+    operands = iter(map_distinct(lambda each: each if isinstance(each, Operand) else Operand.of(each), sources))
+    given = {name: Operand.of(meta) for name, meta in form.number_metas.items()}
+    given |= zip(form.tensor_names, operands, strict=False)
+    lists = {name: list(islice(operands, len(values[positions[name]]))) for name in form.list_names}
+    attributes = {
+        name: snapshot(validated(name, spec.check, values[positions[name]]) if name in positions else spec.default)
+        for name, spec in op.attributes.items()
+        if not spec.runtime
+    }
+    asked = values[positions["outputs"]] if "outputs" in positions else None
+    wanted = op.outputs if asked is None else as_names(asked, op.outputs, "output")
+    return Call(
+        form.definition,
+        {name: given[name] for name in op.inputs if name in given},
+        attributes,
+        tuple(name for name in op.outputs if name in wanted),
+        form.result_kind(values),
+        dict(lists),
+        opaque,
+    )

@@ -1,7 +1,7 @@
 """The form of a call: which argument stands where, and of what Python type. It is bound once, and then reused."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from types import GenericAlias, NoneType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -15,34 +15,36 @@ from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, item_name, naming
 from phi.core.memory.foreign_array import ForeignArray
 from phi.core.meta import NumberMeta, TensorMeta
-from phi.core.support.distinct import map_distinct
 from phi.core.support.picking import picker
 from phi.core.tensor_list import TensorList
+from phi.registry.define.definition import Definition
 from phi.registry.define.op import as_names
 from phi.registry.define.schema import REQUIRED, Validator, validated, validator
-from phi.registry.define.table import find_spelling
-from phi.registry.plan.attribute_values import SAFE_AS_KEYS, frozen, snapshot
-from phi.registry.plan.call import Call, Operand
+from phi.registry.define.table import find_definition
+from phi.registry.plan.attribute_values import SAFE_AS_KEYS, frozen
+from phi.registry.plan.cache import Shelves
 
 # Each kind of number: its types, its dtype as an input, and the Python type that a kernel gets.
 _NUMBER_KINDS: tuple[tuple[tuple[type, ...], str, Validator], ...] = (
-    ((bool, np.bool_), "bool", bool),
-    ((int, np.integer), "int64", int),
-    ((float, np.floating), "float64", float),
+    ((bool, np.bool_, torch.SymBool), "bool", bool),
+    ((int, np.integer, torch.SymInt), "int64", int),
+    ((float, np.floating, torch.SymFloat), "float64", float),
     ((complex, np.complexfloating), "complex128", complex),
 )
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})  # a subclass could deceive a matcher
+SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool  # in place of numbers, while a graph is traced
 _TENSOR_TYPES = (torch.Tensor, DenseTensor, TensorMeta, TensorList)
 
 
 class CallForm:
     """Works on `values`: a call's positional arguments, and then its keyword ones."""
 
-    def __init__(self, name: str, keywords: Sequence[str], values: Sequence[object]) -> None:
-        self.name = name
-        self.op, self.inplace = find_spelling(name)
+    def __init__(self, op: str | Definition, keywords: Sequence[str], values: Sequence[object]) -> None:
+        self.definition = op if isinstance(op, Definition) else find_definition(op)
+        self.op, self.name = self.definition.op, self.definition.name
         types = [type(value) for value in values]
-        with naming(name):
+        self.has_symbols = any(issubclass(kind, SYMBOLS) for kind in types)
+        with naming(self.name):
             self.positions = self._bind(keywords, len(values) - len(keywords))
             given = {argument: types[position] for argument, position in self.positions.items()}
             self._sort_inputs(given)
@@ -51,9 +53,8 @@ class CallForm:
         self.pick_tensors = picker(self.positions[argument] for argument in self.tensor_names)
         kinds = {given[argument] for argument in self.tensor_names}
         self.pick_lists = picker(self.positions[argument] for argument in self.list_names)
-        all_torch = bool(kinds) and kinds <= PLAIN_TYPES and not self.op.takes_lists
+        all_torch = bool(kinds) and kinds <= PLAIN_TYPES and not (self.op.takes_lists or self.has_symbols)
         self.torch_lead = self.positions[self.tensor_names[0]] if all_torch else None  # if a shortcut can serve it
-        self.result_kind = kind_of_results(given[self.tensor_names[0]] if self.tensor_names else torch.Tensor)
 
     def numbers(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """The checked values of `number_names`."""
@@ -71,21 +72,15 @@ class CallForm:
             self._last_accepted = given
         return checked + self._default_numbers
 
-    def check_numbers_for(self, dtype: DataType, numbers: tuple[Any, ...]) -> None:
-        """The op's own check, which also sees the key's dtype."""
-        if check := self.op.check_number:
-            try:
-                for name, number in zip(self.number_names, numbers):  # noqa: B905  (strict= costs time)
-                    check(name, number, dtype)
-            except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"{self.name}: {error}") from error.__cause__
+    def tensors(self, values: tuple[Any, ...]) -> list[Any]:
+        """As they were given: the single ones, and then each list's items."""
+        return list(chain(self.pick_tensors(values), *map(_items, self.pick_lists(values))))
 
     def adopt(self, values: tuple[Any, ...], allow_metas: bool = False) -> list[Any]:
-        """Each tensor as a `DenseTensor` or a `ForeignArray`: the single ones, and then each list's items."""
-        tensors = chain(self.pick_tensors(values), *map(_items, self.pick_lists(values)))
+        """Each tensor as a `DenseTensor` or a `ForeignArray`."""
         return [
             value if allow_metas and isinstance(value, TensorMeta) else self.adopt_one(values, position, value)
-            for position, value in enumerate(tensors)
+            for position, value in enumerate(self.tensors(values))
         ]
 
     def adopt_one(self, values: tuple[Any, ...], position: int, tensor: object) -> DenseTensor | ForeignArray:
@@ -96,38 +91,13 @@ class CallForm:
             names = [*self.tensor_names, *(item_name(name, at) for name, each in lists for at in range(len(each)))]
             raise InvalidArgumentError(f"{self.name}: {names[position]}: {error}") from error.__cause__
 
-    def first_tensor(self, values: tuple[Any, ...]) -> object:
-        """The one whose kind the results take."""
+    def result_kind(self, values: tuple[Any, ...]) -> type:
+        """That of the first tensor, and `DenseTensor` for any but torch's and NumPy's."""
         for name in self.op.inputs:
-            if name in self.tensor_names:
-                return values[self.positions[name]]
-            if name in self.list_names and len(items := values[self.positions[name]]):
-                return _items(items)[0]
-        return None
-
-    def describe(self, values: tuple[Any, ...], sources: Sequence[Any], result_kind: type | None = None) -> Call:
-        """`sources` are what `adopt` gives, or their `Operand`s."""
-        op, positions = self.op, self.positions
-        operands = iter(map_distinct(lambda each: each if isinstance(each, Operand) else Operand.of(each), sources))
-        given = {name: Operand.of(meta) for name, meta in self.number_metas.items()}
-        given |= zip(self.tensor_names, operands, strict=False)
-        lists = {name: list(islice(operands, len(values[positions[name]]))) for name in self.list_names}
-        attributes = {
-            name: snapshot(validated(name, spec.check, values[positions[name]]) if name in positions else spec.default)
-            for name, spec in op.attributes.items()
-            if not spec.runtime
-        }
-        asked = values[positions["outputs"]] if "outputs" in positions else None
-        wanted = op.outputs if asked is None else as_names(asked, op.outputs, "output")
-        return Call(
-            op,
-            self.inplace,
-            {name: given[name] for name in op.inputs if name in given},
-            attributes,
-            tuple(name for name in op.outputs if name in wanted),
-            (result_kind or self.result_kind) is np.ndarray,
-            dict(lists),
-        )
+            given = values[self.positions[name]] if name in (*self.tensor_names, *self.list_names) else ()
+            for first in _items(given)[:1] if name not in self.tensor_names else (given,):
+                return next((kind for kind in (torch.Tensor, np.ndarray) if isinstance(first, kind)), DenseTensor)
+        return torch.Tensor
 
     def _bind(self, keywords: Sequence[str], by_position: int) -> dict[str, int]:
         op = self.op
@@ -205,8 +175,10 @@ def _is_plain(annotation: Any, kind: type) -> bool:
     return base is kind and kind in (bool, int, float) and all(isinstance(each, FieldInfo | str) for each in metadata)
 
 
-def kind_of_results(first_input: type) -> type:
-    for kind in (torch.Tensor, np.ndarray):
-        if issubclass(first_input, kind):
-            return kind
-    return DenseTensor
+def form_of(shelves: Shelves, op: str | Definition, keywords: Iterable[str], values: Sequence[object]) -> CallForm:
+    key = op, *keywords, *map(type, values)
+    form: CallForm | None = shelves.forms.get(key) if isinstance(op, str | Definition) else None
+    if form is None:
+        form = CallForm(op, tuple(keywords), values)
+        shelves.forms.keep(key, form)
+    return form

@@ -1,38 +1,32 @@
 """The one function that turns a call into a plan."""
 
-from collections.abc import Sequence
-from functools import partial
-
 from phi.core.errors import InvalidArgumentError, item_name
 from phi.core.flags import Flags
 from phi.core.place import HOST, Backend, Place
 from phi.registry.define.kernel import Kernel
-from phi.registry.define.table import choose_among_kernels
 from phi.registry.plan.advice import Advisor
 from phi.registry.plan.call import Call
-from phi.registry.plan.list_routing import ListRouter
 from phi.registry.plan.route import Plan
 from phi.registry.plan.routing import NO_OVERRIDE, Router
 from phi.registry.plan.selection import key_of, select
 
 
-def make_plan(call: Call, flags: Flags, kernels: Sequence[Kernel] | None = None) -> Plan:
-    """It chooses among `kernels`, or else among all that the op has."""
+def make_plan(call: Call, flags: Flags, only: Kernel | None = None) -> Plan:
+    """It chooses among all of the op's kernels, unless it is given `only` one."""
     gpu = _gpu_of(call)
     key = key_of(call)
     inferred = call.op.infer(call.metas, call.attributes)
-    choose = partial(select, call, key, flags=flags)
-    candidates = choose_among_kernels(call.op, choose) if kernels is None else choose(kernels)
+    candidates = select(call, key, {only: only.dtypes} if only else call.definition.kernels, flags)
     inputs = {name: meta for name, meta in call.metas.items() if meta is not None}
     if not candidates or candidates[0].reason is not None:
         return Plan(key, None, candidates, call.inplace, inputs=inputs)
 
     kernel = candidates[0].kernel
     fallback = key.backend is Backend.GPU and kernel.backend is Backend.CPU
-    place = gpu if key.backend is Backend.GPU and not fallback else HOST
+    place = gpu if key.backend is not Backend.CPU and not fallback else HOST
     input_overrides, output_overrides = kernel.overrides(key._replace(backend=place.backend))
     advisor = Advisor(key, candidates, fallback)
-    router = (ListRouter if call.op.takes_lists else Router)(call, kernel, place, gpu, advisor)
+    router = Router(call, kernel, place, gpu, advisor)
     for name in call.distinct_metas:
         router.add_input(name, input_overrides.get(name, NO_OVERRIDE))
     for name in call.wanted:

@@ -1,11 +1,17 @@
 """Work out the buffers and copies that bring a call's tensors to its kernel and back."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
 from phi.core.dtype import DataType
-from phi.core.errors import InvalidArgumentError
+from phi.core.errors import InvalidArgumentError, item_name
 from phi.core.layout import Layout, strides_in
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.core.strides import Dims, packed_like, same_walk
+from phi.core.support.distinct import distinct_members
 from phi.registry.define.kernel import Arg, Kernel
 from phi.registry.define.op import UNCHANGED, Inferred
 from phi.registry.define.prepared import prepared
@@ -18,7 +24,10 @@ _LARGEST_INT64 = 2**63 - 1
 
 
 class Router:
-    """Builds a `Route`: every input first, and then every output."""
+    """Builds a `Route`: every input first, and then every output.
+
+    An item of a list that needs a buffer takes a single tensor's way, under a name like "x[3]".
+    """
 
     def __init__(self, call: Call, kernel: Kernel, place: Place, gpu: Place, advisor: Advisor) -> None:
         self._call = call
@@ -36,13 +45,43 @@ class Router:
         unread = call.op.unread_for(call.wanted) if isinstance(kernel.function, prepared) else call.op.meta_only
         unread -= set(call.op.inplace.values())
         self.route = Route(metas=[operand.meta for operand in tensors.values()], unread=unread)
+        self._ranges: dict[str, range] = {}
+        for name in call.lists:
+            start = len(self.route.metas)
+            self.route.metas += call.metas[name]
+            self._ranges[name] = range(start, len(self.route.metas))
 
     def add_input(self, name: str, override: Arg) -> None:
+        untouched = name in self.route.unread
         if name in self._given:
-            untouched = name in self.route.unread
             self.route.inputs[name] = self._given[name] if untouched else self._read(name, override)
+        elif name in self._ranges:
+            items, positions = self._call.lists[name], list(self._ranges[name])
+            groups = () if untouched else distinct_members(items)
+            for index in sorted(
+                at for group in groups if self._needs_buffer(items[group[0]], override) for at in group
+            ):
+                positions[index] = self._read(self._named(name, index), override)
+            self.route.lists.inputs[name] = positions
 
     def add_output(self, name: str, inferred: Inferred, override: Arg) -> None:
+        call = self._call
+        partner = call.op.inplace.get(name, "")
+        overwrites = call.inplace and partner in call.lists
+        if inferred is UNCHANGED and partner in call.lists and not overwrites:
+            inferred = call.metas[partner]
+        if overwrites and inferred is not None:
+            self.route.returned_inputs[name] = partner
+            if inferred is not UNCHANGED:
+                self._add_list_in_place(name, partner, inferred, override)
+        elif isinstance(inferred, list):
+            if call.inplace and partner in call.operands:
+                raise InvalidArgumentError(f"{partner} is written in place, but {name} is a list")
+            self._add_new_list(name, call.metas[partner] if partner in call.lists else (), inferred, override)
+        else:
+            self._add_single_output(name, inferred, override)
+
+    def _add_single_output(self, name: str, inferred: Inferred, override: Arg) -> None:
         call, route = self._call, self.route
         partner = call.op.inplace.get(name, "")
         overwrites = call.inplace and partner in call.operands
@@ -62,6 +101,40 @@ class Router:
         else:
             replaced = call.operands[partner].meta if partner in call.operands else None
             route.outputs[name], route.results[name] = self._new_output(name, replaced, inferred, override)
+
+    def _add_new_list(self, name: str, replaced: Sequence[TensorMeta], metas: list[TensorMeta], override: Arg) -> None:
+        pairs = [
+            self._new_output(item_name(name, index), replaced[index] if index < len(replaced) else None, meta, override)
+            for index, meta in enumerate(metas)
+        ]
+        self.route.lists.outputs[name] = [written for written, _ in pairs]
+        self.route.lists.results[name] = [returned for _, returned in pairs]
+
+    def _add_list_in_place(self, name: str, partner: str, metas: Inferred, override: Arg) -> None:
+        items, lists = self._call.lists[partner], self.route.lists
+        if not isinstance(metas, list) or len(metas) != len(items):
+            raise InvalidArgumentError(f"{partner} is written in place, but {name} is no list of its length")
+        positions = list(self._ranges[partner])
+        staged: list[int] = []
+        for group in distinct_members(items, metas):
+            first = group[0]
+            self._check_target(item_name(name, first), self._named(partner, first), metas[first], override)
+            staged += group if self._needs_buffer(items[first], override) else ()
+        for index in sorted(staged):
+            positions[index] = self._overwrite(self._named(partner, index), lists.inputs[partner][index], override)
+        lists.outputs[name] = positions
+        lists.targets[partner] = self._ranges[partner]
+
+    def _needs_buffer(self, operand: Operand, override: Arg) -> bool:
+        dtype, place = override.dtype_for(operand.meta.dtype), self._place_for(override, operand.meta.place)
+        return operand.foreign or bool(self._changes(operand, dtype, place))
+
+    def _named(self, name: str, index: int) -> str:
+        label = item_name(name, index)
+        self._operands[label] = self._call.lists[name][index]
+        self._given[label] = self._ranges[name][index]
+        self._viewable.setdefault(label, self._given[label])
+        return label
 
     def _read(self, name: str, override: Arg) -> int:
         """The position at which the kernel finds an input."""
@@ -86,7 +159,7 @@ class Router:
         meta = self._buffer_meta(inferred, dtype, self._place_for(override, inferred.place))
         position = self._alias(name, meta) or self._new_buffer(meta)
         home = meta.place
-        if self._call.numpy_results:
+        if self._call.result_kind is np.ndarray:
             if not dtype.has_numpy_dtype:
                 raise InvalidArgumentError(f"{name} is {dtype}, which NumPy lacks; make the first input a torch tensor")
             home = HOST
@@ -104,7 +177,7 @@ class Router:
         source = route.inputs.get(self._aliases.get(name, ""))
         if source is None or (route.metas[source].dims, route.metas[source].dtype) != (meta.dims, meta.dtype):
             return None
-        if self._call.numpy_results and any(route.signs.get(source, ())):  # NumPy has no lazy signs
+        if self._call.result_kind is np.ndarray and any(route.signs.get(source, ())):  # NumPy has no lazy signs
             return None
         position = self._new_buffer(route.metas[source])
         route.aliases[position] = source
@@ -169,7 +242,8 @@ class Router:
         return changes
 
     def _new_buffer(self, meta: TensorMeta) -> int:
-        if max((meta.nbytes, *meta.strides)) > _LARGEST_INT64:
+        # Under torch.export a comparison would put a bound on a size that the user has left open.
+        if any(not isinstance(each, torch.SymInt) and each > _LARGEST_INT64 for each in (meta.nbytes, *meta.strides)):
             raise InvalidArgumentError(f"a {meta.dtype} tensor of dims {meta.dims} would span 2^63 bytes or more")
         self.route.metas.append(meta)
         return len(self.route.metas) - 1

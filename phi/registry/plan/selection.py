@@ -1,13 +1,14 @@
 """Work out a call's key, choose its kernel, and keep the reason why each other one lost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.flags import Flags
 from phi.core.layout import FIXED_ORDERS, Layout
-from phi.core.place import Backend
-from phi.registry.define.kernel import Kernel
+from phi.core.place import HOST, Backend
+from phi.registry.define.kernel import Kernel, Unavailable
 from phi.registry.define.key import KernelKey, promoted_dtype
 from phi.registry.plan.call import Call
 from phi.registry.plan.route import Candidate
@@ -15,11 +16,14 @@ from phi.registry.plan.route import Candidate
 _LAYOUT_ORDER = (Layout.STRIDED, *FIXED_ORDERS, Layout.ALL_LAYOUT)
 
 
-def select(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) -> list[Candidate]:
+Served = Mapping[Kernel, Sequence[DataType]]
+
+
+def select(call: Call, key: KernelKey, kernels: Served, flags: Flags) -> list[Candidate]:
     """Every kernel of the op, the winner first. A CPU winner for a GPU key is the fallback."""
     reasons = _judge(call, key, kernels, flags)
     if key.backend is Backend.GPU and None not in reasons.values():
-        on_cpu = [kernel for kernel in kernels if kernel.backend is Backend.CPU]
+        on_cpu = {kernel: dtypes for kernel, dtypes in kernels.items() if kernel.backend is Backend.CPU}
         if flags.enable_api_kernel_fallback:
             reasons |= _judge(call, key._replace(backend=Backend.CPU), on_cpu, flags)
         else:
@@ -27,9 +31,11 @@ def select(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) 
     return sorted((Candidate(*verdict) for verdict in reasons.items()), key=lambda each: each.reason is not None)
 
 
-def _judge(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) -> dict[Kernel, str | None]:
+def _judge(call: Call, key: KernelKey, kernels: Served, flags: Flags) -> dict[Kernel, str | None]:
+    arguments = call.metas | call.attributes
     reasons = {
-        kernel: _mismatch(kernel, key, flags) or kernel.objection(call.metas | call.attributes) for kernel in kernels
+        kernel: _mismatch(kernel, dtypes, key, call.opaque, flags) or kernel.objection(arguments)
+        for kernel, dtypes in kernels.items()
     }
     accepting = [kernel for kernel, reason in reasons.items() if reason is None]
     if accepting:
@@ -38,15 +44,17 @@ def _judge(call: Call, key: KernelKey, kernels: Sequence[Kernel], flags: Flags) 
     return reasons
 
 
-def _mismatch(kernel: Kernel, key: KernelKey, flags: Flags) -> str | None:
+def _mismatch(kernel: Kernel, dtypes: Sequence[DataType], key: KernelKey, opaque: str, flags: Flags) -> str | None:
+    if kernel.in_torch_ops != bool(opaque):
+        return f"it reads memory, but {opaque}" if opaque else Unavailable("it is for tensors that no loop can read")
     if kernel.backend not in (key.backend, Backend.ALL_BACKEND):
         return f"its backend is {kernel.backend}, not {key.backend}"
-    if key.dtype not in kernel.dtypes:
-        return f"its dtypes are {', '.join(kernel.dtypes)}, not {key.dtype}"
+    if key.dtype not in dtypes:
+        return f"its dtypes are {', '.join(dtypes)}, not {key.dtype}"
     for pattern in flags.disabled_kernels:
         if fnmatchcase(kernel.name, pattern):
             return f"disabled_kernels has the pattern {pattern!r}"
-    if kernel.layout is Layout.STRIDED and not flags.use_stride_kernel:
+    if kernel.layout is Layout.STRIDED and not (flags.use_stride_kernel or opaque):
         return "it is STRIDED, and use_stride_kernel is off"
     return None
 
@@ -80,8 +88,8 @@ def key_of(call: Call) -> KernelKey:
         if empty := [name for name in call.op.key if name in call.lists]:
             raise InvalidArgumentError(f"{empty[0]} is an empty list, so nothing decides the kernel")
         raise InvalidArgumentError(f"one of {', '.join(call.op.key)} must be given, to decide the kernel")
-    on_gpu = any(meta.place.backend is Backend.GPU for meta in deciding)
-    return KernelKey(call.op.name, Backend.GPU if on_gpu else Backend.CPU, _layout(call), promoted_dtype(deciding))
+    backend = next((meta.place.backend for meta in deciding if meta.place != HOST), Backend.CPU)
+    return KernelKey(call.op.name, backend, _layout(call), promoted_dtype(deciding))
 
 
 def _layout(call: Call) -> Layout:

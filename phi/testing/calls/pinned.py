@@ -1,8 +1,6 @@
 """Plan a call for one kernel, whichever kernel the registry would choose."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +11,17 @@ from phi.core.flags import Flags
 from phi.core.meta import TensorMeta
 from phi.core.torch_internals import tensor_matcher
 from phi.registry.define.kernel import Kernel
-from phi.registry.define.prepared import prepared
 from phi.registry.execute.executor import Executor
-from phi.registry.execute.invocation import NamedInvocation, PreparedInvocation
-from phi.registry.execute.list_executor import ListExecutor
-from phi.registry.execute.list_invocation import NamedListInvocation, PreparedListInvocation
-from phi.registry.execute.shortcut import MISS, shortcut_to
+from phi.registry.execute.guards import check_numbers
+from phi.registry.execute.invocation import as_invoke, invocation_of
+from phi.registry.execute.shortcut import shortcut_to
+from phi.registry.execute.staging import Found, checked
+from phi.registry.hooks import MISS
 from phi.registry.plan.cache import cache
-from phi.registry.plan.call import Call
-from phi.registry.plan.form import CallForm
+from phi.registry.plan.call import Call, describe
+from phi.registry.plan.form import CallForm, form_of
 from phi.registry.plan.planner import make_plan
 from phi.registry.plan.route import Plan
-from phi.registry.run import form_of
 from phi.testing.calls.samples import Arguments
 
 _FLAGS = Flags(enable_api_kernel_fallback=False)
@@ -44,51 +41,36 @@ class Pinned(NamedTuple):
 
     @property
     def tensors(self) -> list[Any]:
-        return tensors_of(self.form, self.values)
+        return self.form.tensors(self.values)
 
     def invoke(self, tensors: list[Any]) -> None:
         """The kernel alone, on a tensor for each position of the route."""
-        form, call, plan, kernel = self.form, self.call, self.plan, self.plan.candidates[0].kernel
-        function = kernel.function
-        if not call.op.takes_lists:
-            if isinstance(function, prepared):
-                PreparedInvocation(function, form, call, plan)(tensors, self.numbers)
-            else:
-                NamedInvocation(kernel, form, call, plan.route)(tensors, self.numbers)
-        elif isinstance(function, prepared):
-            PreparedListInvocation(function, form, call, plan)(tensors, _addresses(tensors), self.numbers)
-        else:
-            NamedListInvocation(kernel, form, call, plan.route)(tensors, _addresses(tensors), self.numbers)
+        given = len(self.call.tensor_operands)
+        addresses = _addresses(tensors[:given])
+        invoke = as_invoke(invocation_of(self.form, self.call, self.plan), given)
+        invoke(tensors, addresses if self.call.lists else tuple(addresses.tolist()), self.numbers)
 
     def whole_call(self) -> Callable[[], object]:
         """All that `phi.run` does once it has found the plan."""
-        values, tensors, numbers = self.values, tuple(self.tensors), self.numbers
-        addresses = _addresses(tensors)
-        if self.call.op.takes_lists:
-            lists = ListExecutor(self.form, self.call, self.plan, _FLAGS, torch.Tensor)
-            lists.check(tensors, addresses, numbers, None)
-            return lambda: lists.execute(values, tensors, addresses, numbers, None)
-        executor, plain = Executor(self.form, self.call, self.plan, _FLAGS), tuple(addresses.tolist())
-        in_full = partial(executor.execute, values, tensors, plain, numbers)
+        values, tensors, numbers = self.values, self.tensors, self.numbers
+        executor = Executor(self.form, self.call, self.plan, _FLAGS)
+        in_full = checked(cache.shelves, Found(executor, tensors, _addresses(tensors)), values, numbers).run
         if self.form.torch_lead is None or (matches := tensor_matcher(tensors)) is None:
             return in_full
-        shortcut = shortcut_to(executor, matches)
+        shortcut = shortcut_to(executor, matches, lambda _: in_full())
         return lambda: shortcut(values, numbers) is not MISS or in_full()
 
 
 def pin(kernel: Kernel, inplace: bool, arguments: Arguments, meta_of: Callable[[Any], TensorMeta]) -> Pinned:
     """Raises if the op refuses the arguments. No flag stands in the kernel's way but through its own `when`."""
-    form, values = form_of(cache.entries, kernel.op + "_" * inplace, arguments), tuple(arguments.values())
+    values = tuple(arguments.values())
+    form = form_of(cache.shelves, kernel.op + "_" * inplace, arguments, values)
     numbers = form.numbers(values)
     with naming(form.name):
-        call = form.describe(values, list(map(meta_of, tensors_of(form, values))))
-        plan = make_plan(call, _FLAGS, [kernel])
-    form.check_numbers_for(plan.key.dtype, numbers)
+        call = describe(form, values, list(map(meta_of, form.tensors(values))))
+        plan = make_plan(call, _FLAGS, kernel)
+    check_numbers(form, plan.key.dtype, numbers)
     return Pinned(form, call, plan, values, numbers)
-
-
-def tensors_of(form: CallForm, values: tuple[Any, ...]) -> list[Any]:
-    return list(chain(form.pick_tensors(values), *form.pick_lists(values)))
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> Any:

@@ -15,7 +15,7 @@ from phi.core.strides import Dims
 from phi.registry.define.kernel import Kernel
 from phi.registry.define.op import Op
 from phi.registry.define.source import caller, is_built_in
-from phi.registry.define.table import find_spelling, list_kernels
+from phi.registry.define.table import find_definition, list_kernels
 from phi.testing.calls.recipes import Recipe
 from phi.testing.calls.samples import Arguments, map_tensors, tensors_in
 from phi.testing.calls.targets import NO_GPU, has_gpu, kernels_named_by, places_for
@@ -101,7 +101,7 @@ def check_call(
     with _isolated():
         for each, place in choices:
             trial = Trial(each, place, None if reference is False else _reference(each, reference), _checked(rtol))
-            pinned = trial.pin(given, find_spelling(op)[1])
+            pinned = trial.pin(given, find_definition(op).inplace)
             if pinned.objection:
                 objections.append(pinned.objection)
                 continue

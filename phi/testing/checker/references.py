@@ -15,7 +15,7 @@ from phi.registry.define.kernel import Kernel, check_parameters, those_taken
 from phi.registry.define.op import Op
 from phi.registry.define.schema import REQUIRED
 from phi.registry.define.source import name_of
-from phi.registry.define.table import kernels_of
+from phi.registry.define.table import registered
 from phi.testing.calls.pinned import pin
 from phi.testing.calls.samples import Arguments, laid_out, map_tensors, meta_of
 from phi.testing.checker.guarded import Outputs, run_guarded
@@ -143,7 +143,7 @@ class KernelReference:
 
 def reference_kernel(kernel: Kernel) -> Kernel | None:
     """The op's CPU kernel with "reference" in its name, or else the other one with the lowest priority."""
-    on_cpu = [each for each in kernels_of(kernel.schema) if each.backend is not Backend.GPU]
+    on_cpu = [each for each in registered().get(kernel.schema, ()) if each.backend is not Backend.GPU]
     named = [each for each in on_cpu if "reference" in each.name.lower()]
     best = min(
         named or [each for each in on_cpu if each.function is not kernel.function],

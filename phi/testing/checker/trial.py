@@ -11,7 +11,7 @@ import torch
 from phi.core.place import Place
 from phi.registry.define.kernel import Kernel
 from phi.registry.define.source import is_library_code
-from phi.testing.calls.pinned import Pinned, pin, tensors_of
+from phi.testing.calls.pinned import Pinned, pin
 from phi.testing.calls.samples import Arguments, map_tensors, materialised, meta_of
 from phi.testing.checker.comparison import Comparison, Difference, are_equal
 from phi.testing.checker.guarded import Fault, Kind, Outputs, run_guarded
@@ -47,7 +47,7 @@ class Trial:
         `kept` holds, under `key`, what the reference gave for the same arguments before.
         """
         arguments = materialised(dict(zip(pinned.form.positions, pinned.values, strict=True)))
-        given = tensors_of(pinned.form, tuple(arguments.values()))
+        given = pinned.form.tensors(tuple(arguments.values()))
         arguments.pop("outputs", None)
         # The reference gets the values that the kernel gets, after any override has rounded them.
         dtypes = {copy.argument.partition("[")[0]: copy.target.dtype for copy, *_ in pinned.plan.route.before}

@@ -13,7 +13,7 @@ from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.registry.define.kernel import Kernel
 from phi.registry.define.op import Op
-from phi.registry.define.table import find_spelling, list_kernels
+from phi.registry.define.table import find_definition, list_kernels
 from phi.registry.plan.form import CallForm
 from phi.registry.plan.route import Plan
 from phi.testing.calls.pinned import Pinned, pin
@@ -61,7 +61,7 @@ def bench_with(
     """`bench`, with the options apart from the call's arguments. A `Sample` may stand for a tensor."""
     kernels = kernels_named_by(target)
     op = kernels[0].schema
-    inplace = inplace or (isinstance(target, str) and find_spelling(target)[1])
+    inplace = inplace or (isinstance(target, str) and find_definition(target).inplace)
     with naming("bench"):
         for name, value, least in (("rounds", rounds, 2), ("elements", 1 if elements is None else elements, 1)):
             if not isinstance(value, int) or value < least:

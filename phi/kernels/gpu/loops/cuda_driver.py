@@ -4,16 +4,15 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from phi.core.torch_internals import current_stream
-from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
+from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.gpu.loops.triton_internals import driver_function, plain_kernel
 from phi.kernels.lowering.tiling import leaves
-from phi.registry.define.prepared import Launch
 
 # Triton ends each kernel's parameters with pointers to scratch memory, which are null where it needs none.
 _MAX_SCRATCH_POINTERS = 2
@@ -23,17 +22,12 @@ _MAY_START_EARLY = (ctypes.c_int * 18)(6, 0, 1)
 _CAPTURES_EARLY_STARTS_FROM = 12030  # the driver's version
 
 
-class LoadedPass(NamedTuple):
-    work: LoopPass
-    binary: Any
-    through_triton: Launch
-
-
 class _LaunchConfig(ctypes.Structure):
     """The driver's CUlaunchConfig."""
 
     _fields_ = (
-        ("grid", ctypes.c_uint * 3),
+        ("blocks", ctypes.c_uint),
+        ("rest_of_grid", ctypes.c_uint * 2),
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_void_p),
@@ -88,55 +82,72 @@ def has_plain_parameters(binary: Any, spec: LoopSpec) -> bool:
     return any(kernel.parameters == expected + ["u64"] * scratch for scratch in range(_MAX_SCRATCH_POINTERS + 1))
 
 
-def direct_launch(passes: Sequence[LoadedPass], gpu: int, address_count: int, number_count: int) -> Launch | None:
-    """None if a binary needs Triton's own launch."""
+def direct_launch(
+    passes: Sequence[LoopPass],
+    binaries: Sequence[Any],
+    through_triton: Callable[..., None],
+    gpu: int,
+    address_count: int,
+    number_count: int,
+) -> SizedLaunch | None:
+    """None if a binary needs Triton's own launch. `through_triton` also takes the pass to start from."""
     launch_kernel = _launch_kernel_ex()
     if launch_kernel is None or not all(
-        driver_function(binary) and has_plain_parameters(binary, work.spec) for work, binary, _ in passes
+        driver_function(binary) and has_plain_parameters(binary, work.spec)
+        for work, binary in zip(passes, binaries, strict=True)
     ):
         return None
     pack = struct.Struct(f"={address_count}Q{number_count}d").pack_into
     frames = _Frames()
 
-    def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+    def launch(
+        extents: Extents, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
+    ) -> None:
         idle_frames = frames.idle
         try:
-            slots, launches = frame = idle_frames.pop()
+            slots, launches, last_extents = idle_frames.pop()
         except IndexError:
             _ensure_context(gpu)
-            slots, launches = frame = _new_frame(passes, address_count, number_count)
+            slots, launches, last_extents = *_new_frame(passes, binaries, address_count, number_count), None
+        if extents is not last_extents:
+            slots[address_count + number_count : -1] = extents.integers
+            for (config, *_), blocks in zip(launches, extents.blocks):  # noqa: B905  (strict= costs time)
+                config.blocks = blocks
         pack(slots, 0, *addresses, *numbers)
         stream = current_stream(gpu)
-        for config, arguments, through_triton in launches:
+        for config, arguments, index in launches:
             config.stream = stream
             if launch_kernel(*arguments):
                 # Nothing ran. Triton tries again, and raises if it fails too.
-                through_triton(tensors, addresses, numbers)
-        idle_frames.append(frame)
+                through_triton(extents, tensors, addresses, numbers, index)
+                break
+        idle_frames.append((slots, launches, extents))
 
     return launch
 
 
-def _new_frame(passes: Sequence[LoadedPass], address_count: int, number_count: int) -> tuple[Any, list[Any]]:
+def _new_frame(
+    passes: Sequence[LoopPass], binaries: Sequence[Any], address_count: int, number_count: int
+) -> tuple[Any, list[Any]]:
     """Slots for a call's addresses and numbers, the passes' integers, and a null; and launches that point into them.
 
     A 32-bit integer is read from the low half of its slot.
     """
-    integers = [leaves(work.geometry) for work, _, _ in passes]
+    counts = [len(leaves(work.spec.geometry)) for work in passes]
     start = address_count + number_count
-    values = [*[0] * start, *(integer for own in integers for integer in own), 0]
-    slots, null = (ctypes.c_int64 * len(values))(*values), len(values) - 1
+    null = start + sum(counts)
+    slots = (ctypes.c_int64 * (null + 1))()
     launches = []
-    for own, (work, binary, through_triton) in zip(integers, passes, strict=True):
+    for index, (work, binary, count) in enumerate(zip(passes, binaries, counts, strict=True)):
         used = [*(at % address_count for at in work.pointers), *(address_count + at for at in work.numbers)]
-        used += [*range(start, start + len(own)), *[null] * _MAX_SCRATCH_POINTERS]
-        start += len(own)
+        used += [*range(start, start + count), *[null] * _MAX_SCRATCH_POINTERS]
+        start += count
         parameters = (ctypes.c_void_p * len(used))(*(ctypes.addressof(slots) + _SLOT_BYTES * at for at in used))
         kernel, function = plain_kernel(binary), ctypes.c_void_p.from_param(driver_function(binary))
         assert kernel is not None
-        config = _LaunchConfig((work.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
+        config = _LaunchConfig(0, (1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
         if kernel.waits and _driver_version() >= _CAPTURES_EARLY_STARTS_FROM:
             config.attributes, config.attribute_count = ctypes.addressof(_MAY_START_EARLY), 1
         arguments = ctypes.byref(config), function, ctypes.byref(parameters), None
-        launches.append((config, arguments, through_triton))
+        launches.append((config, arguments, index))
     return slots, launches

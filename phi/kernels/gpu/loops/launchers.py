@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,37 +12,53 @@ from phi.core.dtype import DataType
 from phi.core.errors import UnsupportedError
 from phi.core.support.locks import fork_safe_lock
 from phi.kernels.gpu.list_spec import Members
-from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec
+from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.gpu.loops.compiler import compile_loop, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED
-from phi.kernels.gpu.loops.cuda_driver import LoadedPass, direct_launch
+from phi.kernels.gpu.loops.cuda_driver import direct_launch
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, load_binary
-from phi.registry.define.prepared import Launch, in_sequence
+from phi.kernels.lowering.tiling import map_leaves
 from phi.registry.observe.compiles import compiling
 
 # The interpreter patches Triton's modules while it runs, and a binary should be built only once.
 _lock = fork_safe_lock()
 
 
-def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> Launch:
+def load_passes(passes: Sequence[LoopPass], device: torch.device, address_count: int, number_count: int) -> SizedLaunch:
+    """The passes' own blocks and geometries do not count: each launch brings its `Extents`."""
     if device.type == "cuda" and (INTERPRETED or is_interpreting()):
         raise UnsupportedError(
             "TRITON_INTERPRET is set, and Triton's interpreter cannot run phi's kernels on a GPU's memory. Unset it, "
             f"or {WITHOUT_TRITON}. FLAGS_emulate_gpu=1 interprets them on host tensors"
         )
     if INTERPRETED:
-        return in_sequence([functools.partial(_interpret, work) for work in passes])
+        return functools.partial(_one_by_one, passes, [_interpret] * len(passes))
     with _lock:
         binaries = [_binary(work.spec, device.index) for work in passes]
-    loaded = [
-        LoadedPass(work, binary, functools.partial(_launch_through_triton, work, binary))
-        for work, binary in zip(passes, binaries, strict=True)
+    starters = [functools.partial(_launch_through_triton, binary) for binary in binaries]
+    through_triton = functools.partial(_one_by_one, passes, starters)
+    return direct_launch(passes, binaries, through_triton, device.index, address_count, number_count) or through_triton
+
+
+def _one_by_one(
+    passes: Sequence[LoopPass],
+    starters: Sequence[Callable[..., None]],
+    extents: Extents,
+    _: Sequence[torch.Tensor],
+    addresses: tuple[int, ...],
+    numbers: tuple[Any, ...],
+    first: int = 0,
+) -> None:
+    integers = iter(extents.integers)
+    sized = [
+        work._replace(blocks=blocks, geometry=map_leaves(work.spec.geometry, lambda _: next(integers)))
+        for work, blocks in zip(passes, extents.blocks, strict=True)
     ]
-    direct = direct_launch(loaded, device.index, address_count, number_count)
-    return direct or in_sequence([each.through_triton for each in loaded])
+    for start, work in zip(starters[first:], sized[first:], strict=True):
+        start(work, addresses, numbers)
 
 
 @functools.cache  # never evicted: a captured CUDA graph may still use the binary
@@ -55,14 +71,12 @@ def _binary(spec: LoopSpec, gpu: int) -> Any:
     return binary
 
 
-def _launch_through_triton(
-    work: LoopPass, binary: Any, _: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]
-) -> None:
+def _launch_through_triton(binary: Any, work: LoopPass, addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
     groups = (tuple(addresses[position] for position in group) for group in work.groups.values())
     binary[work.blocks, 1, 1](*groups, *_other_arguments(work, numbers))
 
 
-def _interpret(work: LoopPass, _: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+def _interpret(work: LoopPass, addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
     groups = (
         tuple(_pointer(addresses[at], dtype) for at, dtype in zip(work.groups[name], dtypes, strict=True))
         for name, dtypes in work.spec.pointer_groups.items()

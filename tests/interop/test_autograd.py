@@ -152,7 +152,7 @@ def test_a_gradient_is_never_dropped():
     with pytest.raises(phi.InvalidArgumentError, match="y requires grad, but the first input is a NumPy array"):
         phi.run("add", np.ones(3), x)
     with forward_ad.dual_level(), pytest.raises(phi.InvalidArgumentError, match="forward-mode tangent"):
-        phi.run("add", forward_ad.make_dual(plain, plain), plain)
+        phi.run("add", phi.DenseTensor(forward_ad.make_dual(plain, plain)), plain)
 
 
 @pytest.mark.cuda
@@ -172,10 +172,21 @@ def test_a_host_operand_is_moved_again_where_the_trace_sees_it(gpu):
     assert [[copy.kind for copy in event.transforms] for event in trace.events] == [["backend"], ["backend"]]
 
 
-def test_a_second_derivative_raises():
-    x = leaf(3)
-    with pytest.raises(phi.InvalidArgumentError, match="multiply: it has no second derivative"):
-        torch.autograd.grad(phi.run("multiply", x, x).sum(), x, create_graph=True)
+def test_a_second_derivative_of_a_hand_written_gradient_raises(ops):
+    x = leaf(3, 3)
+    with pytest.raises(phi.InvalidArgumentError, match="project: it has no second derivative, since project_grad has"):
+        torch.autograd.grad(ops.project(x, x).sum(), x, create_graph=True)
+
+
+@pytest.mark.usefixtures("restored_registry")
+def test_a_backward_pass_runs_the_definition_that_ran_forward():
+    x = torch.ones(1, requires_grad=True)
+    before = phi.elementwise("square", grad=True)(lambda x: 3 * x * x)(x)
+    after = phi.elementwise("square", grad=True, replace=True)(lambda x: 5 * x * x)(x)
+    phi.elementwise("square", replace=True)(lambda x: x)
+    slopes = [torch.autograd.grad(y, x, create_graph=True)[0] for y in (before, after)]
+    assert [each.item() for each in slopes] == [6, 10]
+    assert [torch.autograd.grad(each, x)[0].item() for each in slopes] == [6, 10]
 
 
 def test_under_checkpointing():

@@ -1,9 +1,10 @@
-"""Match the arguments of a gradient op to those of its forward op."""
+"""Find an op's gradient op, and match the arguments of the two."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from phi.core.errors import InvalidArgumentError
+from phi.core.errors import InvalidArgumentError, NotFoundError, unknown
+from phi.registry.define.definition import Definition
 from phi.registry.define.op import Op, as_names
 from phi.registry.define.schema import REQUIRED
 
@@ -11,14 +12,32 @@ _SPELLINGS = ("d{}", "d_{}", "{}_grad", "grad_{}")
 
 
 class Wiring(NamedTuple):
-    grad_op: Op
+    gradient: Definition
     kept: dict[str, str]  # for each of its inputs that is one, the forward op's input or output
     incoming: dict[str, str]  # for a forward output, the input that takes its gradient
     outgoing: dict[str, str]  # for a forward input, the output that is its gradient
     attributes: tuple[str, ...]
 
 
-def wire(op: Op, grad_op: Op) -> Wiring:
+def wiring_of(definition: Definition) -> Wiring:
+    """For an op that `has_gradient`."""
+    op = definition.op
+    if not op.grad and op.derive is not None:
+        derived: Wiring = op.derive()
+        return derived
+    if op.grad_taken_by:
+        raise NotFoundError(
+            f"{op.name}: its gradient op {op.grad} gave up its name to the op at {op.grad_taken_by}; rename that one"
+        )
+    if op.grad not in definition.others:
+        raise NotFoundError(
+            f"{op.name}: its gradient op is not registered: {unknown('op', op.grad, definition.others)}"
+        )
+    return _wire(op, definition.others[op.grad])
+
+
+def _wire(op: Op, gradient: Definition) -> Wiring:
+    grad_op = gradient.op
     as_names(op.grad_names, (*grad_op.inputs, *grad_op.outputs), "grad_names key")
     meanings = {name: op.grad_names.get(name, name) for name in grad_op.inputs}
     kept = {name: meant for name, meant in meanings.items() if meant and (meant in op.inputs or meant in op.outputs)}
@@ -39,7 +58,7 @@ def wire(op: Op, grad_op: Op) -> Wiring:
     outgoing = _gradients_among(grad_op.outputs, op.inputs, op)
     if not outgoing and len(grad_op.outputs) == len(op.inputs) == 1:
         outgoing = dict(zip(op.inputs, grad_op.outputs, strict=True))
-    return Wiring(grad_op, kept, incoming, outgoing, attributes)
+    return Wiring(gradient, kept, incoming, outgoing, attributes)
 
 
 def _gradients_among(offered: Iterable[str], names: Iterable[str], op: Op) -> dict[str, str]:

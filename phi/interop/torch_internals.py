@@ -1,0 +1,82 @@
+"""The private interfaces of torch that only tracers, subclasses and torch.func need. docs/internals.md lists them.
+
+Each is looked up when it is used, so a torch that lacks one still runs every plain call.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from phi.core.torch_internals import count_dispatch_modes, is_recording_a_graph, jit_is_tracing
+
+
+def has_foreign_mode() -> bool:
+    """Whether a dispatch mode is on that is not phi's own, or a graph is being recorded."""
+    if is_recording_a_graph():
+        return True
+    if not count_dispatch_modes():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()  # type: ignore[no-untyped-call]
+    return not all(getattr(mode, "leaves_phi_alone", False) for mode in modes)
+
+
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """Whether it is one of those with which torch traces a program."""
+    subclasses = torch._subclasses
+    return isinstance(tensor, subclasses.FakeTensor | subclasses.functional_tensor.FunctionalTensor)
+
+
+def is_awaited(tensor: torch.Tensor) -> bool:
+    """An `AsyncCollectiveTensor`, which hands any op the tensor that it has waited for."""
+    return isinstance(
+        tensor, getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", ())
+    )
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor))
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Of its memory. The storage object that this makes counts as one more."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+def is_functionalized() -> bool:
+    """By `torch.func.functionalize`, which has no rule for an `autograd.Function`."""
+    functorch = torch._C._functorch
+    return any(each.key() == functorch.TransformType.Functionalize for each in functorch.get_interpreter_stack() or ())
+
+
+def is_compiling_here() -> bool:
+    """Whether `torch.compile` traces for a run in this process, and not for an export."""
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:
+    """From an op's autograd kernel, which has been given these dispatch keys."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+@contextmanager
+def unseen_by_jit() -> Iterator[None]:
+    """`torch.jit.trace` turns each size that is read into a tensor."""
+    state = torch._C._get_tracing_state() if jit_is_tracing() else None
+    if state is not None:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        if state is not None:
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def example_of(symbol: Any) -> Any:
+    """The value that a symbolic size has in the call that is being traced, without fixing it. 1 if it has none."""
+    hint = symbol.node.hint
+    return 1 if hint is None else hint

@@ -1,0 +1,137 @@
+"""Run a functor as plain torch ops, for what no loop can read: torch.func's tensors, subclasses and other devices."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from phi.compiler.graph import Graph, Level
+from phi.compiler.primitives import expanded
+from phi.compiler.schedule import schedule
+from phi.compiler.tracing import Input, Output, second_part
+from phi.core.dtype import DataType
+from phi.core.strides import Dims
+from phi.functor.tracing import Functor
+from phi.kernels.cpu.numpy_function import numpy_function
+from phi.kernels.lowering.functor_call import Align, number_input
+from phi.kernels.lowering.philox import DRAWS_PER_BLOCK, philox
+from phi.kernels.lowering.tiling import ceil_div
+from phi.registry.define.prepared import Binding, Launch
+
+_OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
+    **{
+        name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "maximum", "minimum", "where")
+    },
+    **{name: getattr(torch, name) for name in ("lt", "le", "gt", "ge", "eq", "ne", "sqrt", "exp", "log", "floor")},
+    **{name: getattr(torch, name) for name in ("sin", "cos", "sigmoid", "tanh", "erf", "log1p", "expm1")},
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "not": torch.logical_not,
+    "div_rounded": torch.div,
+    "sqrt_rounded": torch.sqrt,
+    "fma": lambda x, y, z: x * y + z,
+    "multiply_add": lambda x, y, z: x * y + z,
+    "fast_exp2": torch.exp2,
+    "power": torch.pow,
+    "spread": lambda x: x,
+    "round_stochastically": lambda x, draw: ((x.view(torch.int32) + draw.int()) & -65536).view(torch.float32),
+}
+_OWN = frozenset(_OPERATIONS)
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device) -> dict[str, torch.Tensor]:
+    """Each input is a tensor or a Python number. A row is the last dimension."""
+    values: list[torch.Tensor] = []
+    for node in graph.instructions:
+        operands, dtype = [values[at] for at in node.operands], node.dtype.torch_dtype
+        match node.operation:
+            case "input":
+                values.append(_as_tensor(inputs[node.text], node.dtype, device))
+            case "constant":
+                values.append(_as_tensor(node.number, node.dtype, device))
+            case "cast":
+                values.append(operands[0].to(dtype))
+            case "round":
+                values.append(operands[0].to(DataType(node.text).torch_dtype).to(dtype))
+            case "sum":
+                values.append(operands[0].sum(-1, keepdim=True) if node.level is Level.ROW else operands[0].sum())
+            case operation:
+                values.append(_OPERATIONS[operation](*operands))
+    return {name: values[at] for name, at in graph.outputs}
+
+
+def prepare_torch_ops(functor: Functor, view: Align | None, binding: Binding) -> Launch:
+    """Its launch takes a list, and fills the places that are None there. Other outputs are written in place."""
+    lined_up = view(binding) if view else binding
+    compute_type, dims = lined_up.lead.dtype.arithmetic_type, lined_up.lead.dims
+    slots = {name: slot for name, slot in lined_up.inputs.items() if slot}
+    numbers = {name: number_input(name, binding, compute_type)._replace(in_halves=False) for name in binding.numbers}
+    arguments = {**binding.attributes, **numbers, **dict.fromkeys(binding.inputs)}
+    arguments |= {name: Input(slot.meta.dtype, per_element=True) for name, slot in slots.items()}
+    outputs = {name: Output(slot.meta.dtype) for name, slot in lined_up.outputs.items()}
+    graph = functor.graph(compute_type, arguments, outputs, unexpanded=_OWN).only(
+        {*outputs, *map(second_part, outputs)}
+    )
+    scalars, elements = schedule(graph)
+    on_the_host = numpy_function(expanded(scalars, compute_type.real_type, frozenset()))  # some devices lack float64
+
+    def launch(tensors: Any, _: object, given: tuple[Any, ...]) -> None:
+        inputs: dict[str, Any] = {}
+        for name, position in binding.numbers.items():
+            inputs |= _parts(name, given[position], numbers[name].stored_as)
+        passed = on_the_host([inputs[name] for name in scalars.inputs])[1]
+        inputs = {name: np.asarray(value).item() for name, value in zip(scalars.output_names, passed, strict=True)}
+        for name, slot in slots.items():
+            if name in elements.inputs or second_part(name) in elements.inputs:
+                inputs |= _parts(name, _with_dims(tensors[slot.position], slot.meta.dims), slot.meta.dtype)
+        read = [each for each in inputs.values() if isinstance(each, torch.Tensor)]
+        like = max(read or [tensors[slot.position] for slot in slots.values()], key=lambda each: each.ndim)
+        results = evaluate(elements, inputs, like.device)
+        for name, (position, meta) in lined_up.outputs.items():
+            parts = [results[part] for part in (name, second_part(name)) if part in results]
+            parts = [
+                part if part.ndim or not like.ndim else torch.ones_like(like, dtype=part.dtype) * part for part in parts
+            ]
+            whole = torch.complex(*torch.broadcast_tensors(*parts)) if len(parts) > 1 else parts[0]
+            result = _with_dims(_summed_to(whole, dims, meta.dims), binding.outputs[name].meta.dims)
+            if tensors[position] is None:
+                is_new = whole.shape == dims and not any(whole is each for each in (*read, *tensors))
+                result = result.to(meta.dtype.torch_dtype, copy=not is_new)
+                tensors[position] = result.contiguous() if meta.is_contiguous else result
+            else:
+                tensors[position].copy_(result)
+
+    return launch
+
+
+def draws_in_torch_ops(pair: torch.Tensor, dims: Dims) -> torch.Tensor:
+    """From a seed and an offset. What an int64's `>>` shifts in lands among Philox's leftovers."""
+    count = math.prod(dims)
+    halves = philox(torch.arange(ceil_div(count, DRAWS_PER_BLOCK), device=pair.device), pair[0], pair[1])
+    draws = torch.stack([(half >> shift) & 0xFFFF for half in halves for shift in range(0, 64, 16)], dim=-1)
+    return draws.flatten()[:count].reshape(dims)
+
+
+def _as_tensor(value: Any, dtype: DataType, device: torch.device) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype.torch_dtype)
+    with np.errstate(all="ignore"):  # torch would refuse a number that rounds to inf
+        return torch.full((), np.asarray(value).astype(dtype.value).item(), dtype=dtype.torch_dtype, device=device)
+
+
+def _parts(name: str, value: Any, dtype: DataType) -> dict[str, Any]:
+    return {name: value.real, second_part(name): value.imag} if dtype.is_complex else {name: value}
+
+
+def _with_dims(tensor: torch.Tensor, dims: Dims) -> torch.Tensor:
+    return tensor if tensor.shape == dims else tensor.reshape(dims)
+
+
+def _summed_to(terms: torch.Tensor, dims: Dims, kept: Dims) -> torch.Tensor:
+    """As a loop over `dims` leaves an output that lacks some of them."""
+    terms = terms if terms.shape == dims else terms.expand(dims)
+    sizes = (1,) * (len(dims) - len(kept)) + kept
+    axes = [axis for axis, (size, own) in enumerate(zip(dims, sizes, strict=True)) if own == 1 and size != 1]
+    return terms.sum(axes, keepdim=True) if axes else terms

@@ -1,0 +1,290 @@
+"""Any op inside `torch.compile`, as one graph."""
+
+import enum
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch import config
+from torch.utils.checkpoint import checkpoint
+
+import phi
+from tests.adam_support import adam_arguments, cloned
+from tests.interop.user_ops import assert_same_with_gradients, block, block_inputs, plain_block
+from tests.support import python
+
+Meta = phi.TensorMeta
+
+
+@pytest.mark.usefixtures("ops")
+def test_forward_and_backward_with_any_number_of_rows(compiler):
+    device, compiled = compiler
+    function = compiled(block, dynamic=True)
+    assert_same_with_gradients(function, plain_block, block_inputs(device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_with_gradients(function, plain_block, block_inputs(device, rows=9))
+
+
+def test_ops_that_are_called_directly(ops, compiler):
+    device, compiled = compiler
+
+    def direct(x, weight, bias):
+        return ops.polar(ops.gated(ops.project(x, weight), bias), bias).up
+
+    def plain(x, weight, bias):
+        return x @ weight * bias * bias.sigmoid() * bias.sin()
+
+    assert_same_with_gradients(compiled(direct), plain, block_inputs(device))
+    assert_same_with_gradients(compiled(ops.project), torch.matmul, block_inputs(device)[:2])
+
+
+def test_in_place_on_rows_of_one_buffer(ops, compiler):
+    device, compiled = compiler
+
+    def update(buffer, line):
+        returned = phi.run("add_", buffer[0], buffer[1])
+        phi.run("reverse_", line)
+        return buffer * 2, returned + 1, phi.run("multiply_", line, line)
+
+    buffer, line = torch.arange(6.0, device=device).view(2, 3), torch.tensor([1.0, 2, 3, 4], device=device)
+    doubled, first, same = compiled(update)(buffer, line)
+    assert (doubled.tolist(), first.tolist()) == ([[6, 10, 14], [6, 8, 10]], [4, 6, 8])
+    assert (buffer.tolist(), line.tolist()) == ([[3, 5, 7], [3, 4, 5]], [16, 9, 4, 1])
+    assert same is line
+    assert min(buffer._version, line._version) > 0
+
+
+def test_optimizer_ops_on_parameters(compiler):
+    device, compiled = compiler
+    single = adam_arguments((5,), device)
+    single["param"] = torch.nn.Parameter(single["param"])
+    lists = {name: [torch.rand(n, device=device) for n in (3, 7)] for name in ("param", "grad", "moment1", "moment2")}
+    lists["step"] = [torch.zeros((), device=device) for _ in range(2)]
+
+    def step(single, lists):
+        phi.run("adamw_", **single)
+        return phi.run("merged_adamw_", **lists, learning_rate=0.1, max_grad_norm=0.5).grad_norm_out
+
+    eager = cloned(single), {name: [each.clone() for each in items] for name, items in lists.items()}
+    assert torch.equal(compiled(step)(single, lists), step(*eager))
+    torch.testing.assert_close((single, lists), eager, rtol=0, atol=0)
+
+
+def test_in_place_with_new_lists(define_op, compiler):
+    @define_op(outputs=("out", "old"), inplace={"out": "xs"})
+    def swap(xs: list[Meta]):
+        return xs, xs
+
+    @phi.register_kernel(swap.name, backend="ALL_BACKEND", dtypes="float32")
+    def kernel(xs, out, old):
+        for x, new, kept in zip(xs.data, out.data, old.data, strict=True):
+            kept.copy_(x)
+            new.copy_(-x)
+
+    device, compiled = compiler
+    xs, name = [torch.ones(1, device=device), torch.full((2,), 2.0, device=device)], f"{swap.name}_"
+    old = compiled(lambda xs: phi.run(name, xs).old)(xs)
+    assert [each.tolist() for each in (*xs, *old)] == [[-1], [-2, -2], [1], [2, 2]]
+
+
+def test_the_graph_is_told_a_kernels_overrides_and_layout(define_op, compiler):
+    @define_op()
+    def widen(x: Meta):
+        return x
+
+    @phi.register_kernel(
+        widen.name, backend="ALL_BACKEND", layout="NHWC", dtypes="float32", outputs={"out": phi.Arg("f64")}
+    )
+    def kernel(x, out):
+        out.data.copy_(x.data)
+
+    device, compiled = compiler
+    x = torch.randn(2, 3, 4, 5, device=device)
+    result, told = compiled(lambda x: (y := widen(x), (y.dtype, y.stride())))(x)
+    assert told == (result.dtype, result.stride()) == (torch.float64, (60, 1, 15, 3))
+    assert torch.equal(result, x.double())
+
+
+def test_a_result_that_a_kernel_shares_is_never_overwritten(define_op, compiler):
+    device, compiled = compiler
+    table = torch.arange(4.0, device=device)
+
+    @define_op(outputs=("same", "constant"))
+    def shares(x: Meta):
+        return x, x
+
+    @phi.register_kernel(shares.name, backend="ALL_BACKEND", dtypes="float32")
+    def kernel(x, same, constant):
+        same.share(x)
+        constant.share(table)
+
+    x, function = torch.ones(4, device=device), compiled(lambda x: [each * 2 for each in shares(x)])
+    function(x)
+    with phi.trace() as trace:
+        results = function(x)
+    assert [each.tolist() for each in (*results, x, table)] == [[2] * 4, [0, 2, 4, 6], [1] * 4, [0, 1, 2, 3]]
+    assert [event.op for event in trace.events] == [shares.name, "contiguous", "contiguous"]
+
+
+def define_scaled(math, **options):
+    return phi.elementwise("scaled", grad=True, replace=True, **options)(lambda x: math(x))
+
+
+@pytest.mark.usefixtures("restored_registry")
+def test_a_redefined_op_is_compiled_again_and_no_other_change_is(compiler):
+    device, compiled = compiler
+    function, x = compiled(lambda x: phi.run("scaled", x)), torch.tensor([3.0], device=device, requires_grad=True)
+    define_scaled(lambda x: 2 * x)
+    before = function(x)
+    phi.elementwise("unrelated")(lambda x: x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        function(x)
+    define_scaled(lambda x: x * x)
+    after = function(x)
+    assert [(each.item(), torch.autograd.grad(each, x)[0].item()) for each in (before, after)] == [(6, 2), (9, 6)]
+    phi.elementwise("scaled", replace=True)(lambda x: x > 0)
+    assert function(x.detach()).dtype is torch.bool
+
+
+REDEFINED = """
+import sys, torch, phi
+
+@phi.register_op("changing", grad="changing_grad")
+def changing(x: phi.TensorMeta):
+    return phi.TensorMeta(x.dims, sys.argv[2], x.place)
+
+@phi.register_op("changing_grad", outputs="dx")
+def changing_grad(x: phi.TensorMeta, dout: phi.TensorMeta):
+    return x
+
+power = int(sys.argv[1])
+options = {"backend": "ALL_BACKEND", "dtypes": "float32"}
+phi.register_kernel("changing", **options)(lambda x, out: out.data.copy_(x.data ** power))
+slope = lambda x: power * x ** (power - 1)
+phi.register_kernel("changing_grad", **options)(lambda x, dout, dx: dx.data.copy_(slope(x.data) * dout.data))
+derived = phi.elementwise("derived", grad=True)(lambda x: x ** power)
+
+x = torch.tensor([3.0], device=sys.argv[3], requires_grad=True)
+results = torch.compile(lambda x: (changing(x) + 0, derived(x)), fullgraph=True)(x)
+print([(y.item(), torch.autograd.grad(y, x, retain_graph=True)[0].item()) for y in results], results[0].dtype)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.no_sanitizer("it compiles in other processes")
+def test_a_new_process_is_never_served_another_definition_from_the_cache_on_disk(tmp_path):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    printed = [
+        python("-c", REDEFINED, *variant, device, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)).stdout
+        for variant in ((1, "float32"), (2, "float32"), (2, "float64"))
+    ]
+    assert printed == [
+        "[(3.0, 1.0), (3.0, 1.0)] torch.float32\n",
+        "[(9.0, 6.0), (9.0, 6.0)] torch.float32\n",
+        "[(9.0, 6.0), (9.0, 6.0)] torch.float64\n",
+    ]
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("ops")
+def test_in_cuda_graphs():
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    function = torch.compile(block, fullgraph=True, mode="reduce-overhead")
+    for _ in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_with_gradients(function, plain_block, block_inputs("cuda"))
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_shape_inference_that_needs_a_real_size_specialises(define_op, compiler):
+    @define_op()
+    def pad(x: Meta):
+        return Meta(({3: 4, 5: 8}[x.dims[0]],), x.dtype, x.place)
+
+    phi.register_kernel(pad.name, backend="ALL_BACKEND", dtypes="float32")(lambda x, out: out.data.fill_(len(x.data)))
+    device, compiled = compiler
+    function = compiled(lambda x: pad(x) + 1, dynamic=True)
+    assert [function(torch.ones(n, device=device)).tolist() for n in (3, 5)] == [[4] * 4, [6] * 8]
+
+
+@pytest.mark.usefixtures("ops")
+def test_numbers_that_come_of_sizes_or_change(compiler):
+    device, compiled = compiler
+
+    def function(x, beta):
+        scaled = phi.run("scale", x, scale=x.shape[0], bias=1 / x.shape[0])
+        return phi.run("sum", phi.run("gated", scaled, x, beta=beta), axis=x.ndim - 1)
+
+    dynamic = compiled(function, dynamic=True)
+    for rows, beta in ((2, 0.5), (4, 0.5), (4, 1.5)):
+        x = torch.randn(rows, 3, device=device)
+        torch.testing.assert_close(dynamic(x, beta), ((x * rows + 1 / rows) * x * (beta * x).sigmoid()).sum(1))
+
+
+class Side(enum.Enum):
+    LEFT = 1
+
+
+def test_attributes_arrive_as_they_were_given(define_op, compiler):
+    @define_op()
+    def op(x: Meta, *, value):
+        return x
+
+    seen = []
+    phi.register_kernel(op.name, backend="ALL_BACKEND", dtypes="float32")(
+        lambda x, value, out: seen.append(value) or out.share(x)
+    )
+    device, compiled = compiler
+    value = ("'); import os #\n", float("inf"), -0.0, [1, None], {"a": (True,)}, torch.bfloat16, Side.LEFT)
+    compiled(lambda x: op(x, value=value) + 1)(torch.ones(2, device=device))
+    assert repr(seen) == repr([value])
+
+
+def test_two_calls_of_a_kernel_that_draws_stay_two_and_are_replayed_alike(define_op, compiler):
+    @define_op()
+    def noise(x: Meta):
+        return x
+
+    phi.register_kernel(noise.name, backend="ALL_BACKEND", dtypes="float32")(lambda x, out: out.data.uniform_())
+
+    def function(x):
+        return x * noise(x.detach()), checkpoint(lambda x: x * noise(x.detach()), x, use_reentrant=False)
+
+    device, compiled = compiler
+    for budget in (1.0, 0.0):
+        torch.compiler.reset()
+        x = torch.ones(8, device=device, requires_grad=True)
+        with config.patch(activation_memory_budget=budget):
+            results = compiled(function)(x)
+            assert not torch.equal(*results)
+            torch.testing.assert_close(torch.autograd.grad(sum(results).sum(), x)[0], sum(results))
+
+
+@pytest.mark.usefixtures("ops")
+def test_a_compiled_transform_of_torch_func(compiler):
+    device, compiled = compiler
+    x = torch.randn(3, 4, device=device)
+    found = compiled(torch.vmap(torch.func.grad(lambda x: phi.run("gated", x, x).sum())))(x)
+    torch.testing.assert_close(found, torch.func.grad(lambda x: (x * x * x.sigmoid()).sum())(x))
+
+
+def test_a_bad_call_names_the_op(ops, compiler):
+    device, compiled = compiler
+    with pytest.raises(Exception, match=r"project: x is \(2, 3\) but weight is \(4, 4\)"):
+        compiled(ops.project, dynamic=True)(torch.ones(2, 3, device=device), torch.ones(4, 4, device=device))
+
+
+def test_only_what_a_graph_cannot_hold_breaks_it():
+    def function(x, other):
+        return phi.run("add", x.sin(), other).cos()
+
+    x = torch.ones(3)
+    for other, graphs in ((x * 2, 1), (2.0, 1), (phi.DenseTensor(x * 2), 2), (np.full(3, 2, "float32"), 2)):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("eager")
+        torch.testing.assert_close(torch.compile(function, backend=counter)(x, other), (x.sin() + 2).cos())
+        assert counter.frame_count == graphs
