@@ -1,6 +1,7 @@
 """Which calls do not run straight on their tensors' memory, and which way they go instead."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +37,7 @@ def divert(form: CallForm, values: tuple[Any, ...]) -> Any:
 
 def way_of(form: CallForm, values: tuple[Any, ...]) -> Way | None:
     tensors = form.tensors(values)
-    kinds = set(map(type, tensors))
-    if not kinds or not all(issubclass(kind, torch.Tensor) for kind in kinds):
+    if not tensors or not all(map(isinstance, tensors, repeat(torch.Tensor))):
         return None
     if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
         return None  # to be refused

@@ -1,16 +1,19 @@
 """Run a call on the kernel that is made of torch's own ops. Its derivatives are still the op's gradient ops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from phi.core.errors import PhiError
+from phi.core.flags import EMULATE_GPU, current_flags
+from phi.core.place import Backend
 from phi.core.torch_internals import func_transform_is_on, tensors_are_faked
 from phi.interop.autograd import Bridge, run_with_outputs, unasked_outputs
 from phi.interop.planning import planned_without_data
-from phi.interop.torch_internals import is_functionalized
+from phi.interop.torch_internals import is_compiling_here, is_functionalized
 from phi.registry.execute.copying import run_copies
 from phi.registry.execute.diagnostics import no_kernel_error
 from phi.registry.execute.executor import Bridges, results_of
@@ -19,11 +22,22 @@ from phi.registry.execute.invocation import binding_of
 from phi.registry.observe.observer import Observer
 from phi.registry.plan.call import Call
 from phi.registry.plan.form import CallForm
+from phi.registry.plan.planner import make_plan
 from phi.registry.plan.route import Plan
+
+BEING_FUSED = "the compiler can fuse it with its neighbours"
 
 
 def is_worth_fusing(call: Call, plan: Plan) -> bool:
-    return False
+    """Whether `torch.compile` should get the math itself, and not a call of the kernel that was generated from it."""
+    kernel, flags = plan.kernel, current_flags()
+    assert kernel is not None
+    if not is_compiling_here() or kernel.backend is not Backend.GPU or kernel.may_draw or call.inplace:
+        return False
+    if flags.check_nan_inf or flags.use_accuracy_compatible_kernel or EMULATE_GPU:
+        return False
+    twin = make_plan(replace(call, opaque=BEING_FUSED), flags).kernel
+    return twin is not None and twin.source == kernel.source
 
 
 def run_in_torch_ops(form: CallForm, values: tuple[Any, ...], opaque: str) -> Any:

@@ -22,7 +22,7 @@ from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, packed, same_walk
 from phi.core.torch_internals import forward_ad_may_be_on, is_recording_a_graph
 from phi.interop import spelling
-from phi.interop.in_torch_ops import is_worth_fusing, run_in_torch_ops
+from phi.interop.in_torch_ops import BEING_FUSED, is_worth_fusing, run_in_torch_ops
 from phi.interop.planning import Planned, planned_without_data, with_few_symbols
 from phi.interop.spelling import Promise, Unspellable
 from phi.interop.torch_internals import below_autograd, example_of, is_compiling_here, is_sole_owner
@@ -46,7 +46,7 @@ def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> 
     assert plan.kernel is not None
     route, tensors = plan.route, form.tensors(values)
     if is_worth_fusing(call, plan):
-        return run_in_torch_ops(*with_few_symbols(form, values, keeps_numbers=False), "it is being compiled")
+        return run_in_torch_ops(*with_few_symbols(form, values, keeps_numbers=False), BEING_FUSED)
     bridge = Bridges(form, call, plan).of(tensors)  # or it raises, before the graph holds anything
     if bridge is not None and bridge.unasked:
         return bridge.run_with_unasked(values)

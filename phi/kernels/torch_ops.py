@@ -11,7 +11,7 @@ from phi.compiler.graph import Graph, Level
 from phi.compiler.primitives import expanded
 from phi.compiler.schedule import schedule
 from phi.compiler.tracing import Input, Output, second_part
-from phi.core.dtype import DataType
+from phi.core.dtype import HALF_TYPES, DataType
 from phi.core.strides import Dims
 from phi.functor.tracing import Functor
 from phi.kernels.cpu.numpy_function import numpy_function
@@ -54,7 +54,7 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device) -> d
             case "cast":
                 values.append(operands[0].to(dtype))
             case "round":
-                values.append(operands[0].to(DataType(node.text).torch_dtype).to(dtype))
+                values.append(_rounded(operands[0], DataType(node.text)).to(dtype))
             case "sum":
                 values.append(operands[0].sum(-1, keepdim=True) if node.level is Level.ROW else operands[0].sum())
             case operation:
@@ -112,6 +112,14 @@ def draws_in_torch_ops(pair: torch.Tensor, dims: Dims) -> torch.Tensor:
     halves = philox(torch.arange(ceil_div(count, DRAWS_PER_BLOCK), device=pair.device), pair[0], pair[1])
     draws = torch.stack([(half >> shift) & 0xFFFF for half in halves for shift in range(0, 64, 16)], dim=-1)
     return draws.flatten()[:count].reshape(dims)
+
+
+def _rounded(value: torch.Tensor, dtype: DataType) -> torch.Tensor:
+    """Inductor keeps half types in float32, and so would skip a plain cast. It must round for a look at the bits."""
+    narrow = value.to(dtype.torch_dtype)
+    if dtype in HALF_TYPES and torch.compiler.is_compiling():
+        return (~narrow.view(torch.int16)).bitwise_not().view(narrow.dtype)
+    return narrow
 
 
 def _as_tensor(value: Any, dtype: DataType, device: torch.device) -> torch.Tensor:

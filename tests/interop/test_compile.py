@@ -272,6 +272,39 @@ def test_a_compiled_transform_of_torch_func(compiler):
     torch.testing.assert_close(found, torch.func.grad(lambda x: (x * x * x.sigmoid()).sum())(x))
 
 
+@pytest.mark.cuda
+def test_a_generated_gpu_kernel_is_fused_unless_something_stands_against_it(ops):
+    x = torch.randn(64, 8, device="cuda", requires_grad=True)
+
+    def kernels_that_run():
+        function = torch.compile(lambda x: ops.gated(x.sin(), x[0]).cos(), fullgraph=True)
+        assert_same_with_gradients(function, lambda x: (x.sin() * x[0] * x[0].sigmoid()).cos(), (x,))
+        with phi.trace() as trace:
+            function(x).sum().backward()
+        return [event.kernel.name for event in trace.events]
+
+    torch.compiler.reset()
+    assert kernels_that_run() == []
+    for flags in ({"check_nan_inf": True}, {"disabled_kernels": ["*_torch_ops"]}):
+        with phi.flags(flags):
+            assert kernels_that_run() == ["gated_strided_triton", "gated_grad_strided_triton"]
+
+    @phi.register_kernel("gated", backend="GPU", dtypes="float32")
+    def by_hand(x, gate, out, **_):
+        out.share(x.data * torch.nn.functional.silu(gate.data))
+
+    assert kernels_that_run() == ["by_hand"]
+
+
+@pytest.mark.usefixtures("restored_registry")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_compiler_keeps_a_rounding(compiler, dtype):
+    device, compiled = compiler
+    lost = phi.elementwise("lost", grad=True)(lambda x, like: x - phi.functor.round_to(x, like))
+    x = torch.randn(100, device=device)
+    assert torch.equal(compiled(lost)(x, x.to(dtype)), x - x.to(dtype))
+
+
 def test_a_bad_call_names_the_op(ops, compiler):
     device, compiled = compiler
     with pytest.raises(Exception, match=r"project: x is \(2, 3\) but weight is \(4, 4\)"):

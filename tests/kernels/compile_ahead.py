@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import phi
+from phi import functor as fn
 from phi.kernels.gpu.list_launch import BucketLoops
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loops import launchers
@@ -82,6 +83,11 @@ def list_launches_of(op, dtype, **more):
     return [work.spec for work in (*passes, *finish.call_args.args[0])]
 
 
+@phi.elementwise
+def functions(x, like):
+    return fn.round_to(fn.sin(x) + fn.cos(x), like) + fn.erf(x) + fn.log1p(x) + fn.expm1(x)
+
+
 def strided_calls():
     def meta(dims=(4096, 4096), dtype="bfloat16", strides=None):
         return phi.TensorMeta(dims, dtype, "gpu", strides)
@@ -93,6 +99,8 @@ def strided_calls():
         "summed": launches_of("multiply_grad", {"x": dense, "y": row, "dout": transposed}),
         "complex": launches_of("multiply", {"x": meta(dtype="complex64"), "y": meta((4096, 1), "bool")}),
         "64_bit": launches_of("sum", {"x": meta((3, 8), "int32", (2**30, 1)), "axis": 0}),
+        "functions": launches_of("functions", {"x": meta(dtype="float32"), "like": row}),
+        "functions_float64": launches_of("functions", {"x": meta(dtype="float64"), "like": meta(dtype="float16")}),
         "dropout": launches_of("fused_dropout_act_bias", {"src": dense, "bias": row}),
         "dropout_grad": launches_of(
             "fused_dropout_act_bias_grad",

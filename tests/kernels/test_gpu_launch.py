@@ -120,7 +120,7 @@ def test_gpu_that_is_not_current():
 def test_switches_to_the_tensors_gpu(monkeypatch, request):
     """With one GPU, pretend that another is current."""
     monkeypatch.setitem(shortcut._NAMES, "current_gpu", lambda: 1)
-    monkeypatch.setattr(shortcut, "_binder", shortcut._binder.__wrapped__)
+    monkeypatch.setattr(shortcut, "_printed", shortcut._printed.__wrapped__)
     cache.invalidate()
     request.addfinalizer(cache.invalidate)
     arguments = all_on_gpu()

@@ -12,7 +12,7 @@ from tests.stress.faults import on_entering_phi
 from tests.stress.workloads import arithmetic, assert_equal, new_optimizer, steps, sums, values
 
 # Under the table's lock, the flags', LLVM's and the recorder's; in lazy attributes; and in a replay.
-STOPS = ("_insert", "_publish", "kernel_module", "Recorder._publish", "Call.metas", "Bridge._wiring", "Repeat.run")
+STOPS = ("_insert", "_publish", "kernel_module", "Recorder._publish", "Call.metas", "wiring_of", "Repeat.run")
 
 
 def everything(factor):

@@ -6,7 +6,7 @@ its tensors, and NumPy can apply it to thousands.
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, compress
 from operator import add, lt
 from typing import Any
@@ -35,6 +35,7 @@ from phi.registry.plan.route import Plan, Route
 LACKS_MEMORY = "({address} <= (start := {offset} * {itemsize})) | ({held} < start + {span})"
 """A storage may be resized and come to lie where it did. Without any memory, a view has its offset for an address."""
 
+_TOO_FEW_FOR_NUMPY = 8
 _REMEMBERED_ADDRESSES = 512  # sets of them, for each shortcut
 
 _storage, _offset = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
@@ -63,13 +64,10 @@ class MemoryGuard:
         self._passed = b""
 
     def check(self, tensors: Sequence[Any], addresses: Addresses, taking_part: Mask | None = None) -> None:
-        picked, positions = self._pick_sized(tensors), self._positions
-        offsets = np.fromiter(map(_offset, picked), np.int64, len(picked))
-        held = np.fromiter(map(len, map(_storage, picked)), np.int64, len(picked))
-        short = _lacks_memory(addresses[positions], offsets, self._itemsizes, held, self._sized_spans)
-        for at in positions[short if taking_part is None else short & taking_part[positions]]:
-            with naming(self._name):
-                check_backed(self._call.tensor_names[at], tensors[at])
+        for at in self._without_memory(tensors, addresses):
+            if taking_part is None or taking_part[at]:
+                with naming(self._name):
+                    check_backed(self._call.tensor_names[at], tensors[at])
         if not self.targets or ((key := addresses.tobytes()) == self._passed and taking_part is None):
             return
         spans = self.spans if taking_part is None else self.spans * taking_part
@@ -94,6 +92,15 @@ class MemoryGuard:
     def has_memory(self, position: int, tensor: torch.Tensor) -> bool:
         span, held = self.spans.item(position), len(tensor.untyped_storage())
         return not (span and _lacks_memory(tensor.data_ptr(), tensor.storage_offset(), tensor.itemsize, held, span))
+
+    def _without_memory(self, tensors: Sequence[Any], addresses: Addresses) -> Iterable[int]:
+        if len(self.sized) <= _TOO_FEW_FOR_NUMPY:
+            return [at for at in self.sized if not self.has_memory(at, tensors[at])]
+        picked, positions = self._pick_sized(tensors), self._positions
+        offsets = np.fromiter(map(_offset, picked), np.int64, len(picked))
+        held = np.fromiter(map(len, map(_storage, picked)), np.int64, len(picked))
+        short: Mask = _lacks_memory(addresses[positions], offsets, self._itemsizes, held, self._sized_spans)
+        return positions[short]
 
     def _refuse_overlap(self, tensors: Sequence[Any], addresses: Sequence[int], spans: Sequence[int]) -> None:
         """Only worth asking if some range starts before the one in front of it ends."""

@@ -1,0 +1,93 @@
+"""Ops on DTensors, and on results of collectives that have not arrived yet."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.functional import gelu, silu
+
+import phi
+from phi import functor as fn
+from tests.integration.sharded_model import cpu_mesh
+
+
+def gate(x, weight):
+    return x * fn.sigmoid(x) * weight
+
+
+def data():
+    torch.manual_seed(0)
+    return torch.randn(16, 16), torch.randn(16), torch.randn(16, 16)
+
+
+def gradients(function, x, weight, dout):
+    leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    out = function(*leaves)
+    return out, *torch.autograd.grad(out, leaves, dout)
+
+
+def sharded(axis, compiled):
+    op, mesh, whole = phi.elementwise(grad=True)(gate), cpu_mesh(), data()
+    placements = Shard(axis), Shard(0) if axis else Replicate(), Shard(axis)
+    x, weight, dout = (distribute_tensor(each, mesh, [placed]) for each, placed in zip(whole, placements, strict=True))
+    for ours, theirs in (
+        (op, lambda x, weight: silu(x) * weight),
+        (lambda x, weight: phi.run("add", x, weight), torch.add),
+        (lambda x, weight: phi.nn.fused_dropout_act_bias(x, weight, training=False), lambda x, bias: gelu(x + bias)),
+    ):
+        ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+        with CommDebugMode() if not compiled else torch.enable_grad() as traffic:
+            found = gradients(ours, x, weight, dout)
+        assert compiled or traffic.get_total_counts() == 0
+        assert [each.placements[0] for each in found] == [Shard(axis), Shard(axis), Shard(0) if axis else Partial()]
+        torch.testing.assert_close([each.full_tensor() for each in found], list(gradients(theirs, *whole)))
+    assert phi.run("add_", x, 1).placements == (Shard(axis),)
+    assert torch.equal(x.full_tensor(), data()[0] + 1)
+
+
+@pytest.mark.parametrize(("axis", "compiled"), [(0, False), (1, False), (0, True)])
+def test_a_dtensor_keeps_its_placements_and_nothing_is_sent(on_two_ranks, axis, compiled):
+    on_two_ranks(sharded, axis, compiled)
+
+
+def partial_sums():
+    x = DTensor.from_local(torch.full((4,), 1.0 + dist.get_rank()), cpu_mesh(), [Partial()])
+    return [phi.run(op, x, other).full_tensor().tolist() for op, other in (("add", 1), ("add", x), ("multiply", x))]
+
+
+def test_a_partial_sum_counts_as_its_total(on_two_ranks):
+    assert on_two_ranks(partial_sums) == [[[4] * 4, [6] * 4, [9] * 4]] * 2
+
+
+def dropped(placement):
+    (x, bias, dout), mesh = data(), cpu_mesh()
+    placed = [distribute_tensor(*each) for each in ((x, mesh, [placement]), (bias, mesh), (dout, mesh, [placement]))]
+    torch.manual_seed(dist.get_rank())
+    found = gradients(phi.nn.fused_dropout_act_bias, *placed)
+    assert found[0].placements == (placement,)
+    torch.manual_seed(0)
+    expected = gradients(phi.nn.fused_dropout_act_bias, x, bias, dout)
+    torch.testing.assert_close([each.full_tensor() for each in found], list(expected))
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Replicate()], ids=str)
+def test_dropout_draws_the_mask_of_one_process(on_two_ranks, placement):
+    on_two_ranks(dropped, placement)
+
+
+def awaited():
+    x, bias, _ = data()
+    for call in (lambda x: phi.run("add", x, x), lambda x: phi.nn.fused_dropout_act_bias(x, bias)):
+        pending = all_reduce(x * (1 + dist.get_rank()), "sum", dist.group.WORLD)
+        assert type(pending) is AsyncCollectiveTensor
+        results = []
+        for given in (pending, x + 2 * x):
+            torch.manual_seed(1)
+            results.append(call(given))
+        assert torch.equal(*results)
+
+
+def test_a_collectives_result_is_waited_for(on_two_ranks):
+    on_two_ranks(awaited)

@@ -1,0 +1,98 @@
+"""The language's functions on every backend; and ops with several outputs or optional inputs."""
+
+import math
+
+import pytest
+import torch
+
+import phi
+from phi import functor as fn
+
+pytestmark = pytest.mark.usefixtures("restored_registry")
+
+NAMES = "erf", "log1p", "expm1", "sin", "cos", "sign"
+MAGNITUDES = [1e-30, 1e-8, 1e-3, 0.3, 0.4999, 0.5, 0.9999, 1, 2.5, math.pi, 4, 9, 80, 1e4, 1e10, 1e30, math.inf]
+
+
+def every_function(x):
+    return {name: getattr(fn, name)(x) for name in NAMES} | {"clamp": fn.clamp(x, -1, 2.5)}
+
+
+def in_torch(x):
+    return [*(getattr(torch, name)(x) for name in NAMES), x.clamp(-1, 2.5)]
+
+
+def points(dtype):
+    listed = torch.tensor([0, math.nan, *MAGNITUDES, *(-each for each in MAGNITUDES)], dtype=torch.float64)
+    return torch.cat([listed, 2 * torch.randn(300, dtype=torch.float64)]).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_values_are_within_a_few_units_in_the_last_place(device, dtype):
+    x = points(dtype)
+    found = phi.elementwise(every_function)(x.to(device))._asdict()
+    for (name, got), exact in zip(found.items(), in_torch(x.double()), strict=True):
+        units = 40 if name == "expm1" and device != "cpu" else 6  # a GPU's exp rounds its argument once more
+        bounds = {"rtol": units * torch.finfo(dtype).eps, "atol": 0, "equal_nan": True}
+        torch.testing.assert_close({name: got.cpu()}, {name: exact.to(dtype)}, **bounds)
+
+
+def test_gradients_agree_with_autograd(place):
+    x = points(torch.float64)
+    x = x[x.abs() < 100].to(place).requires_grad_()
+    for got, exact in zip(phi.elementwise(grad=True)(every_function)(x), in_torch(x), strict=True):
+        ours, theirs = (torch.autograd.grad(each.sum(), x, retain_graph=True)[0] for each in (got, exact))
+        torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-15)
+
+
+def test_clamp_between_tensors(place):
+    op = phi.elementwise("between", grad=True)(lambda x, low=None, high=None: fn.clamp(x, low, high))
+    rows = [[0.0, 1, 2, 3, 2, 2], [1, 1, 1, 1, math.nan, 3], [2.5, 2.5, 2.5, 2.5, 2.5, 1]]
+    x, low, high = (torch.tensor(row, device=place, requires_grad=True) for row in rows)
+    for bounds in ((low, high), (low, None), (None, high)):
+        torch.testing.assert_close(op(x, *bounds), x.clamp(*bounds), equal_nan=True)
+    ours, theirs = (torch.autograd.grad(f(x, low, high)[:4].sum(), (x, low, high)) for f in (op, torch.clamp))
+    torch.testing.assert_close(ours, theirs)
+    with pytest.raises(phi.InvalidArgumentError, match="needs min, max or both"):
+        op(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_round_to_rounds_sets_the_dtype_and_passes_gradients(device, dtype):
+    @phi.elementwise(grad=True)
+    def rounding(x, like):
+        rounded = fn.round_to(3 * x, like)
+        return {"rounded": rounded, "lost": rounded - fn.stop_gradient(x)}
+
+    x, like = torch.randn(50, device=device, requires_grad=True), torch.ones(1, dtype=dtype, device=device)
+    rounded, lost = rounding(x, like)
+    assert (rounded.dtype, lost.dtype) == (dtype, torch.float32)
+    assert torch.equal(rounded, (3 * x).to(dtype))
+    assert torch.equal(lost, rounded - x)
+    assert torch.autograd.grad(lost.sum(), x)[0].tolist() == [3] * 50
+
+
+def test_several_outputs_and_an_optional_input(place):
+    @phi.elementwise(grad=True)
+    def residual(x, skip=None):
+        total = x if skip is None else x + skip
+        return {"square": total * total, "total": None if skip is None else total}
+
+    twice = phi.elementwise("twice")(lambda x: residual(x, x).total)
+    x, skip = (torch.randn(dims, device=place, requires_grad=True) for dims in ((4, 3), (3,)))
+    result = residual(x, skip)
+    torch.testing.assert_close((result.square, result.total), ((x + skip) ** 2, x + skip))
+    dx = 2 * (x + skip) + 1
+    torch.testing.assert_close(torch.autograd.grad(sum(result).sum(), (x, skip)), (dx, dx.sum(0)))
+    assert (residual(x).total, residual(x, None).total, residual(x, skip, outputs="total").square) == (None,) * 3
+    torch.testing.assert_close(torch.autograd.grad(residual(x).square.sum(), x)[0], 2 * x)
+    assert torch.equal(twice(x.detach()), 2 * x)
+
+
+def test_outputs_that_depend_on_an_attribute_must_be_listed():
+    def either(x, *, twice: bool = False):
+        return {"double": 2 * x} if twice else {"same": x}
+
+    with pytest.raises(phi.InvalidArgumentError, match="it returns double, but its outputs are same.*outputs="):
+        phi.elementwise(either)(torch.ones(1), twice=True)
+    assert phi.elementwise(outputs=["same", "double"])(either)(torch.ones(1), twice=True) == (None, 2)
