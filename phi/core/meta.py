@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 
@@ -90,7 +89,7 @@ def _counts(what: str, values: Iterable[int]) -> Dims:
         raise InvalidArgumentError(f"{what} must hold whole numbers, not {values!r:.100}") from None
     if any(count < 0 for count in counts):
         raise InvalidArgumentError(f"{what} must not be negative: {counts}")
-    return cast(Dims, counts)
+    return counts
 
 
 def meta_per_size(meta: TensorMeta) -> TensorMeta:

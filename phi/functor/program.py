@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from phi.compiler.graph import Graph, Node
+from phi.compiler.graph import Graph, Level, Node
 from phi.core.dtype import DataType
 
 
@@ -14,7 +14,10 @@ class Instruction(NamedTuple):
     per_element: bool  # False for a value that is the same throughout a call
     text: str = ""  # an input's name, or a constant's repr
 
-    number = Node.number
+    @property
+    def number(self) -> float:
+        """A constant's value."""
+        return Node(self.operation, self.operands, self.dtype, Level.CALL, self.text).number
 
 
 @dataclass(frozen=True)

@@ -207,7 +207,7 @@ def unasked_outputs(call: Call) -> tuple[str, ...]:
 def run_with_outputs(form: CallForm, values: tuple[Any, ...], wanted: tuple[str, ...], unasked: tuple[str, ...]) -> Any:
     """The `unasked` ones are computed and saved, but not returned."""
     result = dispatch(form.definition, (), dict(zip(form.positions, values, strict=True), outputs=wanted + unasked))
-    return result._replace(**dict.fromkeys(unasked)) if isinstance(result, tuple) else None
+    return result._replace(**dict.fromkeys(unasked)) if len(form.op.outputs) > 1 else None
 
 
 def _refuse(form: CallForm, name: str, obstacle: str | None) -> None:

@@ -45,12 +45,12 @@ def call(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 _NOT_TORCH = np.ndarray, DenseTensor, TensorList
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(op: str, revision: str, /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(op, args, kwargs)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_draw(op: str) -> bool:
     definition = find_definition(op)
     return not definition.inplace and any(kernel.may_draw for kernel in definition.kernels)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from phi.core.errors import PhiError
+from phi.core.errors import InvalidArgumentError, PhiError
 from phi.core.flags import EMULATE_GPU, current_flags
 from phi.core.place import Backend
 from phi.core.torch_internals import func_transform_is_on, tensors_are_faked
 from phi.interop.autograd import Bridge, run_with_outputs, unasked_outputs
-from phi.interop.planning import planned_without_data
+from phi.interop.planning import DEPENDS_ON_DATA, planned_without_data
 from phi.interop.torch_internals import is_compiling_here, is_functionalized
 from phi.registry.execute.copying import run_copies
 from phi.registry.execute.diagnostics import no_kernel_error
@@ -42,7 +42,9 @@ def is_worth_fusing(call: Call, plan: Plan) -> bool:
 
 def run_in_torch_ops(form: CallForm, values: tuple[Any, ...], opaque: str) -> Any:
     numbers, tensors = form.numbers(values), form.tensors(values)
-    _, call, plan = planned_without_data(form, values, opaque)
+    _, call, plan, unknown = planned_without_data(form, values, opaque)
+    if unknown:
+        raise InvalidArgumentError(f"{form.name}: {opaque}, and {DEPENDS_ON_DATA}")
     if plan.kernel is None:
         raise no_kernel_error(form.name, plan)
     check_numbers(form, plan.key.dtype, numbers)

@@ -20,13 +20,14 @@ from phi.core.dtype import dtype_of
 from phi.core.errors import InvalidArgumentError, NotFoundError
 from phi.core.meta import TensorMeta
 from phi.core.strides import Dims, packed, same_walk
-from phi.core.torch_internals import forward_ad_may_be_on, is_recording_a_graph
+from phi.core.torch_internals import is_recording_a_graph
 from phi.interop import spelling
 from phi.interop.in_torch_ops import BEING_FUSED, is_worth_fusing, run_in_torch_ops
 from phi.interop.planning import Planned, planned_without_data, with_few_symbols
 from phi.interop.spelling import Promise, Unspellable
 from phi.interop.torch_internals import below_autograd, example_of, is_compiling_here, is_sole_owner
 from phi.registry.define.definition import Definition
+from phi.registry.define.op import Op
 from phi.registry.define.table import built_in, find_definition
 from phi.registry.execute.diagnostics import no_kernel_error
 from phi.registry.execute.executor import Bridges, results_of
@@ -39,17 +40,23 @@ from phi.registry.run import dispatch
 
 _serials = itertools.count(1)
 
+own_spellings: dict[Op, Callable[[dict[str, Any]], Any]] = {}
+"""For an op that graphs know by a torch op of its own: makes a call from its arguments that way, or gives MISS."""
+
 
 def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> Any:
     """Unless it `must`, a call that no text can spell gives MISS."""
-    _, call, plan = _planned(form, values)
+    _, call, plan, unknown = checked_plan(form, values)
     assert plan.kernel is not None
     route, tensors = plan.route, form.tensors(values)
-    if is_worth_fusing(call, plan):
+    if not unknown and is_worth_fusing(call, plan):
         return run_in_torch_ops(*with_few_symbols(form, values, keeps_numbers=False), BEING_FUSED)
     bridge = Bridges(form, call, plan).of(tensors)  # or it raises, before the graph holds anything
     if bridge is not None and bridge.unasked:
         return bridge.run_with_unasked(values)
+    own = own_spellings.get(form.op)
+    if own and (result := own(dict(zip(form.positions, values, strict=True)))) is not MISS:
+        return result
 
     views = {at: source for at, source in route.aliases.items() if source < len(tensors) and bridge is None}
     new = {at: place for at, place in _new_results(plan).items() if at not in views}
@@ -83,7 +90,7 @@ def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> 
     return results_of(form, plan, values, dict(zip(new, results, strict=True)) | aliases)
 
 
-def _planned(form: CallForm, values: tuple[Any, ...]) -> Planned:
+def checked_plan(form: CallForm, values: tuple[Any, ...]) -> Planned:
     """With every check that needs no data. A symbolic number is checked with the value that it has now."""
     if form.has_symbols:
         values = tuple(example_of(each) if isinstance(each, torch.SymInt) else each for each in values)
@@ -108,13 +115,16 @@ def _new_results(plan: Plan) -> dict[int, tuple[str, int | None]]:
     """By their positions in the route: the output, and the index in its list."""
     route = plan.route
     items = {at: (name, index) for name, positions in route.lists.results.items() for index, at in enumerate(positions)}
-    return {at: (name, None) for name, at in route.results.items()} | items
+    return {**{at: (name, None) for name, at in route.results.items()}, **items}
 
 
 def _promise(output: str, index: int | None, meta: TensorMeta) -> Promise:
-    strides = [example_of(each) if isinstance(each, torch.SymInt) else each for each in meta.strides]
-    order = sorted(range(len(strides)), key=lambda axis: (strides[axis], -axis))
-    return Promise(output, index, meta.dtype.value, order, f"{meta.place} {meta.dims}")
+    return Promise(output, index, meta.dtype.value, fastest_first(meta.strides), f"{meta.place} {meta.dims}")
+
+
+def fastest_first(strides: Dims) -> tuple[int, ...]:
+    now = [example_of(each) if isinstance(each, torch.SymInt) else each for each in strides]
+    return tuple(sorted(range(len(now)), key=lambda axis: (now[axis], -axis)))
 
 
 def _by_way_of_new_tensors(form: CallForm, values: tuple[Any, ...], plan: Plan) -> Any:
@@ -150,16 +160,16 @@ def _real(
     kept = []
     for promise in spelled.promises:
         tensor = getattr(result, promise.output) if isinstance(result, tuple) else result
-        tensor = tensor if promise.index is None else tensor[promise.index]
+        tensor = tensor if promise.item is None else tensor[promise.item]
         if tensor is None or (spelled.definition and dtype_of(tensor.dtype) != promise.dtype):
             raise InvalidArgumentError(
                 f"{op}: it was traced when its {promise.output} was {promise.dtype}; trace it again"
             )
-        kept.append(_as_promised(tensor, promise.fastest_first))
+        kept.append(as_promised(tensor, promise.fastest_first))
     return kept
 
 
-def _as_promised(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def as_promised(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """A graph may reuse a result's memory, so one that a kernel has shared is copied, by a call that a trace shows."""
     if len(order) != tensor.ndim:
         order = range(tensor.ndim - 1, -1, -1)
@@ -179,27 +189,25 @@ def _has_order(dims: Dims, strides: Dims, order: Sequence[int]) -> bool:
 def _fake(
     op: str, text: str, tensors: Sequence[torch.Tensor], numbers: Sequence[int], *_: object
 ) -> list[torch.Tensor]:
-    plan, results = _planned(*_call_of(op, text, tensors, numbers)).plan, []
-    for promise in spelling.read(text).promises:
-        meta = plan.outputs[promise.output] if promise.index is None else plan.outputs[promise.output][promise.index]
-        strides = (
-            packed(meta.dims, promise.fastest_first) if len(promise.fastest_first) == len(meta.dims) else meta.strides
-        )
+    planned, results = checked_plan(*_call_of(op, text, tensors, numbers)), []
+    for output, item, _dtype, order, _where in spelling.read(text).promises:
+        meta = planned.plan.outputs[output] if item is None else planned.plan.outputs[output][item]
+        dims = [planned.unknown.get(size, size) if type(size) is int else size for size in meta.dims]
+        order = order if len(order) == len(dims) else fastest_first(meta.strides)
         device = "meta" if any(tensor.is_meta for tensor in tensors) else meta.place.device
-        results.append(torch.empty_strided(meta.dims, strides, dtype=meta.dtype.torch_dtype, device=device))
+        results.append(torch.empty_permuted(dims, [*reversed(order)], dtype=meta.dtype.torch_dtype, device=device))
     return results
 
 
 def _with_autograd(overload: Any, keys: Any, op: str, text: str, *rest: Any) -> Any:
     *lists, numbers = (each for each in rest if isinstance(each, list))
     tensors, bridge = list(chain(*lists)), None
-    if forward_ad_may_be_on() and with_tangent(tensors) is not None:
-        raise InvalidArgumentError(f"{op}: in a graph it has no forward-mode derivative")
+    refuse_tangents(op, tensors)
     if not torch.is_grad_enabled():
         return below_autograd(overload, keys, op, text, *rest)
     if any(tensor.requires_grad for tensor in tensors):
         form, values = _call_of(op, text, tensors, numbers)
-        bridge = Bridges(*_planned(form, values)).of(form.tensors(values))
+        bridge = Bridges(*checked_plan(form, values)[:3]).of(form.tensors(values))
     if bridge is not None and (bridge.unasked or len(spelling.read(text).promises) < bridge.output_count):
         # It was traced without gradients, and so lacks results that the backward pass needs.
         result = dispatch(form.definition, (), dict(zip(form.positions, values, strict=True)))
@@ -211,10 +219,15 @@ def _with_autograd(overload: Any, keys: Any, op: str, text: str, *rest: Any) -> 
         results = below_autograd(overload, keys, op, text, *rest)
     if bridge is None:
         return results
-    return list(bridge.record_outputs(tuple(results), _numbers(form, values), tensors))
+    return list(bridge.record_outputs(tuple(results), given_numbers(form, values), tensors))
 
 
-def _numbers(form: CallForm, values: tuple[Any, ...]) -> tuple[Any, ...]:
+def refuse_tangents(op: str, tensors: Sequence[Any]) -> None:
+    if with_tangent(tensors) is not None:
+        raise InvalidArgumentError(f"{op}: in a graph it has no forward-mode derivative")
+
+
+def given_numbers(form: CallForm, values: tuple[Any, ...]) -> tuple[Any, ...]:
     """As they were given, since the gradient op checks them again."""
     return tuple(
         values[form.positions[name]] if name in form.positions else form.op.attributes[name].default

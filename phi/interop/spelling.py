@@ -35,7 +35,7 @@ class Promise(NamedTuple):
     """What a graph has been told of a result. The dims are text, so that a compile cache is keyed on them too."""
 
     output: str
-    index: int | None  # in a list
+    item: int | None  # its index in a list
     dtype: str
     fastest_first: Sequence[int]
     where: str  # its device and dims
@@ -92,7 +92,7 @@ def read(text: str) -> Spelled:
     tensors, numbers = ([(name, at) for name, tag, at in tagged if tag == kind] for kind in ("tensors", "number"))
     placed = dict(tensors + numbers)
     constants = {name: None if name in placed else _decoded(value) for name, value in arguments.items()}
-    promises = [Promise(*each[:3], tuple(each[3]), each[4]) for each in spelled["results"]]
+    promises = [Promise(output, item, dtype, tuple(order), at) for output, item, dtype, order, at in spelled["results"]]
     return Spelled(
         constants, tensors, numbers, promises, _decoded({"held": x}) if (x := spelled.get("definition")) else None
     )

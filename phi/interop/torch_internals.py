@@ -19,7 +19,7 @@ def has_foreign_mode() -> bool:
         return True
     if not count_dispatch_modes():
         return False
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()  # type: ignore[no-untyped-call]
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return not all(getattr(mode, "leaves_phi_alone", False) for mode in modes)
 
 
@@ -80,3 +80,8 @@ def example_of(symbol: Any) -> Any:
     """The value that a symbolic size has in the call that is being traced, without fixing it. 1 if it has none."""
     hint = symbol.node.hint
     return 1 if hint is None else hint
+
+
+def depends_on_data(size: Any) -> bool:
+    """As that of `x[mask]` does. Not even an example of it is known while a graph is traced."""
+    return isinstance(size, torch.SymInt) and size.node.hint is None

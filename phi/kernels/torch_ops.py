@@ -13,6 +13,7 @@ from phi.compiler.schedule import schedule
 from phi.compiler.tracing import Input, Output, second_part
 from phi.core.dtype import HALF_TYPES, DataType
 from phi.core.strides import Dims
+from phi.core.torch_internals import tensors_are_faked
 from phi.functor.tracing import Functor
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.lowering.functor_call import Align, number_input
@@ -34,6 +35,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda x, y, z: x * y + z,
     "multiply_add": lambda x, y, z: x * y + z,
     "fast_exp2": torch.exp2,
+    "bell": lambda x: x.sigmoid() * (-x).sigmoid(),
     "power": torch.pow,
     "spread": lambda x: x,
     "round_stochastically": lambda x, draw: ((x.view(torch.int32) + draw.int()) & -65536).view(torch.float32),
@@ -117,7 +119,7 @@ def draws_in_torch_ops(pair: torch.Tensor, dims: Dims) -> torch.Tensor:
 def _rounded(value: torch.Tensor, dtype: DataType) -> torch.Tensor:
     """Inductor keeps half types in float32, and so would skip a plain cast. It must round for a look at the bits."""
     narrow = value.to(dtype.torch_dtype)
-    if dtype in HALF_TYPES and torch.compiler.is_compiling():
+    if dtype in HALF_TYPES and tensors_are_faked():
         return (~narrow.view(torch.int16)).bitwise_not().view(narrow.dtype)
     return narrow
 

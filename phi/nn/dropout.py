@@ -8,11 +8,10 @@ import torch
 
 from phi.core.dtype import FLOAT_TYPES
 from phi.core.errors import InvalidArgumentError
-from phi.ops.dropout import FORWARD, activation_named
+from phi.ops.dropout import FORWARD, NN_OUTPUTS, activation_named
 from phi.registry.run import run
 
 _DTYPES = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
-_OUTPUTS = "dst", "seed_offset_out"
 
 
 def fused_dropout_act_bias(
@@ -31,10 +30,10 @@ def fused_dropout_act_bias(
     _check_tensors(x, bias)
     p = _checked_rate(p)
     draws = bool(training) and p > 0  # as in torch, a rate of 0 leaves the generator alone
-    result: torch.Tensor = run(
-        FORWARD, x, bias, act_method=activation_named(activation), dropout_prob=p, is_test=not draws, outputs=_OUTPUTS
-    )[0]
-    return result
+    name = activation_named(activation)
+    results = run(FORWARD, x, bias, act_method=name, dropout_prob=p, is_test=not draws, outputs=NN_OUTPUTS)
+    dst: torch.Tensor = results[0]
+    return dst
 
 
 torch.fx.wrap("fused_dropout_act_bias")  # a leaf for symbolic_trace

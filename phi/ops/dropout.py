@@ -16,17 +16,19 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.core.sizes import per_size
 from phi.functor.tracing import Functor
-from phi.interop.library import LIBRARY
+from phi.interop.library import LIBRARY, own_spellings
+from phi.interop.own_schema import define_schema
 from phi.kernels.define.family import meta_of, register_family
 from phi.kernels.define.inference import check_dims_like, check_dtype, check_tensor, in_order_of, restated
 from phi.kernels.lowering.functor_call import Align, Preparer, prepare_call, write_zeros
 from phi.kernels.lowering.philox import Draws
-from phi.kernels.lowering.seeds import pair_in_torch_ops, prepare_seeder
+from phi.kernels.lowering.seeds import DRAWN_BELOW, pair_in_torch_ops, prepare_seeder
 from phi.kernels.torch_ops import draws_in_torch_ops, prepare_torch_ops
 from phi.ops.parts.activations import ACTIVATIONS
 from phi.registry.define.prepared import Binding, Launch, Slot
 from phi.registry.define.schema import Runtime
 from phi.registry.define.table import built_in, register_op
+from phi.registry.hooks import MISS
 from phi.registry.run import dispatch
 
 FORWARD, GRADIENT = "fused_dropout_act_bias", "fused_dropout_act_bias_grad"
@@ -316,26 +318,36 @@ for _op, _functor, _dtypes in (
     )
 
 
-def _exported_forward(x: Any, bias: Any, seed_offset: Any, activation: str, p: float) -> Any:
-    options = {"act_method": activation, "dropout_prob": p, "is_test": seed_offset is None}
-    return dispatch(built_in(FORWARD), (x, bias, None, seed_offset), options | {"outputs": "dst"}).dst
-
-
-def _exported_gradient(
-    dout: Any, x: Any, bias: Any, seed_offset: Any, activation: str, p: float, wants_dx: bool, wants_dbias: bool
-) -> Any:
-    options = {"act_method": activation, "dropout_prob": p, "is_test": seed_offset is None}
-    wanted = {"outputs": ("dx",) * wants_dx + ("dbias",) * wants_dbias}
-    return [
-        each
-        for each in dispatch(built_in(GRADIENT), (dout, x, bias, None, seed_offset), options | wanted)
-        if each is not None
-    ]
-
-
-# Exported programs name these, so their names and schemas must stay.
+# Exported programs and checkpointing policies name these torch ops, so their names and schemas must stay.
 _GIVEN = "Tensor x, Tensor? bias, Tensor? seed_offset, str activation, float p"
-LIBRARY.define(f"{FORWARD}({_GIVEN}) -> Tensor")
+NN_OUTPUTS = "dst", "seed_offset_out"
+
+
+def _arguments(x: Any, bias: Any, seed_offset: Any, activation: str, p: float) -> dict[str, Any]:
+    attributes = {"act_method": activation, "dropout_prob": p, "is_test": seed_offset is None}
+    return {"src": x, "bias": bias, "seed_offset": seed_offset, **attributes}
+
+
+def _in_a_graph(arguments: dict[str, Any]) -> Any:
+    """The call that `phi.nn` makes is seen as a draw of the seed, and then the op of this name."""
+    if [*arguments] != ["src", "bias", "act_method", "dropout_prob", "is_test", "outputs"]:
+        return MISS
+    x, bias, activation, p, is_test, outputs = arguments.values()
+    if outputs != NN_OUTPUTS:
+        return MISS
+    # Inductor leaves this overload to torch's generator, so the mask is the eager call's.
+    pair = None if is_test else torch.ops.aten.randint.generator(DRAWN_BELOW, (2,), generator=None, device=x.device)
+    return forward_op.result_type(torch.ops.phi.fused_dropout_act_bias(x, bias, pair, activation, p), None, pair)
+
+
+def _gradients(dout: Any, *given: Any) -> list[Any]:
+    *forward_arguments, wants_dx, wants_dbias = given
+    wanted = {"outputs": ("dx",) * wants_dx + ("dbias",) * wants_dbias}
+    results = dispatch(built_in(GRADIENT), (dout,), _arguments(*forward_arguments) | wanted)
+    return [each for each in results if each is not None]
+
+
+own_spellings[forward_op] = _in_a_graph
+define_schema(FORWARD, f"({_GIVEN}) -> Tensor", _arguments, "dst", {"seed_offset_out": "seed_offset"})
 LIBRARY.define(f"{GRADIENT}(Tensor dout, {_GIVEN}, bool wants_dx, bool wants_dbias) -> Tensor[]")
-LIBRARY.impl(FORWARD, _exported_forward, "CompositeImplicitAutograd")
-LIBRARY.impl(GRADIENT, _exported_gradient, "CompositeImplicitAutograd")
+LIBRARY.impl(GRADIENT, _gradients, "CompositeImplicitAutograd")

@@ -4,7 +4,7 @@ import copyreg
 import importlib
 import sys
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from phi.core.errors import NotFoundError
 from phi.core.layout import Layout
@@ -70,11 +70,11 @@ def _modules_of(op: Op) -> tuple[str, ...]:
     table, chain_of_ops = registered(), [op]
     while following := [each for each in table if each.name == chain_of_ops[-1].grad and each not in chain_of_ops]:
         chain_of_ops += following
-    entries = (entry for each in chain_of_ops for entry in (each, *table.get(each, ())))
+    entries: list[Any] = [*chain_of_ops, *(kernel for each in chain_of_ops for kernel in table.get(each, ()))]
     modules = (getattr(entry.function, "__module__", None) for entry in entries)
     return tuple(dict.fromkeys(name for name in modules if name and name.partition(".")[0] != "phi"))
 
 
 copyreg.pickle(Op, lambda op: (restore_op, (op.name, _modules_of(op))))
 copyreg.pickle(Kernel, lambda kernel: (restore_after, (_modules_of(kernel.schema), kernel.source, *_identity(kernel))))
-copyreg.pickle(_AbsentKernel, lambda kernel: (restore, (kernel.source, *_identity(kernel))))
+copyreg.pickle(cast(Any, _AbsentKernel), lambda kernel: (restore, (kernel.source, *_identity(kernel))))

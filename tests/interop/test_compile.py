@@ -212,6 +212,30 @@ def test_shape_inference_that_needs_a_real_size_specialises(define_op, compiler)
 
 
 @pytest.mark.usefixtures("ops")
+def test_rows_that_are_chosen_by_their_data(compiler):
+    def chosen(block):
+        return lambda x, *rest: block(x[x[:, 0] > 0], *rest).sum()
+
+    device, compiled = compiler
+    function = compiled(chosen(block))
+    for signs in ([1, -1, 1, 1, -1], [-1, -1, 1, -1, -1], [-1] * 5):
+        x, *rest = block_inputs(device)
+        x = (x.detach().abs() * torch.tensor(signs, device=device)[:, None]).requires_grad_()
+        assert_same_with_gradients(function, chosen(plain_block), (x, *rest))
+
+
+def test_a_result_whose_size_is_worked_out_from_an_unknown_one_is_refused(define_op, compiler):
+    @define_op()
+    def halve(x: Meta):
+        return Meta((x.dims[0] // 2,), x.dtype, x.place)
+
+    phi.register_kernel(halve.name, backend="ALL_BACKEND", dtypes="float32")(lambda x, out: out.data.zero_())
+    device, compiled = compiler
+    with pytest.raises(Exception, match=f"{halve.name}: a size depends on data.*pad the tensor"):
+        compiled(lambda x: halve(x[x > 0]))(torch.ones(4, device=device))
+
+
+@pytest.mark.usefixtures("ops")
 def test_numbers_that_come_of_sizes_or_change(compiler):
     device, compiled = compiler
 

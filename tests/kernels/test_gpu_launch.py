@@ -119,18 +119,17 @@ def test_gpu_that_is_not_current():
 @pytest.mark.cuda
 def test_switches_to_the_tensors_gpu(monkeypatch, request):
     """With one GPU, pretend that another is current."""
-    monkeypatch.setitem(shortcut._NAMES, "current_gpu", lambda: 1)
+    current = mock.Mock(return_value=0)
+    monkeypatch.setitem(shortcut._NAMES, "current_gpu", current)
+    monkeypatch.setitem(shortcut._NAMES, "on_gpu", switch := mock.Mock(wraps=torch.cuda.device))
     monkeypatch.setattr(shortcut, "_printed", shortcut._printed.__wrapped__)
     cache.invalidate()
     request.addfinalizer(cache.invalidate)
     arguments = all_on_gpu()
     phi.run("adamw_", **arguments)
     expected = expected_step(arguments)
-    with (
-        mock.patch("phi.registry.execute.executor.current_gpu", side_effect=[1, 0]),
-        mock.patch("torch.cuda.device", wraps=torch.cuda.device) as switch,
-    ):
-        phi.run("adamw_", **arguments)
+    current.side_effect = [1, 0]
+    phi.run("adamw_", **arguments)
     switch.assert_called_once_with(0)
     assert_state(arguments, expected)
 

@@ -122,6 +122,15 @@ def test_other_tracers_record_it(tracer):
     assert same_bits(*results)
 
 
+def test_tracers_and_checkpointing_policies_see_the_op_of_its_name():
+    layer, x, seen = FusedDropoutActBias(5), values((4, 5)), []
+    contexts = partial(create_selective_checkpoint_contexts, lambda _, op, *__, **___: seen.append(op) or False)
+    checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
+    graphs = torch.export.export(layer, (x,)).run_decompositions({}).graph, make_fx(layer)(x).graph
+    for ops in (seen, *([node.target for node in graph.nodes] for graph in graphs)):
+        assert ops.index(torch.ops.aten.randint.generator) < ops.index(torch.ops.phi.fused_dropout_act_bias.default)
+
+
 def test_meta_tensors():
     out = FusedDropoutActBias(5, device="meta")(torch.empty(3, 5, device="meta"))
     assert (out.is_meta, out.shape, out.requires_grad) == (True, (3, 5), True)

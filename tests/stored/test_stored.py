@@ -101,3 +101,16 @@ def test_every_name_that_a_pickle_may_hold_is_found():
     for line in (FOLDER / "pickled_names.txt").read_text().splitlines():
         module, name = line.split()
         assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_the_calls_that_exported_programs_hold():
+    x, y, ops = torch.tensor([[1.0, 2], [3, 4]]), torch.ones(2), torch.ops.phi
+    results = '"results":[["out",null,"float64",[0],"cpu (s0,)"]]'
+    text = '{"arguments":{"x":{"tensors":0},"axis":{"tuple":[1]},"dtype":{"torch":"float64"}},' + results + "}"
+    assert [(each.dtype, each.tolist()) for each in ops.run("sum", text, [x], [], 0)] == [(torch.float64, [3, 7])]
+    ops.run_("scale_", '{"arguments":{"x":{"tensors":0},"scale":{"number":0}},"results":[]}', [y], [], [5], 0)
+    assert y.tolist() == [5, 5]
+    assert [str(each._schema).partition("(")[2] for each in (ops.run.seeded, ops.run_.one)] == [
+        "str op, str call, Tensor[] tensors, SymInt[] numbers, int serial, Tensor beside) -> Tensor[]",
+        "str op, str call, Tensor(a!)[] written, Tensor[] tensors, SymInt[] numbers, int serial) -> Tensor",
+    ]

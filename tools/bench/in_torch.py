@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
 import phi
 from phi import functor as fn
@@ -16,6 +16,7 @@ from tools.bench.settings import Settings
 
 CHAIN, SHAPES, WIDTH = 50, 5000, 8
 _CALLS = 100  # in a sample
+_MLPS = (8192, 4096, 14336, False), (8192, 1024, 3072, False), (8192, 1024, 3072, True), (512, 576, 1536, False)
 Binary = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -59,9 +60,8 @@ def _chain(settings: Settings) -> Race:
         "phi, `multiply`": partial(phi.run, "multiply"),
         "phi, a user's op called directly": phi.elementwise(grad=True)(product),
     }
-    timings = race(
-        {name: partial(chain, way) for name, way in ways.items()}, lambda work: clock(work) / CHAIN, 5 * settings.rounds
-    )
+    chains: dict[str, Work] = {name: partial(chain, way) for name, way in ways.items()}
+    timings = race(chains, lambda work: clock(work) / CHAIN, 5 * settings.rounds)
     return Race(title=f"Host time of each op in a chain of {CHAIN}, forward and backward", timings=timings)
 
 
@@ -76,8 +76,8 @@ def _changing_sizes(settings: Settings) -> Iterator[Race]:
     for rows in itertools.islice(cycle, SHAPES):
         phi.run("add", buffer[:rows], row)
 
-    def measure(rows: Work) -> float:
-        samples = iter([[buffer[: rows()] for _ in range(_CALLS)] for _ in range(1 if on_gpu else 2)])  # type: ignore[misc]
+    def measure(rows: Any) -> float:
+        samples = iter([[buffer[: rows()] for _ in range(_CALLS)] for _ in range(1 if on_gpu else 2)])
 
         def calls() -> None:
             for x in next(samples):
@@ -102,8 +102,8 @@ def _mlp(settings: Settings, tokens: int, width: int, hidden: int, one_projectio
     down = new(width, hidden)
 
     def model(activation: Binary, x: torch.Tensor) -> torch.Tensor:
-        projections = [linear(x, weight) for weight in weights]
-        return linear(activation(*(projections[0].chunk(2, -1) if one_projection else projections)), down)
+        projections = [x @ weight.T for weight in weights]
+        return activation(*(projections[0].chunk(2, -1) if one_projection else projections)) @ down.T
 
     ours = phi.elementwise(grad=True)(gated)
     torch.compiler.reset()
@@ -118,7 +118,13 @@ def _mlp(settings: Settings, tokens: int, width: int, hidden: int, one_projectio
 
     def clock(work: Work) -> float:
         """Until the GPU is done, so the host counts where it is the limit."""
-        return host_clock(1)(lambda: ([work() for _ in range(10)], torch.cuda.synchronize())) / 10
+
+        def steps() -> None:
+            for _ in range(10):
+                work()
+            torch.cuda.synchronize()
+
+        return host_clock(1)(steps) / 10
 
     title = f"{tokens:,} tokens, {width:,} to {hidden:,}" + ", one projection" * one_projection
     timings = race({name: partial(step, each) for name, each in compiled.items()}, clock, 2 * settings.rounds)
@@ -132,10 +138,5 @@ def cpu_suite(settings: Settings) -> Iterator[Race]:
 
 def gpu_suite(settings: Settings) -> Iterator[Race]:
     yield from cpu_suite(settings)
-    for shape in (
-        (8192, 4096, 14336, False),
-        (8192, 1024, 3072, False),
-        (8192, 1024, 3072, True),
-        (512, 576, 1536, False),
-    ):
+    for shape in _MLPS:
         yield _mlp(settings, *shape)

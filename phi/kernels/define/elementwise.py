@@ -97,7 +97,7 @@ def _register_forward(name: str, math: ScalarFunction, dtypes: tuple[DataType, .
     def infer(*by_position: TensorMeta, **by_name: Any) -> TensorMeta | tuple[TensorMeta | None, ...] | None:
         arguments = dict.fromkeys(math.optional) | math.defaults | dict(zip(math.inputs, by_position, strict=False))
         arguments |= by_name
-        metas = {each: arguments[each] for each in math.inputs if arguments[each] is not None}
+        metas: dict[str, Any] = {each: arguments[each] for each in math.inputs if arguments[each] is not None}
         check_computable(**{each: meta.dtype for each, meta in metas.items()})
         dims, dtype = _broadcast({each: meta.dims for each, meta in metas.items()}), promoted_dtype([*metas.values()])
         types = _result_types(math, arguments, dtype) if dtype in dtypes else dict.fromkeys(math.outputs, dtype)
@@ -111,11 +111,10 @@ def _register_forward(name: str, math: ScalarFunction, dtypes: tuple[DataType, .
         return op.result_type._make(map(result.get, op.outputs)) if len(op.outputs) > 1 else result[op.outputs[0]]
 
     grad_name = _gradient_name(name) if grad is True else grad.name if isinstance(grad, Op) else grad or None
-    options = {"inplace": {math.outputs[0]: math.inputs[0]}, "pointwise": True, "grad": grad_name, "replace": replace}
+    options: dict[str, Any] = {"inplace": {math.outputs[0]: math.inputs[0]}, "pointwise": True, "grad": grad_name}
+    options |= {"outputs": math.outputs, "replace": replace}
     inference = declared(infer, math.function, math.signature, math.annotations)
-    op = _register(
-        name, inference, math.functor, dtypes, _over_the_outputs, math.inputs, outputs=math.outputs, **options
-    )
+    op = _register(name, inference, math.functor, dtypes, _over_the_outputs, math.inputs, **options)
     op.inlined = inlined
     op.__doc__ = f"{name}{inspect.signature(math.function)}\n\n{inspect.getdoc(math.function) or ''}".strip()
     return op

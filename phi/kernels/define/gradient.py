@@ -93,11 +93,11 @@ class DerivedGradient:
                 raise InvalidArgumentError(f"{name} is {dout.dtype} {dout.dims}; expected floats with dims {dims}")
         first = next(iter(given.values()))
         inputs = (None if name in op.meta_only else arguments[name] for name in op.inputs)
-        return tuple(gradient_like(x, first) if _has_gradient(x) else None for x in inputs)
+        return tuple(gradient_like(x, first) if x and _has_gradient(x) else None for x in inputs)
 
 
-def _has_gradient(x: TensorMeta | None) -> bool:
-    return x is not None and not isinstance(x, NumberMeta) and x.dtype.real_type.is_floating
+def _has_gradient(x: TensorMeta) -> bool:
+    return not isinstance(x, NumberMeta) and x.dtype.real_type.is_floating
 
 
 def _parts(number: object) -> list[Value]:

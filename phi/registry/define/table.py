@@ -243,8 +243,9 @@ def keep_as_built_in() -> None:
 
 
 def built_in(name: str) -> Definition:
-    """As phi has defined it, whoever has the name now."""
-    return _built_in[name]
+    """phi's own op, with the kernels that it has now. If another op has taken its name, with those that it had."""
+    own = _built_in[name]
+    return find_definition(name) if _ops.get(name) is own.op else own
 
 
 def _changed(*names: str) -> None:

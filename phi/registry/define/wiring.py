@@ -29,7 +29,7 @@ def wiring_of(definition: Definition) -> Wiring:
         raise NotFoundError(
             f"{op.name}: its gradient op {op.grad} gave up its name to the op at {op.grad_taken_by}; rename that one"
         )
-    if op.grad not in definition.others:
+    if not op.grad or op.grad not in definition.others:
         raise NotFoundError(
             f"{op.name}: its gradient op is not registered: {unknown('op', op.grad, definition.others)}"
         )
