@@ -35,7 +35,7 @@ def hidden(name, how):
             yield
     else:
         with mock.patch.dict(vars(owner), {attribute: does_nothing}):
-            if how == "missing" or "cuda" in name:  # those are only looked up
+            if how == "missing" or "cuda" in name or "pytree" in name:  # those are only looked up
                 del vars(owner)[attribute]
             yield
 

@@ -363,6 +363,10 @@ def has_memory_budget() -> bool:
 has_memory_budget.__dict__["_dynamo_marked_constant"] = True
 
 
+let_export_save: Callable[..., None] = _private("utils._pytree._register_namedtuple", lambda *_, **__: None)
+"""Takes a named tuple's class, and its `serialized_type_name`."""
+
+
 def _skip_frames_of(function: Callable[..., Any], frames: Any) -> bool:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

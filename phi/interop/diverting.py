@@ -5,16 +5,18 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import handle_torch_function
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.torch_internals import func_transform_is_on, is_wrapper_type, tensors_are_faked
 from phi.interop.in_torch_ops import run_in_torch_ops
 from phi.interop.library import run_through_library
 from phi.interop.planning import with_few_symbols
-from phi.interop.torch_internals import has_foreign_mode, has_storage, is_awaited, is_stand_in
+from phi.interop.torch_internals import has_foreign_mode, has_storage, is_awaited, is_stand_in, overrides_are_on
 from phi.registry.execute.guards import with_tangent
 from phi.registry.hooks import MISS
-from phi.registry.plan.form import CallForm
+from phi.registry.plan.form import PLAIN_TYPES, CallForm
+from phi.registry.run import dispatch
 
 _OWN_DEVICES = "cpu", "cuda", "meta"
 
@@ -22,6 +24,7 @@ _OWN_DEVICES = "cpu", "cuda", "meta"
 class Way(NamedTuple):
     opaque: str = ""  # why only torch's own ops can reach the tensors; if not, the call goes through torch.library
     is_without_data: bool = False
+    is_overridden: bool = False  # by a subclass's `__torch_function__`
 
 
 def divert(form: CallForm, values: tuple[Any, ...]) -> Any:
@@ -29,6 +32,8 @@ def divert(form: CallForm, values: tuple[Any, ...]) -> Any:
     way = way_of(form, values)
     if way is None:
         return MISS
+    if way.is_overridden:
+        return _through_torch_function(form, values)
     form, values = with_few_symbols(form, values, keeps_numbers=not way.opaque)
     if way.opaque:
         return run_in_torch_ops(form, values, way.opaque)
@@ -58,6 +63,8 @@ def way_of(form: CallForm, values: tuple[Any, ...]) -> Way | None:
         return None  # to be refused
     if any(on_meta) or any(map(is_stand_in, tensors)) or tensors_are_faked():
         return Way(is_without_data=True)
+    if any(map(_overrides_functions, set(map(type, tensors)))):
+        return Way(is_overridden=True)
     return Way() if has_foreign_mode() or any(map(is_awaited, tensors)) else None
 
 
@@ -74,3 +81,20 @@ def _why_opaque(form: CallForm, tensors: Sequence[torch.Tensor]) -> str:
             continue
         return f"{form.tensor_names[position] if position < len(form.tensor_names) else 'an item of a list'} {why}"
     return ""
+
+
+def _overrides_functions(kind: type[torch.Tensor]) -> bool:
+    """Even a subclass with no code of its own does, so that results have its type."""
+    return kind not in PLAIN_TYPES and not is_wrapper_type(kind) and overrides_are_on(kind)
+
+
+def _through_torch_function(form: CallForm, values: tuple[Any, ...]) -> Any:
+    """The subclass sees the op as one function, as it does those of `torch.nn.functional`."""
+    has_several = len(form.op.outputs) > 1
+
+    def phi_op(*given: Any) -> Any:
+        result = dispatch(form.definition, (), dict(zip(form.positions, given, strict=True)))
+        return tuple(result) if has_several else result  # torch cannot rebuild a named tuple
+
+    result = handle_torch_function(phi_op, form.tensors(values), *values)
+    return form.op.result_type._make(result) if has_several else result

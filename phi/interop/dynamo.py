@@ -4,17 +4,18 @@ So each compile plans the call anew, forward and backward, and torch's caches se
 """
 
 import itertools
+from enum import Enum
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from phi.core.dense_tensor import DenseTensor
+from phi.core.errors import PhiError
 from phi.core.flags import current_flags, on_change
-from phi.core.tensor_list import TensorList
-from phi.core.torch_internals import has_memory_budget
+from phi.core.torch_internals import has_memory_budget, is_wrapper_type
+from phi.interop.torch_internals import break_graph, is_compiling_here
 from phi.registry.define.table import find_definition, on_table_change, registered, run_deferred
+from phi.registry.plan.form import PLAIN_TYPES, SYMBOLS
 from phi.registry.run import dispatch
 
 
@@ -26,15 +27,15 @@ class _Flags:
     text = repr(current_flags())
 
 
+_CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, *SYMBOLS
 _revisions, _flags, _changes = _Revisions(), _Flags(), itertools.count()
 
 
 def call(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = [
-        item for each in (*args, *kwargs.values()) for item in (each if isinstance(each, (list, tuple)) else (each,))
-    ]
-    if not any(isinstance(each, torch.Tensor) for each in given) or any(isinstance(each, _NOT_TORCH) for each in given):
-        return dispatch(op, args, kwargs)  # a graph break
+    given = (*args, *kwargs.values())
+    if not _holds_a_tensor(given) or not _fits_a_graph(given):
+        break_graph(f"{op}: a graph holds only torch tensors, numbers, strings, enums, and tuples and dicts of those")
+        return dispatch(op, args, kwargs)
     revision = getattr(_revisions, f"of {op}", "") + _flags.text
     # To meet a budget the compiler may draw again in the backward pass. Only in a checkpoint does it draw the same.
     if torch.is_grad_enabled() and has_memory_budget() and _may_draw(op):
@@ -42,12 +43,30 @@ def call(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _in_graph(op, revision, *args, **kwargs)
 
 
-_NOT_TORCH = np.ndarray, DenseTensor, TensorList
+def _holds_a_tensor(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(_holds_a_tensor(each) for each in value)
+    return isinstance(value, torch.Tensor)
+
+
+def _fits_a_graph(value: Any, in_a_dict: bool = False) -> bool:
+    if isinstance(value, torch.Tensor):  # AOTAutograd's check of custom ops fails on any other subclass
+        return type(value) in PLAIN_TYPES or is_wrapper_type(type(value))
+    if type(value) in (list, tuple, torch.Size):
+        return all(_fits_a_graph(each, in_a_dict) for each in value)
+    if type(value) is dict:
+        return all(_fits_a_graph(each, True) for each in (*value.keys(), *value.values()))
+    return not in_a_dict if isinstance(value, Enum) else value is None or isinstance(value, _CONSTANTS)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(op: str, revision: str, /, *args: Any, **kwargs: Any) -> Any:
-    return dispatch(op, args, kwargs)
+    try:
+        return dispatch(op, args, kwargs)
+    except PhiError as error:
+        if is_compiling_here():  # Dynamo then breaks the graph, and the real call raises phi's own error
+            raise NotImplementedError(str(error)) from None
+        raise
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -85,3 +85,13 @@ def example_of(symbol: Any) -> Any:
 def depends_on_data(size: Any) -> bool:
     """As that of `x[mask]` does. Not even an example of it is known while a graph is traced."""
     return isinstance(size, torch.SymInt) and size.node.hint is None
+
+
+def overrides_are_on(kind: type[torch.Tensor]) -> bool:
+    """Whether torch would now call this subclass's `__torch_function__`."""
+    is_declined = kind.__torch_function__ is torch._C._disabled_torch_function_impl
+    return not is_declined and torch._C._is_torch_function_enabled()
+
+
+def break_graph(why: str) -> None:
+    torch._dynamo.graph_break(msg=why)

@@ -4,11 +4,16 @@ import functools
 from collections import namedtuple
 from typing import Any
 
+from phi.core.torch_internals import let_export_save
 
-@functools.lru_cache(maxsize=1024)
+
+@functools.cache
 def result_type(op: str, outputs: tuple[str, ...]) -> Any:
     members = {"__slots__": (), "__reduce__": lambda result: (restore, (op, outputs, tuple(result)))}
-    return type(f"{op}_result", (namedtuple("Result", outputs),), members)
+    kind = type(f"{op}_result", (namedtuple("Result", outputs),), members)
+    if len(outputs) > 1:  # exported programs hold this name
+        let_export_save(kind, serialized_type_name=f"phi.{op}({', '.join(outputs)})")
+    return kind
 
 
 def restore(op: str, outputs: tuple[str, ...], values: tuple[Any, ...]) -> Any:

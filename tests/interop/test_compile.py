@@ -329,10 +329,35 @@ def test_the_compiler_keeps_a_rounding(compiler, dtype):
     assert torch.equal(compiled(lost)(x, x.to(dtype)), x - x.to(dtype))
 
 
-def test_a_bad_call_names_the_op(ops, compiler):
+def test_a_bad_call_names_the_op_and_keeps_its_type_where_the_graph_may_break(ops, compiler):
     device, compiled = compiler
-    with pytest.raises(Exception, match=r"project: x is \(2, 3\) but weight is \(4, 4\)"):
-        compiled(ops.project, dynamic=True)(torch.ones(2, 3, device=device), torch.ones(4, 4, device=device))
+    x, weight = torch.ones(2, 3, device=device), torch.ones(4, 4, device=device)
+    message = r"project: x is \(2, 3\) but weight is \(4, 4\)"
+    with pytest.raises(Exception, match=message):
+        compiled(ops.project, dynamic=True)(x, weight)
+    with pytest.raises(phi.InvalidArgumentError, match=message):
+        torch.compile(lambda x: ops.project(x + 1, weight), backend="aot_eager")(x)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [torch.relu, {1}, b"a", {"side": Side.LEFT}, np.float32(2)],
+    ids=["function", "set", "bytes", "enum", "numpy"],
+)
+def test_any_other_attribute_breaks_the_graph_and_arrives(define_op, value):
+    @define_op()
+    def op(x: Meta, *, value):
+        return x
+
+    seen = []
+    register = phi.register_kernel(op.name, backend="CPU", dtypes="float32")
+    register(lambda x, value, out: seen.append(value) or out.share(x))
+    torch.compiler.reset()
+    assert torch.compile(lambda x: op(x + 1, value=value) + 1, backend="aot_eager")(torch.ones(1)) == 3
+    assert seen == [value]
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=f"{op.name}: a graph holds only torch tensors"):
+        torch.compile(lambda x: op(x, value=value), fullgraph=True, backend="aot_eager")(torch.ones(1))
 
 
 def test_only_what_a_graph_cannot_hold_breaks_it():

@@ -1,5 +1,6 @@
 """Any op under export, `make_fx`, fake and meta tensors, checkpointing, autocast and other modes."""
 
+import io
 import random
 from functools import partial
 
@@ -84,6 +85,12 @@ print("right")
 def test_an_exported_program_loads_in_a_process_that_defines_its_ops(tmp_path):
     torch.export.save(exported(block, block_inputs("cpu")), tmp_path / "block.pt2")
     assert python("-c", LOADING, tmp_path / "block.pt2").stdout == "right\n"
+
+
+def test_a_program_that_returns_an_ops_named_tuple_is_saved(ops):
+    x, saved = torch.randn(3, 2), io.BytesIO()
+    torch.export.save(exported(ops.polar, (x, x[0].clone())), saved)
+    torch.testing.assert_close(torch.export.load(saved).module()(x, x[1]).up, x * x[1].sin())
 
 
 def test_an_attribute_that_cannot_be_saved_is_named(define_op):

@@ -181,6 +181,37 @@ def test_a_subclass_stays_one_and_the_trace_shows_the_kernel():
     assert "x is a Wrapper" in plan.candidates[1].reason
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+class Counting(torch.Tensor):
+    seen = frozenset()
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        cls.seen |= {function}
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@pytest.mark.parametrize("kind", [Tagged, Counting])
+def test_a_subclass_with_memory_stays_one_and_runs_in_the_loops(kind, ops):
+    x, bias = torch.randn(3, 4, requires_grad=True), torch.randn(4)
+    with phi.trace() as trace, torch.device("cpu"):
+        result = ours(x.as_subclass(kind), bias)
+    assert type(result) is type(ops.reverse(bias.as_subclass(kind))) is kind
+    assert not any(event.kernel.name.endswith("torch_ops") for event in trace.events)
+    assert kind is Tagged or "phi_op" in {function.__name__ for function in kind.seen}
+    found, expected = (torch.autograd.grad(y.sum(), x)[0] for y in (result, theirs(x, bias)))
+    torch.testing.assert_close(found.as_subclass(torch.Tensor), expected)
+
+    target = torch.ones(4).as_subclass(kind)
+    assert phi.run("add_", target, 1) is target
+    assert (target.tolist(), target._version) == ([2] * 4, 1)
+    torch.compiler.reset()
+    assert torch.compile(lambda x: phi.run("add", x, x), backend="aot_eager")(target).tolist() == [4] * 4
+
+
 def test_a_device_without_loops():
     from torch._lazy import ts_backend
 

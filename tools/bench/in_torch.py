@@ -95,7 +95,7 @@ def _changing_sizes(settings: Settings) -> Iterator[Race]:
 
 def _mlp(settings: Settings, tokens: int, width: int, hidden: int, one_projection: bool) -> Race:
     def new(*dims: int) -> torch.Tensor:
-        return (torch.randn(dims, device=settings.device, dtype=torch.bfloat16) / dims[-1] ** 0.5).requires_grad_()
+        return torch.randn(dims, device=settings.device, dtype=torch.bfloat16).div(dims[-1] ** 0.5).requires_grad_()
 
     x, dout = new(tokens, width), new(tokens, width)
     weights = [new(2 * hidden, width)] if one_projection else [new(hidden, width), new(hidden, width)]
