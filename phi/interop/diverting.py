@@ -9,8 +9,8 @@ from torch.overrides import handle_torch_function
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.torch_internals import func_transform_is_on, is_wrapper_type, tensors_are_faked
+from phi.interop.in_a_graph import run_through_library
 from phi.interop.in_torch_ops import run_in_torch_ops
-from phi.interop.library import run_through_library
 from phi.interop.planning import with_few_symbols
 from phi.interop.torch_internals import has_foreign_mode, has_storage, is_awaited, is_stand_in, overrides_are_on
 from phi.registry.execute.guards import with_tangent

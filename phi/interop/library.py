@@ -2,12 +2,12 @@
 
 Exported programs name these ops, so their names and schemas must stay. `run` gives new tensors, and `run.seeded` is the
 same for a kernel that may draw random numbers. `run_` writes in place, and `run_.one` also gives one new tensor.
+`run_with_host` has the same four forms, for GPU calls that a CUDA graph could not repeat.
 
 Calls that may draw have different `serial`s, so that no compiler takes two of them for one. `beside` is on the device
 whose generator a compiler must restore before it repeats one.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import chain
@@ -17,77 +17,18 @@ from typing import Any
 import torch
 
 from phi.core.dtype import dtype_of
-from phi.core.errors import InvalidArgumentError, NotFoundError
-from phi.core.meta import TensorMeta
+from phi.core.errors import InvalidArgumentError
 from phi.core.strides import Dims, packed, same_walk
-from phi.core.torch_internals import is_recording_a_graph
 from phi.interop import spelling
-from phi.interop.in_torch_ops import BEING_FUSED, is_worth_fusing, run_in_torch_ops
-from phi.interop.planning import Planned, planned_without_data, with_few_symbols
-from phi.interop.spelling import Promise, Unspellable
-from phi.interop.torch_internals import below_autograd, example_of, is_compiling_here, is_sole_owner
-from phi.registry.define.definition import Definition
-from phi.registry.define.op import Op
-from phi.registry.define.table import built_in, find_definition
+from phi.interop.planning import Planned, planned_without_data
+from phi.interop.torch_internals import below_autograd, example_of, is_sole_owner
+from phi.registry.define.table import built_in
 from phi.registry.execute.diagnostics import no_kernel_error
-from phi.registry.execute.executor import Bridges, results_of
+from phi.registry.execute.executor import Bridges
 from phi.registry.execute.guards import check_numbers, with_tangent
-from phi.registry.hooks import MISS
 from phi.registry.plan.cache import cache
 from phi.registry.plan.form import CallForm, form_of
-from phi.registry.plan.route import Plan
 from phi.registry.run import dispatch
-
-_serials = itertools.count(1)
-
-own_spellings: dict[Op, Callable[[dict[str, Any]], Any]] = {}
-"""For an op that graphs know by a torch op of its own: makes a call from its arguments that way, or gives MISS."""
-
-
-def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> Any:
-    """Unless it `must`, a call that no text can spell gives MISS."""
-    _, call, plan, unknown = checked_plan(form, values)
-    assert plan.kernel is not None
-    route, tensors = plan.route, form.tensors(values)
-    if not unknown and is_worth_fusing(call, plan):
-        return run_in_torch_ops(*with_few_symbols(form, values, keeps_numbers=False), BEING_FUSED)
-    bridge = Bridges(form, call, plan).of(tensors)  # or it raises, before the graph holds anything
-    if bridge is not None and bridge.unasked:
-        return bridge.run_with_unasked(values)
-    own = own_spellings.get(form.op)
-    if own and (result := own(dict(zip(form.positions, values, strict=True)))) is not MISS:
-        return result
-
-    views = {at: source for at, source in route.aliases.items() if source < len(tensors) and bridge is None}
-    new = {at: place for at, place in _new_results(plan).items() if at not in views}
-    targets = sorted(chain(route.targets.values(), *route.lists.targets.values()))
-    if targets and len(new) > 1:
-        return _by_way_of_new_tensors(form, values, plan)
-    order = targets + sorted(set(range(len(tensors))).difference(targets))
-    promises = [_promise(*place, route.metas[at]) for at, place in new.items()]
-    pins = is_compiling_here() or not _is_current(form.definition)
-    holds = (must or is_recording_a_graph()) and not torch.compiler.is_exporting()
-    try:
-        text = spelling.spell(form, values, order, promises, pins, holds)
-    except Unspellable:
-        if must:
-            raise
-        return MISS
-
-    listed, ops = [tensors[at] for at in order], torch.ops.phi
-    rest = [each for each in values if isinstance(each, torch.SymInt)], next(_serials) if plan.kernel.may_draw else 0
-    if targets:
-        made = (ops.run_.one if new else ops.run_.default)(
-            form.name, text, listed[: len(targets)], listed[len(targets) :], *rest
-        )
-        results = [made] * len(new)
-    elif new and plan.kernel.may_draw:
-        beside = next((each for each in listed if not each.is_cpu), listed[0])
-        results = ops.run.seeded(form.name, text, listed, *rest, beside)
-    else:
-        results = ops.run.default(form.name, text, listed, *rest) if new else []
-    aliases = {at: tensors[source].detach() for at, source in views.items()}
-    return results_of(form, plan, values, dict(zip(new, results, strict=True)) | aliases)
 
 
 def checked_plan(form: CallForm, values: tuple[Any, ...]) -> Planned:
@@ -103,44 +44,9 @@ def checked_plan(form: CallForm, values: tuple[Any, ...]) -> Planned:
     return planned
 
 
-def _is_current(definition: Definition) -> bool:
-    try:
-        current = find_definition(definition.name)
-    except NotFoundError:
-        return False
-    return (current.op, current.kernels) == (definition.op, definition.kernels)
-
-
-def _new_results(plan: Plan) -> dict[int, tuple[str, int | None]]:
-    """By their positions in the route: the output, and the index in its list."""
-    route = plan.route
-    items = {at: (name, index) for name, positions in route.lists.results.items() for index, at in enumerate(positions)}
-    return {**{at: (name, None) for name, at in route.results.items()}, **items}
-
-
-def _promise(output: str, index: int | None, meta: TensorMeta) -> Promise:
-    return Promise(output, index, meta.dtype.value, fastest_first(meta.strides), f"{meta.place} {meta.dims}")
-
-
 def fastest_first(strides: Dims) -> tuple[int, ...]:
     now = [example_of(each) if isinstance(each, torch.SymInt) else each for each in strides]
     return tuple(sorted(range(len(now)), key=lambda axis: (now[axis], -axis)))
-
-
-def _by_way_of_new_tensors(form: CallForm, values: tuple[Any, ...], plan: Plan) -> Any:
-    """torch cannot functionalise an op that writes in place and also gives a list. So the graph holds the copies."""
-    arguments, route = dict(zip(form.positions, values, strict=True)), plan.route
-    results = dispatch(form.definition.others[form.op.name], (), arguments)._asdict()
-    with torch.no_grad():
-        for output, partner in route.returned_inputs.items():
-            if partner in route.targets:
-                arguments[partner].copy_(results[output])
-            for target, result in (
-                zip(arguments[partner], results[output], strict=True) if partner in route.lists.targets else ()
-            ):
-                target.copy_(result)
-            results[output] = arguments[partner]
-    return form.op.result_type(**results)
 
 
 def _call_of(
@@ -241,20 +147,25 @@ def _in_place(
     return next(iter(kernel(op, text, [*written, *read], *rest)), None)
 
 
+def overload_named(name: str) -> Any:
+    return attrgetter(name if "." in name else f"{name}.default")(torch.ops.phi)
+
+
+def _define(name: str, schema: str, *tags: torch.Tag) -> None:
+    writes = "written" in schema
+    LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags))
+    LIBRARY.impl(name, partial(_in_place, _real) if writes else _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"phi::{name}", partial(_in_place, _fake) if writes else _fake, lib=LIBRARY)
+    LIBRARY.impl(name, partial(_with_autograd, overload_named(name)), "Autograd", with_keyset=True)
+    for key in ("Conjugate", "Negative"):  # or torch would resolve a lazy sign by a copy that no trace shows
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
+
+
 LIBRARY = torch.library.Library("phi", "FRAGMENT")
 _READ = "Tensor[] tensors, SymInt[] numbers, int serial"
-for _name, _schema in {
-    "run": f"(str op, str call, {_READ}) -> Tensor[]",
-    "run.seeded": f"(str op, str call, {_READ}, Tensor beside) -> Tensor[]",
-    "run_": f"(str op, str call, Tensor(a!)[] written, {_READ}) -> ()",
-    "run_.one": f"(str op, str call, Tensor(a!)[] written, {_READ}) -> Tensor",
-}.items():
-    _tags = torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides
-    LIBRARY.define(_name + _schema, tags=(*_tags, torch.Tag.nondeterministic_seeded) if "seeded" in _name else _tags)
-    _writes = _name.startswith("run_")
-    LIBRARY.impl(_name, partial(_in_place, _real) if _writes else _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"phi::{_name}", partial(_in_place, _fake) if _writes else _fake, lib=LIBRARY)
-    _overload = attrgetter(_name if "." in _name else f"{_name}.default")(torch.ops.phi)
-    LIBRARY.impl(_name, partial(_with_autograd, _overload), "Autograd", with_keyset=True)
-    for _key in ("Conjugate", "Negative"):  # or torch would resolve a lazy sign by a copy that no trace shows
-        LIBRARY.impl(_name, torch.library.fallthrough_kernel, _key)
+_SEEDED = torch.Tag.nondeterministic_seeded
+for _family, _tags in {"run": (), "run_with_host": (torch.Tag.cudagraph_unsafe,)}.items():
+    _define(_family, f"(str op, str call, {_READ}) -> Tensor[]", *_tags)
+    _define(f"{_family}.seeded", f"(str op, str call, {_READ}, Tensor beside) -> Tensor[]", _SEEDED, *_tags)
+    _define(f"{_family}_", f"(str op, str call, Tensor(a!)[] written, {_READ}) -> ()", *_tags)
+    _define(f"{_family}_.one", f"(str op, str call, Tensor(a!)[] written, {_READ}) -> Tensor", *_tags)

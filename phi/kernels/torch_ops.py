@@ -25,8 +25,9 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{
         name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "maximum", "minimum", "where")
     },
-    **{name: getattr(torch, name) for name in ("lt", "le", "gt", "ge", "eq", "ne", "sqrt", "exp", "log", "floor")},
+    **{name: getattr(torch, name) for name in ("lt", "le", "gt", "ge", "eq", "sqrt", "exp", "log", "floor")},
     **{name: getattr(torch, name) for name in ("sin", "cos", "sigmoid", "tanh", "erf", "log1p", "expm1")},
+    "ne": lambda x, y: torch.logical_not(x == y),  # the DTensor of torch 2.11 has no rule for `!=`
     "and": torch.logical_and,
     "or": torch.logical_or,
     "not": torch.logical_not,
@@ -35,7 +36,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda x, y, z: x * y + z,
     "multiply_add": lambda x, y, z: x * y + z,
     "fast_exp2": torch.exp2,
-    "bell": lambda x: x.sigmoid() * (-x).sigmoid(),
+    "bell": lambda x: (tail := _lower_tail(x)) * (1 - tail),
     "power": torch.pow,
     "spread": lambda x: x,
     "round_stochastically": lambda x, draw: ((x.view(torch.int32) + draw.int()) & -65536).view(torch.float32),
@@ -46,6 +47,7 @@ _OWN = frozenset(_OPERATIONS)
 def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device) -> dict[str, torch.Tensor]:
     """Each input is a tensor or a Python number. A row is the last dimension."""
     values: list[torch.Tensor] = []
+    has_bell = any(node.operation == "bell" for node in graph.instructions)
     for node in graph.instructions:
         operands, dtype = [values[at] for at in node.operands], node.dtype.torch_dtype
         match node.operation:
@@ -59,6 +61,9 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device) -> d
                 values.append(_rounded(operands[0], DataType(node.text)).to(dtype))
             case "sum":
                 values.append(operands[0].sum(-1, keepdim=True) if node.level is Level.ROW else operands[0].sum())
+            case "sigmoid" if has_bell:  # so that a compiler computes one exponential for both
+                tail = _lower_tail(operands[0])
+                values.append(torch.where(operands[0] < 0, tail, 1 - tail))
             case operation:
                 values.append(_OPERATIONS[operation](*operands))
     return {name: values[at] for name, at in graph.outputs}
@@ -114,6 +119,10 @@ def draws_in_torch_ops(pair: torch.Tensor, dims: Dims) -> torch.Tensor:
     halves = philox(torch.arange(ceil_div(count, DRAWS_PER_BLOCK), device=pair.device), pair[0], pair[1])
     draws = torch.stack([(half >> shift) & 0xFFFF for half in halves for shift in range(0, 64, 16)], dim=-1)
     return draws.flatten()[:count].reshape(dims)
+
+
+def _lower_tail(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x < 0, x, -x).sigmoid()
 
 
 def _rounded(value: torch.Tensor, dtype: DataType) -> torch.Tensor:

@@ -16,7 +16,8 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.meta import TensorMeta
 from phi.core.sizes import per_size
 from phi.functor.tracing import Functor
-from phi.interop.library import LIBRARY, own_spellings
+from phi.interop.in_a_graph import own_spellings
+from phi.interop.library import LIBRARY
 from phi.interop.own_schema import define_schema
 from phi.kernels.define.family import meta_of, register_family
 from phi.kernels.define.inference import check_dims_like, check_dtype, check_tensor, in_order_of, restated

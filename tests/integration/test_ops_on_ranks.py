@@ -52,6 +52,25 @@ def test_a_dtensor_keeps_its_placements_and_nothing_is_sent(on_two_ranks, axis, 
     on_two_ranks(sharded, axis, compiled)
 
 
+def whole_language(x, y):
+    smooth = fn.erf(x) + fn.tanh(y) + fn.sin(x) * fn.cos(y) + fn.log1p(x * x) + fn.expm1(y) + fn.fast_exp2(x)
+    roots = fn.sqrt(abs(x)) + fn.log(fn.exp(y) + 1) / fn.sqrt_rounded(2 + x * x) - fn.fma(x, y, fn.sigmoid(x))
+    chosen = fn.where((x <= y) & (x != 0) | ~(y >= 1), fn.maximum(x, y), fn.minimum(x, 0.5)) + fn.clamp(x, y, 1)
+    return smooth + roots + chosen + fn.floor(x) * fn.sign(y) + fn.round_to(x, y) + (x == y)
+
+
+def every_primitive():
+    op, (x, _, y) = phi.elementwise(grad=True)(whole_language), data()
+    found = gradients(op, *(distribute_tensor(each, cpu_mesh(), [Shard(0)]) for each in (x, y, x)))
+    assert {each.placements for each in found} == {(Shard(0),)}
+    expected = list(gradients(op, x, y, x))
+    torch.testing.assert_close([each.full_tensor() for each in found], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_every_primitive_has_a_rule_for_shards(on_two_ranks):
+    on_two_ranks(every_primitive)
+
+
 def partial_sums():
     x = DTensor.from_local(torch.full((4,), 1.0 + dist.get_rank()), cpu_mesh(), [Partial()])
     return [phi.run(op, x, other).full_tensor().tolist() for op, other in (("add", 1), ("add", x), ("multiply", x))]

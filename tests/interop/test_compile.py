@@ -200,6 +200,19 @@ def test_in_cuda_graphs():
     assert not counters["inductor"]["cudagraph_skips"]
 
 
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::phi.FallbackWarning")
+def test_work_on_the_host_stays_out_of_cuda_graphs(define_op):
+    @define_op()
+    def double(x: Meta):
+        return x
+
+    phi.register_kernel(double.name, backend="CPU", dtypes="float32")(lambda x, out: out.data.copy_(2 * x.data))
+    torch.compiler.reset()
+    function = torch.compile(lambda x: double(x + 1) + 1, fullgraph=True, mode="reduce-overhead")
+    assert [function(torch.full((2,), float(n), device="cuda"))[0].item() for n in range(5)] == [3, 5, 7, 9, 11]
+
+
 def test_shape_inference_that_needs_a_real_size_specialises(define_op, compiler):
     @define_op()
     def pad(x: Meta):

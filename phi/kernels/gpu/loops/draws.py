@@ -1,4 +1,4 @@
-"""Random draws for the loops: the stream of `kernels/philox.py`, with as few Philox calls as the strides allow."""
+"""Random draws for the loops: the stream of `lowering/philox.py`, with as few Philox calls as the strides allow."""
 
 import triton
 import triton.language as tl
