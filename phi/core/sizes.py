@@ -106,8 +106,8 @@ def _comparison(symbol: str, holds: Callable[[Any, Any], bool]) -> Any:
             return holds(size.fixed(), other) if isinstance(other, numbers.Number) else NotImplemented
         outcome = holds(size.value, _now(other))
         if sizing.is_open and (other := sizing.plain(other)) is not size:
-            if type(size.value) is int and isinstance(other, int):
-                size.keep_beside(other, lambda value: holds(value, other) == outcome)
+            if type(size.value) is int and type(other) in (int, bool):
+                size.keep_beside(int(other), lambda value: holds(value, other) == outcome)
             else:
                 sizing.require(f"{'' if outcome else 'not '}{size.name} {symbol} {sizing.spelled(other)}")
         return outcome
@@ -131,6 +131,12 @@ class Size(PerSize):
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
     __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
+
+    __class__ = property(lambda size: type(size.value))  # for `isinstance`
+
+    def __reduce_ex__(self, _: object) -> Any:
+        """A copy would record nothing."""
+        return type(self.value), (self.fixed(),)
 
     def __neg__(self) -> Any:
         return 0 - self

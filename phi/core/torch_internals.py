@@ -191,11 +191,14 @@ def is_wrapper_type(kind: type[torch.Tensor]) -> bool:
 
 
 _has_dual_level = _private("autograd.forward_ad._current_level", None, lambda level: type(level) is int) is not None
+_tangents_are_on = _private("_C._is_fwd_grad_enabled", lambda: True, _gives(bool))
+_is_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded", lambda _: False, lambda f: f("CPU") is False)
 
 
 def forward_ad_may_be_on() -> bool:
+    """Not within a forward-mode rule or below autograd, where torch may refuse to say whether there is a tangent."""
     if _has_dual_level:
-        return forward_ad._current_level >= 0
+        return forward_ad._current_level >= 0 and _tangents_are_on() and not _is_excluded("AutogradFunctionality")
     return forward_ad.unpack_dual(_PLAIN).primal is not _PLAIN  # within a level it is a view
 
 

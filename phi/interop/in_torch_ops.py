@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ def run_in_torch_ops(form: CallForm, values: tuple[Any, ...], opaque: str) -> An
     job = _Job(form, call, plan, numbers)
     is_transformed = func_transform_is_on() or with_tangent(tensors) is not None
     bridge = None if is_transformed else job.bridges.of(tensors)
-    if is_transformed and (call.inplace or is_functionalized()):
+    if is_transformed and (call.inplace or is_functionalized() or torch.compiler.is_exporting()):
         outputs = job.compute(tensors)  # and torch differentiates the ops themselves
     elif is_transformed:
         if unasked := unasked_outputs(call):
@@ -101,7 +101,12 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(job: _Job, *tensors: torch.Tensor) -> Any:
-        return job.compute(tensors)
+        outputs = job.compute(tensors)
+        if len(tensors) == 1:
+            return outputs
+        # vmap would sum a batched derivative of an unbatched result. So each is batched wherever any input is.
+        true = reduce(torch.logical_and, (tensor.new_ones((), dtype=torch.bool) for tensor in tensors))
+        return tuple(torch.where(true, x, x) if x.is_floating_point() or x.is_complex() else x for x in outputs)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], outputs: tuple[torch.Tensor, ...]) -> None:

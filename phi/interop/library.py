@@ -19,8 +19,10 @@ import torch
 from phi.core.dtype import dtype_of
 from phi.core.errors import InvalidArgumentError
 from phi.core.strides import Dims, packed, same_walk
+from phi.core.torch_internals import increment_versions
 from phi.interop import spelling
 from phi.interop.planning import Planned, planned_without_data
+from phi.interop.spelling import Promise
 from phi.interop.torch_internals import below_autograd, example_of, is_sole_owner
 from phi.registry.define.table import built_in
 from phi.registry.execute.diagnostics import no_kernel_error
@@ -65,8 +67,7 @@ def _real(
     result = dispatch(spelled.definition or op, (), spelled.arguments(tensors, numbers), False)
     kept = []
     for promise in spelled.promises:
-        tensor = getattr(result, promise.output) if isinstance(result, tuple) else result
-        tensor = tensor if promise.item is None else tensor[promise.item]
+        tensor = _promised(result, promise)
         if tensor is None or (spelled.definition and dtype_of(tensor.dtype) != promise.dtype):
             raise InvalidArgumentError(
                 f"{op}: it was traced when its {promise.output} was {promise.dtype}; trace it again"
@@ -109,6 +110,7 @@ def _with_autograd(overload: Any, keys: Any, op: str, text: str, *rest: Any) -> 
     *lists, numbers = (each for each in rest if isinstance(each, list))
     tensors, bridge = list(chain(*lists)), None
     refuse_tangents(op, tensors)
+    increment_versions(lists[0] if len(lists) > 1 else ())  # those that are written; a stand-in's kernel would not
     if not torch.is_grad_enabled():
         return below_autograd(overload, keys, op, text, *rest)
     if any(tensor.requires_grad for tensor in tensors):
@@ -116,16 +118,24 @@ def _with_autograd(overload: Any, keys: Any, op: str, text: str, *rest: Any) -> 
         bridge = Bridges(*checked_plan(form, values)[:3]).of(form.tensors(values))
     if bridge is not None and (bridge.unasked or len(spelling.read(text).promises) < bridge.output_count):
         # It was traced without gradients, and so lacks results that the backward pass needs.
-        result = dispatch(form.definition, (), dict(zip(form.positions, values, strict=True)))
-        return [
-            getattr(result, each.output) if isinstance(result, tuple) else result
-            for each in spelling.read(text).promises
-        ]
+        return _afresh(op, text, tensors, numbers)
     with torch.no_grad():
         results = below_autograd(overload, keys, op, text, *rest)
     if bridge is None:
         return results
     return list(bridge.record_outputs(tuple(results), given_numbers(form, values), tensors))
+
+
+def _afresh(op: str, text: str, tensors: Sequence[torch.Tensor], numbers: Sequence[int], *_: object) -> list[Any]:
+    """As a call from outside any graph, which may go any way."""
+    spelled = spelling.read(text)
+    result = dispatch(spelled.definition or op, (), spelled.arguments(tensors, numbers))
+    return [_promised(result, promise) for promise in spelled.promises]
+
+
+def _promised(result: Any, promise: Promise) -> Any:
+    output = getattr(result, promise.output) if isinstance(result, tuple) else result
+    return output if promise.item is None else output[promise.item]
 
 
 def refuse_tangents(op: str, tensors: Sequence[Any]) -> None:
@@ -157,11 +167,13 @@ def _define(name: str, schema: str, *tags: torch.Tag) -> None:
     LIBRARY.impl(name, partial(_in_place, _real) if writes else _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"phi::{name}", partial(_in_place, _fake) if writes else _fake, lib=LIBRARY)
     LIBRARY.impl(name, partial(_with_autograd, overload_named(name)), "Autograd", with_keyset=True)
+    LIBRARY.impl(name, partial(_in_place, _afresh) if writes else _afresh, UNDER_A_TRANSFORM)
     for key in ("Conjugate", "Negative"):  # or torch would resolve a lazy sign by a copy that no trace shows
         LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
 
 
 LIBRARY = torch.library.Library("phi", "FRAGMENT")
+UNDER_A_TRANSFORM = "FuncTorchDynamicLayerFrontMode"  # the dispatch key that torch.func puts first
 _READ = "Tensor[] tensors, SymInt[] numbers, int serial"
 _SEEDED = torch.Tag.nondeterministic_seeded
 for _family, _tags in {"run": (), "run_with_host": (torch.Tag.cudagraph_unsafe,)}.items():

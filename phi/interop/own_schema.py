@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 
-from phi.interop.library import LIBRARY, as_promised, checked_plan, fastest_first, given_numbers, refuse_tangents
+from phi.interop.library import (
+    LIBRARY,
+    UNDER_A_TRANSFORM,
+    as_promised,
+    checked_plan,
+    fastest_first,
+    given_numbers,
+    refuse_tangents,
+)
 from phi.interop.torch_internals import below_autograd
 from phi.registry.define.table import built_in
 from phi.registry.execute.executor import Bridges
@@ -40,4 +48,5 @@ def define_schema(
     LIBRARY.define(op + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     LIBRARY.impl(op, real, "CompositeExplicitAutograd")
     LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
+    LIBRARY.impl(op, lambda *given: dispatch(built_in(op), (), arguments_of(*given))[0], UNDER_A_TRANSFORM)
     torch.library.register_fake(f"phi::{op}", lambda first, *_: torch.empty_like(first), lib=LIBRARY)

@@ -54,7 +54,7 @@ def planned_without_data(form: CallForm, values: tuple[Any, ...], opaque: str = 
 def _with_symbols(form: CallForm, values: tuple[Any, ...], metas: list[TensorMeta], opaque: str) -> Planned:
     try:
         return _plan(form, values, metas, opaque)
-    except (TypeError, AttributeError, AssertionError, InvalidArgumentError):
+    except Exception:
         # The op's own code needs real ints, or refuses the call. Asking for them specialises the graph.
         fixed = [TensorMeta(map(int, x.dims), x.dtype, x.place, map(int, x.strides)) for x in metas]
         return _plan(form, values, fixed, opaque)

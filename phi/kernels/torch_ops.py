@@ -39,6 +39,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "bell": lambda x: (tail := _lower_tail(x)) * (1 - tail),
     "power": torch.pow,
     "spread": lambda x: x,
+    "stop_gradient": torch.detach,
     "round_stochastically": lambda x, draw: ((x.view(torch.int32) + draw.int()) & -65536).view(torch.float32),
 }
 _OWN = frozenset(_OPERATIONS)
@@ -81,6 +82,7 @@ def prepare_torch_ops(functor: Functor, view: Align | None, binding: Binding) ->
     graph = functor.graph(compute_type, arguments, outputs, unexpanded=_OWN).only(
         {*outputs, *map(second_part, outputs)}
     )
+    written = {slot.position for slot in lined_up.outputs.values()}
     scalars, elements = schedule(graph)
     on_the_host = numpy_function(expanded(scalars, compute_type.real_type, frozenset()))  # some devices lack float64
 
@@ -92,7 +94,9 @@ def prepare_torch_ops(functor: Functor, view: Align | None, binding: Binding) ->
         inputs = {name: np.asarray(value).item() for name, value in zip(scalars.output_names, passed, strict=True)}
         for name, slot in slots.items():
             if name in elements.inputs or second_part(name) in elements.inputs:
-                inputs |= _parts(name, _with_dims(tensors[slot.position], slot.meta.dims), slot.meta.dtype)
+                # A later output, or torch's own backward pass, may need a target as it was.
+                tensor = tensors[slot.position].clone() if slot.position in written else tensors[slot.position]
+                inputs |= _parts(name, _with_dims(tensor, slot.meta.dims), slot.meta.dtype)
         read = [each for each in inputs.values() if isinstance(each, torch.Tensor)]
         like = max(read or [tensors[slot.position] for slot in slots.values()], key=lambda each: each.ndim)
         results = evaluate(elements, inputs, like.device)
@@ -101,7 +105,7 @@ def prepare_torch_ops(functor: Functor, view: Align | None, binding: Binding) ->
             parts = [
                 part if part.ndim or not like.ndim else torch.ones_like(like, dtype=part.dtype) * part for part in parts
             ]
-            whole = torch.complex(*torch.broadcast_tensors(*parts)) if len(parts) > 1 else parts[0]
+            whole = torch.complex(*parts) if len(parts) > 1 else parts[0]
             result = _with_dims(_summed_to(whole, dims, meta.dims), binding.outputs[name].meta.dims)
             if tensors[position] is None:
                 is_new = whole.shape == dims and not any(whole is each for each in (*read, *tensors))
@@ -128,7 +132,7 @@ def _lower_tail(x: torch.Tensor) -> torch.Tensor:
 def _rounded(value: torch.Tensor, dtype: DataType) -> torch.Tensor:
     """Inductor keeps half types in float32, and so would skip a plain cast. It must round for a look at the bits."""
     narrow = value.to(dtype.torch_dtype)
-    if dtype in HALF_TYPES and tensors_are_faked():
+    if dtype in HALF_TYPES and tensors_are_faked() and not narrow.requires_grad:
         return (~narrow.view(torch.int16)).bitwise_not().view(narrow.dtype)
     return narrow
 
@@ -141,7 +145,11 @@ def _as_tensor(value: Any, dtype: DataType, device: torch.device) -> torch.Tenso
 
 
 def _parts(name: str, value: Any, dtype: DataType) -> dict[str, Any]:
-    return {name: value.real, second_part(name): value.imag} if dtype.is_complex else {name: value}
+    if not dtype.is_complex:
+        return {name: value}
+    if isinstance(value, torch.Tensor) and value.is_conj():  # vmap has no rule for its negated view
+        return {name: value.conj().real, second_part(name): -value.conj().imag}
+    return {name: value.real, second_part(name): value.imag}
 
 
 def _with_dims(tensor: torch.Tensor, dims: Dims) -> torch.Tensor:

@@ -55,6 +55,17 @@ def test_in_place_on_rows_of_one_buffer(ops, compiler):
     assert min(buffer._version, line._version) > 0
 
 
+def test_a_write_to_what_the_backward_pass_needs_is_noticed(compiler):
+    def function(weight, x):
+        product = weight * x
+        phi.run("scale_", x, scale=2.0)
+        return product.sum()
+
+    device, compiled = compiler
+    with pytest.raises(Exception, match="modified by an inplace operation"):
+        compiled(function)(torch.ones(2, device=device, requires_grad=True), torch.ones(2, device=device)).backward()
+
+
 def test_optimizer_ops_on_parameters(compiler):
     device, compiled = compiler
     single = adam_arguments((5,), device)

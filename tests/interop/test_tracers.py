@@ -93,6 +93,12 @@ def test_a_program_that_returns_an_ops_named_tuple_is_saved(ops):
     torch.testing.assert_close(torch.export.load(saved).module()(x, x[1]).up, x * x[1].sin())
 
 
+def test_a_program_with_vmap_is_exported(ops):
+    x = torch.randn(3, 2)
+    program = torch.export.export(Module(lambda x: torch.vmap(ops.gated)(x, x)), (x,)).module()
+    torch.testing.assert_close(program(-x), x * x * (-x).sigmoid())
+
+
 def test_an_attribute_that_cannot_be_saved_is_named(define_op):
     @define_op()
     def apply(x: phi.TensorMeta, *, function):

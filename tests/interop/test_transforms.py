@@ -7,7 +7,9 @@ import random
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
-from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.autograd.functional import jacobian
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, linearize, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map_only
 
 import phi
@@ -61,7 +63,10 @@ TRANSFORMS = {
     "hessian": lambda f: hessian(total(f), 1),
     "duals": with_duals,
     "functionalize": functionalize,
-    "vectorized_jacobian": lambda f: lambda *inputs: torch.autograd.functional.jacobian(f, inputs, vectorize=True),
+    "linearize": lambda f: lambda *inputs: linearize(f, *inputs)[1](*inputs),
+    "vectorized_forward": lambda f: lambda *inputs: jacobian(f, inputs, vectorize=True, strategy="forward-mode"),
+    "of_a_graph": lambda f: lambda *inputs: vmap(grad(total(make_fx(f)(*inputs)), 1), (None, 0))(inputs[0], inputs[0]),
+    "vectorized_jacobian": lambda f: lambda *inputs: jacobian(f, inputs, vectorize=True),
 }
 
 
@@ -109,7 +114,9 @@ def test_built_in_ops_have_second_derivatives(dtype):
     inputs = [values(dims, dtype).requires_grad_() for dims in ((2, 3), (2,))]
     with phi.flags(cpu_isa="off"):
         assert gradgradcheck(function, inputs, fast_mode=True)
-        assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+        assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+        conjugate = inputs[0].detach().conj()
+        torch.testing.assert_close(vmap(lambda x: phi.run("multiply", x.conj(), x))(conjugate), conjugate * inputs[0])
 
 
 def test_the_rules_for_nan_hold_under_a_transform():
@@ -118,6 +125,32 @@ def test_the_rules_for_nan_hold_under_a_transform():
     expected = torch.tensor([-1, 0, 1.25, math.nan])
     for found in (vmap(grad(op))(x), jvp(op, (x,), (torch.ones(4),))[1]):
         torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+def test_a_batched_input_that_a_result_does_not_use_is_not_counted():
+    op = phi.elementwise("apart", grad=True)(lambda w, x: {"square": w * w, "other": x * x})
+    inputs = torch.tensor([1.0, 2.0]), torch.ones(3, 2)
+
+    def derivatives(f):
+        batched = vmap(lambda w, x: tuple(f(w, x)), (None, 0))
+        return jvp(batched, inputs, inputs), hessian(lambda *both: sum(batched(*both)).sum(), (0, 1))(*inputs)
+
+    torch.testing.assert_close(derivatives(op), derivatives(lambda w, x: (w * w, x * x)))
+
+
+def test_where_torch_differentiates_the_ops_themselves():
+    @phi.elementwise(grad=True)
+    def stepped(x):
+        return {"new": x * x + fn.stop_gradient(x), "old": x}
+
+    def in_place(x):
+        new, old = phi.run("stepped_", x.clone())
+        return (new + old).sum()
+
+    x = torch.tensor([1.0, 2.0])
+    assert vmap(in_place)(x).tolist() == [3, 8]
+    for function in (in_place, functionalize(lambda x: sum(stepped(x)).sum())):
+        assert grad(function)(x).tolist() == jacfwd(function)(x).tolist() == [3, 5]
 
 
 def test_in_place_under_vmap():

@@ -1,5 +1,6 @@
 """A plan serves sizes that it has not seen, and gives what a plan of their own gives."""
 
+import copy
 import itertools
 import random
 from unittest import mock
@@ -88,6 +89,13 @@ def test_checks_hold_at_every_size(planned):
     assert (buffer == 1).all()
 
 
+def twelve_over_the_distance_to_40(n):
+    try:
+        return 20 + 12 // (n - 40)
+    except ZeroDivisionError:
+        return 1
+
+
 @pytest.mark.parametrize(
     ("length", "is_generic"),
     [
@@ -96,7 +104,10 @@ def test_checks_hold_at_every_size(planned):
         (lambda n: 3 if n % 4 else 5, True),
         (lambda n: len(range(n)), False),
         (lambda n: len(str(n)), False),
-        (lambda n: n if isinstance(n, int) else 0, False),
+        (lambda n: min(n, 20) if isinstance(n, int) else n, True),
+        (lambda n: min(n, 20) if type(n) is int else n, False),
+        (copy.deepcopy, False),
+        (twelve_over_the_distance_to_40, True),
         (lambda n: int(n**0.5), False),
     ],
 )
@@ -113,6 +124,18 @@ def test_shape_inference_and_conditions_may_do_anything_with_a_size(define_op, p
     for size in range(2, 60):
         assert op(torch.ones(size)).tolist() == [size if size < 30 else 1] * length(size)
     assert (planned.call_count < 10) == is_generic
+
+
+def test_shape_inference_sees_each_new_size_as_an_int(define_op):
+    last = {}
+
+    @define_op()
+    def op(x: phi.TensorMeta):
+        last["size"] = x.dims[0]
+        return x
+
+    phi.register_kernel(op.name, backend="CPU", dtypes="float32")(lambda x, out: out.data.fill_(last["size"]))
+    assert [op(torch.ones(size))[0].item() for size in range(2, 9)] == list(range(2, 9))
 
 
 def test_a_trace_shows_the_sizes_of_each_call():

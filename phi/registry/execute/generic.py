@@ -9,17 +9,19 @@ from typing import Any
 
 from phi.core.flags import current_flags
 from phi.core.memory.footprint import Footprint
-from phi.core.meta import TensorMeta
-from phi.core.sizes import NeedsFixedSizes, Size, Sizing, sizing_plans
+from phi.core.meta import TensorMeta, meta_per_size
+from phi.core.sizes import NeedsFixedSizes, Size, Sizing, per_size, sizing_plans
 from phi.core.strides import Dims
 from phi.core.support.printed_code import define_function
 from phi.core.torch_internals import matcher_maker
+from phi.registry.define.prepared import prepared
 from phi.registry.execute.executor import Executor
 from phi.registry.execute.invocation import invocation_of
 from phi.registry.execute.shortcut import Bind, Shortcut, binder_of, matching
 from phi.registry.plan.cache import Shelves
-from phi.registry.plan.call import Operand, describe
+from phi.registry.plan.call import Call, Operand, describe
 from phi.registry.plan.planner import make_plan
+from phi.registry.plan.route import Plan
 
 Instantiate = Callable[[tuple[Any, ...]], Shortcut | None]
 """From a call's values."""
@@ -81,8 +83,11 @@ def _instantiator(
         ]
         call = describe(form, values, operands)
         plan = make_plan(call, current_flags())
-        if call.op.grad_when is not None:
-            call.op.grad_when(**call.metas, **call.attributes)  # for its conditions, since the bridges are shared
+        opinions = _opinions(call, plan, call.metas)  # also for the conditions of `grad_when`: the bridges are shared
+        if plan.kernel is not None and not isinstance(plan.kernel.function, prepared):
+            sized = [operand.meta for operand in operands]
+            agrees = per_size(_agrees, executor, list(map(meta_per_size, sized)), opinions)
+            sizing.require(sizing.spelled(agrees))
         invoke, launch, allocators = invocation_of(form, call, plan, may_be_direct=not executor.checks_finite)
         parts = ", ".join(map(sizing.spelled, (call.touched_spans(plan.route.unread), invoke, launch, *allocators)))
         lines = sizing.close()
@@ -97,12 +102,30 @@ def _instantiator(
     exact = f"make_matcher(({''.join(f't{at}, ' for at in range(len(tensors)))}))"
     body = (
         *matching([form.positions[name] for name in form.tensor_names], "None"),
-        *lines,
+        "try:",
+        *(f"    {line}" for line in lines),
+        "except Exception:",  # such as a division by a size that is now 0
+        "    return None",
         f"return bind({exact}, {parts})",
     )
     source = "".join(f"{line}\n" for line in ("def instantiate(values):", *(f"    {line}" for line in body)))
     names = {**sizing.objects, "matches": matches, "make_matcher": make_matcher, "bind": bind}
     return define_function("instantiate", source, names)
+
+
+def _opinions(call: Call, plan: Plan, metas: dict[str, Any]) -> tuple[Any, ...]:
+    """What the op's and the kernel's own code says of these metas."""
+    op, arguments = call.op, metas | call.attributes
+    inferred = op.infer(metas, call.attributes).values()
+    outputs = tuple((x.dims, x.strides, x.dtype) if isinstance(x, TensorMeta) else x for x in inferred)
+    objection = plan.kernel and plan.kernel.objection(arguments)
+    return outputs, objection is None, op.grad_when is None or op.grad_when(**arguments) is True
+
+
+def _agrees(executor: Executor, metas: Sequence[TensorMeta], opinions: tuple[Any, ...]) -> bool:
+    """A user's code can do with a size what no `Size` notices, such as look at its type. So it sees each new one."""
+    given = executor.call.metas | dict(zip(executor.form.tensor_names, metas, strict=True))
+    return _opinions(executor.call, executor.plan, given) == opinions
 
 
 def _with_sizes(
