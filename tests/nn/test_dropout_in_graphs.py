@@ -46,6 +46,14 @@ def test_compiled_calls_draw_as_eager_ones(where, backend):
     assert not torch.equal(*runs[0])
 
 
+@pytest.mark.parametrize(("where", "backend"), COMPILERS)
+def test_compiled_calls_stay_in_the_loops_both_ways(where, backend):
+    compiled, (x, bias) = torch.compile(fused_dropout_act_bias, fullgraph=True, backend=backend), leaves(where)
+    with phi.trace() as trace:
+        compiled(x, bias).sum().backward()
+    assert [event.op for event in trace.events] == ["fused_dropout_act_bias", "fused_dropout_act_bias_grad"]
+
+
 def test_an_exported_module_draws_as_the_eager_one():
     layer, x = FusedDropoutActBias(7, "relu", 0.3), values((7, 3)).T
     results = []

@@ -127,7 +127,8 @@ def _mlp(settings: Settings, tokens: int, width: int, hidden: int, one_projectio
         return host_clock(1)(steps) / 10
 
     title = f"{tokens:,} tokens, {width:,} to {hidden:,}" + ", one projection" * one_projection
-    timings = race({name: partial(step, each) for name, each in compiled.items()}, clock, 2 * settings.rounds)
+    rounds = settings.rounds * (2 if width > 1024 else 10)  # where the host is the limit, samples vary by a third
+    timings = race({name: partial(step, each) for name, each in compiled.items()}, clock, rounds)
     return Race(title=title, timings=timings, table="A compiled MLP with a user's SwiGLU, forward and backward")
 
 

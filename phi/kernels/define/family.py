@@ -53,7 +53,7 @@ def register_family(
         register_pool(op, functor, dtypes=dtypes, variant=variant)
 
     schema = find_op(op)
-    traits = {"reads_signs": True, "in_torch_ops": True, "draws": draws}
+    traits = {"reads_signs": True, "in_torch_ops": True, "draws": draws, "fuses": in_torch_ops is prepare_torch_ops}
     anywhere = {name: Arg(backend="ALL_BACKEND") for name in schema.inputs if name not in schema.meta_only}
     register_kernel(
         op, backend="ALL_BACKEND", layout="STRIDED", dtypes=dtypes, inputs=anywhere, priority=_BELOW_EVERY_LOOP

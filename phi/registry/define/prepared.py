@@ -70,7 +70,8 @@ class prepared:
 
     One that `reads_signs` is given lazily conjugated and negated views as they are. `aliases` maps each output that is
     to be a view of an input, and so needs no work, to that input. One `in_torch_ops` uses no address, and puts each
-    new output into the list of tensors itself. One that `draws` may use torch's random numbers.
+    new output into the list of tensors itself; if it `fuses`, those ops are as fast as a loop once they are compiled.
+    One that `draws` may use torch's random numbers.
 
     The sizes in a binding may be those of `core/sizes.py`. A launch keeps them only by way of `per_size`.
     """
@@ -82,10 +83,12 @@ class prepared:
         aliases: Aliases | None = None,
         in_torch_ops: bool = False,
         draws: bool = False,
+        fuses: bool = False,
     ) -> None:
         functools.update_wrapper(self, prepare)
         self._prepare = prepare
-        self.reads_signs, self.aliases, self.in_torch_ops, self.draws = reads_signs, aliases, in_torch_ops, draws
+        self.reads_signs, self.aliases, self.draws = reads_signs, aliases, draws
+        self.in_torch_ops, self.fuses = in_torch_ops, fuses
 
     def __call__(self, binding: Binding) -> Any:
         return self._prepare(binding)
