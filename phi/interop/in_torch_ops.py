@@ -37,7 +37,7 @@ def is_worth_fusing(call: Call, plan: Plan) -> bool:
     if flags.check_nan_inf or flags.use_accuracy_compatible_kernel or EMULATE_GPU:
         return False
     twin = make_plan(replace(call, opaque=BEING_FUSED), flags).kernel
-    return twin is not None and twin.source == kernel.source and getattr(twin.function, "fuses", False)
+    return twin is not None and twin.source == kernel.source and twin.fuses
 
 
 def run_in_torch_ops(form: CallForm, values: tuple[Any, ...], opaque: str) -> Any:

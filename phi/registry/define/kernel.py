@@ -89,6 +89,10 @@ class Kernel:
         return isinstance(self.function, prepared) and self.function.in_torch_ops
 
     @property
+    def fuses(self) -> bool:
+        return isinstance(self.function, prepared) and self.function.fuses
+
+    @property
     def may_draw(self) -> bool:
         """Whether it may use random numbers. Of a user's function nobody knows."""
         return not isinstance(self.function, prepared) or self.function.draws
