@@ -8,9 +8,9 @@ from phi.registry import hooks
 
 
 def _in_compiled_code(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from phi.interop import dynamo  # which needs Dynamo, and so is imported while that traces this line
+    from phi.interop.dynamo import call  # which needs Dynamo, and so is imported while that traces this line
 
-    return dynamo.call(op, args, kwargs)
+    return call(op, args, kwargs)
 
 
 hooks.bridge, hooks.divert, hooks.in_compiled_code = Bridge, divert, _in_compiled_code

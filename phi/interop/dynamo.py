@@ -23,24 +23,29 @@ class _Revisions:
     """An attribute for each op, on which compiled code is guarded. It is text, or Dynamo would let it vary."""
 
 
-class _Flags:
-    text = repr(current_flags())
-
-
 _CONSTANTS = int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format, *SYMBOLS
-_revisions, _flags, _changes = _Revisions(), _Flags(), itertools.count()
+_USUAL_KINDS = PLAIN_TYPES | {bool, int, float, str, type(None)}
+_revisions, _flags, _changes = _Revisions(), repr(current_flags()), itertools.count()
 
 
 def call(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Before each run of compiled code, Dynamo checks every name that this has read. So a usual call reads few."""
     given = (*args, *kwargs.values())
+    revision = getattr(_revisions, f"of {op}", "") + _flags
+    if _is_usual(*[type(each) for each in given]):
+        return _in_graph(op, revision, *args, **kwargs)
     if not _holds_a_tensor(given) or not _fits_a_graph(given):
         break_graph(f"{op}: a graph holds only torch tensors, numbers, strings, enums, and tuples and dicts of those")
         return dispatch(op, args, kwargs)
-    revision = getattr(_revisions, f"of {op}", "") + _flags.text
     # To meet a budget the compiler may draw again in the backward pass. Only in a checkpoint does it draw the same.
     if torch.is_grad_enabled() and has_memory_budget() and _may_draw(op):
         return checkpoint(lambda: _in_graph(op, revision, *args, **kwargs), use_reentrant=False)
     return _in_graph(op, revision, *args, **kwargs)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_usual(*kinds: type) -> bool:
+    return _USUAL_KINDS.issuperset(kinds) and not PLAIN_TYPES.isdisjoint(kinds) and not has_memory_budget()
 
 
 def _holds_a_tensor(value: Any) -> bool:
@@ -84,6 +89,11 @@ def _revise(name: str) -> None:
         revised += [op.name for op in ops if op.grad == each and op.name not in revised]
 
 
+def _note_flags() -> None:
+    global _flags
+    _flags = repr(current_flags())
+
+
 run_deferred()
 on_table_change(_revise)
-on_change(lambda: setattr(_flags, "text", repr(current_flags())))
+on_change(_note_flags)

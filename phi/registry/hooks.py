@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-run: Callable[..., Any]
-"""`registry/run.py`: `phi.run`, for an op that is called directly."""
+dispatch: Callable[..., Any]
+"""`registry/run.py`: for an op that is called directly."""
 
 call_kernel: Callable[..., None]
 """`registry/execute/direct_call.py`: for a prepared kernel that is called directly."""

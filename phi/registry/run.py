@@ -123,4 +123,4 @@ def _find(shelves: Shelves, form: CallForm, values: tuple[Any, ...]) -> Found:
     return find_executor(shelves, form, values)
 
 
-hooks.run = run
+hooks.dispatch = dispatch

@@ -394,3 +394,20 @@ def test_only_what_a_graph_cannot_hold_breaks_it():
         counter = CompileCounterWithBackend("eager")
         torch.testing.assert_close(torch.compile(function, backend=counter)(x, other), (x.sin() + 2).cos())
         assert counter.frame_count == graphs
+
+
+@pytest.mark.parametrize("directly", [True, False])
+def test_a_usual_call_adds_few_guards_however_often_it_is_made(ops, directly):
+    """They are checked before each run, and a small model feels every dozen."""
+
+    def count_guards(activation):
+        torch.compiler.reset()
+        guards = []
+        options = {"guard_filter_fn": lambda found: guards.extend(found) or [True] * len(found)}
+        torch.compile(activation, backend="eager", fullgraph=True, options=options)(torch.ones(2), torch.ones(2))
+        return len(guards)
+
+    gated = ops.gated if directly else lambda x, y: phi.run("gated", x, y)
+    plain, once = count_guards(lambda x, y: x * y), count_guards(lambda x, y: gated(x, y))
+    assert once - plain <= 25
+    assert count_guards(lambda x, y: gated(gated(gated(x, y), y), y)) <= once + 4

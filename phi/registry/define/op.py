@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from phi.compiler.complex_value import Complex
 from phi.compiler.value import Value
@@ -117,7 +118,7 @@ class Op:
                 return self.inlined(*args, **kwargs)
         elif not any(map(_holds_data, given)):
             return self.function(*args, **kwargs)
-        return hooks.run(self.name, *args, **kwargs)
+        return (hooks.in_compiled_code if is_dynamo_compiling() else hooks.dispatch)(self.name, args, kwargs)
 
     def __deepcopy__(self, _: object) -> "Op":
         return self
