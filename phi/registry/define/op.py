@@ -118,6 +118,7 @@ class Op:
                 return self.inlined(*args, **kwargs)
         elif not any(map(_holds_data, given)):
             return self.function(*args, **kwargs)
+        # As `phi.run` does. By way of it, Dynamo would reach `hooks` twice, and check that in Python before each run.
         return (hooks.in_compiled_code if is_dynamo_compiling() else hooks.dispatch)(self.name, args, kwargs)
 
     def __deepcopy__(self, _: object) -> "Op":
