@@ -114,8 +114,9 @@ class Op:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         if self.inlined is not None:
-            if any(isinstance(each, (Value, Complex)) for each in given):
-                return self.inlined(*args, **kwargs)
+            for each in given:  # `any` would leave four more guards in compiled code
+                if isinstance(each, (Value, Complex)):
+                    return self.inlined(*args, **kwargs)
         elif not any(map(_holds_data, given)):
             return self.function(*args, **kwargs)
         # As `phi.run` does. By way of it, Dynamo would reach `hooks` twice, and check that in Python before each run.
