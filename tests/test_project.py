@@ -73,7 +73,7 @@ def test_the_docs_show_the_stored_results():
     assert [path.name for path, text in report.generated_files().items() if path.read_text("utf-8") != text] == []
 
 
-@pytest.mark.parametrize(("run", "of_its_kind"), [("h200", targets.ON_GPU), ("xeon", targets.ON_CPU)])
+@pytest.mark.parametrize(("run", "of_its_kind"), [("h100", targets.ON_GPU), ("xeon", targets.ON_CPU)])
 def test_every_target_finds_its_races(run, of_its_kind):
     results = Results.model_validate_json((ROOT / "docs" / "benchmarks" / f"{run}.json").read_bytes())
     assert [target.work for target in of_its_kind if not target.measured(results)] == []

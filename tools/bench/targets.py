@@ -74,6 +74,10 @@ ON_GPU = (
     Target("host time of a small `add`", "time", 1.6, Ratio("Host time of one `add`", "`torch")),
     Target("host time of a small `adamw_`", "time", 1.25, Ratio("Host time of one `adamw_`", "torch")),
     Target("a small call in a trace", "time", 3, Ratio("Host time of one traced", "no trace", "in a trace")),
+    Target("an op under autograd, against a bare `Function`", "time", 1.2, Ratio("Host time of each op", "a bare")),
+    Target("a new row count, against a warm call", "time", 4, Ratio("Host time of `add` on a new", "warm")),
+    Target("5,000 shapes in turn", "time", 1.5, Ratio("Host time of `add` on 5", "warm")),
+    Target("a compiled MLP, against plain torch compiled", "time", 1.03, Ratio("A compiled MLP", _COMPILED)),
 )
 ON_CPU = (
     Target("`adamw_`, 2^25 float32, against fused", "speed", 1, Ratio(_CPU_ADAMW + "2.25, float32", _FUSED)),
