@@ -12,8 +12,9 @@ from phi.core.flags import EMULATE_GPU, current_flags
 from phi.core.place import Backend
 from phi.core.torch_internals import func_transform_is_on, tensors_are_faked
 from phi.interop.autograd import Bridge, run_with_outputs, unasked_outputs
+from phi.interop.inductor import kept_out_of_cats
 from phi.interop.planning import DEPENDS_ON_DATA, planned_without_data
-from phi.interop.torch_internals import is_compiling_here, is_functionalized
+from phi.interop.torch_internals import is_compiling_here, is_functionalized, is_in_backward_pass
 from phi.registry.execute.copying import run_copies
 from phi.registry.execute.diagnostics import no_kernel_error
 from phi.registry.execute.executor import Bridges, results_of
@@ -62,6 +63,8 @@ def run_in_torch_ops(form: CallForm, values: tuple[Any, ...], opaque: str) -> An
     else:
         with torch.no_grad():
             outputs = job.compute(tensors)
+            if opaque == BEING_FUSED and len(outputs) > 1 and is_in_backward_pass():
+                outputs = kept_out_of_cats(outputs)
         outputs = outputs if bridge is None else bridge.record_outputs(outputs, numbers, tensors)
     return results_of(form, plan, values, dict(zip(plan.route.results.values(), outputs, strict=True)))
 

@@ -4,7 +4,7 @@ Each is looked up when it is used, so a torch that lacks one still runs every pl
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,6 +55,30 @@ def is_functionalized() -> bool:
 def is_compiling_here() -> bool:
     """Whether `torch.compile` traces for a run in this process, and not for an export."""
     return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def lower_as_a_clone(op: Any, is_stored: Callable[[], bool]) -> None:
+    """Inductor inlines a clone into its uses, unless it is told to store it."""
+    from torch._inductor import lowering
+
+    def lowered(x: Any) -> Any:
+        result = lowering.clone(x)
+        if is_stored():
+            result.realize()
+        return result
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lowered)
+
+
+def feeds_a_stored_cat() -> bool:
+    """Whether the node that Inductor is lowering goes into a `cat` that cannot be inlined into what uses it."""
+    users = torch._inductor.virtualized.V.graph.current_node.users
+    cats = (user for user in users if user.target is torch.ops.aten.cat.default)
+    return any(not torch._inductor.utils.is_pointwise_use(use) for cat in cats for use in cat.users)
 
 
 def below_autograd(op: Any, keys: Any, *arguments: Any) -> Any:

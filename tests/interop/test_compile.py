@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch import config
+from torch._inductor.utils import run_fw_bw_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import phi
@@ -342,6 +343,31 @@ def test_a_generated_gpu_kernel_is_fused_unless_something_stands_against_it(ops)
         out.share(x.data * torch.nn.functional.silu(gate.data))
 
     assert kernels_that_run() == ["by_hand"]
+
+
+@pytest.mark.cuda
+def test_the_gradients_of_two_chunks_are_written_in_one_pass(ops):
+    def mlp(activation):
+        return lambda x, weight: activation(*(x @ weight).chunk(2, -1))
+
+    inputs = [torch.randn(dims, device="cuda", requires_grad=True) for dims in ((2, 5, 8), (8, 64))]
+    torch.compiler.reset()
+    function = torch.compile(mlp(ops.gated), fullgraph=True)
+    _, (_, backward) = run_fw_bw_and_get_code(lambda: function(*inputs))
+    assert [backward.count(each) for each in ("@triton.jit", "tl.sigmoid(", "tl.store(")] == [1, 1, 2]
+    assert_same_with_gradients(function, mlp(lambda x, gate: x * gate * gate.sigmoid()), inputs)
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("restored_registry")
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_fused_gradients_that_are_equal_share_no_memory(backend):
+    plus = phi.elementwise("plus", grad=True)(lambda x, y: x + y)
+    x, y, dout = (torch.ones(64, device="cuda", requires_grad=needs) for needs in (True, True, False))
+    torch.compiler.reset()
+    torch.compile(plus, fullgraph=True, backend=backend)(x, y).backward(dout)
+    x.grad.mul_(2)
+    assert [each.sum().item() for each in (x.grad, y.grad, dout)] == [128, 64, 64]
 
 
 @pytest.mark.usefixtures("restored_registry")
