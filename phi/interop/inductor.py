@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
+from phi.interop.library import LIBRARY
 from phi.interop.torch_internals import feeds_a_stored_cat, lower_as_a_clone
-
-_LIBRARY = torch.library.Library("phi", "FRAGMENT")
 
 
 def kept_out_of_cats(gradients: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -21,7 +20,7 @@ def kept_out_of_cats(gradients: Sequence[torch.Tensor]) -> tuple[torch.Tensor, .
 @cache
 def _marker() -> Any:
     """An op that changes no value. It is made on first use, since Inductor takes seconds to import."""
-    _LIBRARY.define("gradient(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.pointwise))
-    _LIBRARY.impl("gradient", torch.clone, "CompositeExplicitAutograd")
+    LIBRARY.define("gradient(Tensor x) -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.pointwise))
+    LIBRARY.impl("gradient", torch.clone, "CompositeExplicitAutograd")
     lower_as_a_clone(torch.ops.phi.gradient.default, is_stored=feeds_a_stored_cat)
     return torch.ops.phi.gradient.default
