@@ -30,7 +30,9 @@ from phi.core.place import Backend, Place
 from phi.core.tensor_list import TensorList
 from phi.debug.explain import explain
 from phi.debug.trace import trace
+from phi.functor.rows import DimOrder, Draws, PerRow, Prefix
 from phi.kernels.define.elementwise import elementwise
+from phi.kernels.define.rowwise import rowwise
 from phi.registry.define.kernel import Arg, Kernel
 from phi.registry.define.key import KernelKey
 from phi.registry.define.op import UNCHANGED
@@ -72,6 +74,8 @@ __all__ = [
     "CopyForbiddenError",
     "DataType",
     "DenseTensor",
+    "DimOrder",
+    "Draws",
     "FallbackWarning",
     "InvalidArgumentError",
     "Kernel",
@@ -81,9 +85,11 @@ __all__ = [
     "NotFoundError",
     "NumberMeta",
     "OutputTensor",
+    "PerRow",
     "PhiError",
     "Place",
     "PluginWarning",
+    "Prefix",
     "Runtime",
     "TensorList",
     "TensorMeta",
@@ -99,6 +105,7 @@ __all__ = [
     "optim",
     "register_kernel",
     "register_op",
+    "rowwise",
     "run",
     "set_flags",
     "testing",

@@ -17,12 +17,15 @@ class Level(IntEnum):
     ELEMENT = 3
 
 
+REDUCTIONS = "sum", "max"
+
+
 class Node(NamedTuple):
     operation: str
     operands: tuple[int, ...]
     dtype: DataType
     level: Level
-    text: str = ""  # an input's name, a constant's repr, or the dtype that a `round` rounds to
+    text: str = ""  # an input's name, a constant's repr, the dtype of a `round`, or the distance of a `swap`
 
     @property
     def per_element(self) -> bool:
@@ -58,6 +61,17 @@ class Graph:
     def element_operands(self) -> set[int]:
         """The nodes whose values the work on elements uses."""
         return {operand for step in self.instructions if step.per_element for operand in step.operands}
+
+    @property
+    def depths(self) -> list[int]:
+        """For each node, how many reductions lie one after another on the way to it."""
+        depths: list[int] = []
+        for node in self.instructions:
+            depths.append(max((depths[at] for at in node.operands), default=0) + (node.operation in REDUCTIONS))
+        return depths
+
+    def nodes_of(self, *operations: str) -> dict[int, Node]:
+        return {at: node for at, node in enumerate(self.instructions) if node.operation in operations}
 
     def with_inputs(self, names: Mapping[int, str]) -> Self:
         """The values at these indices are passed in under these names, and no longer computed."""

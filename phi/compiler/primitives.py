@@ -85,7 +85,8 @@ Primitive("cast", lambda result, x, dx: dx if result.instruction.dtype.is_floati
 Primitive("spread", _unchanged)
 Primitive("round", _unchanged)
 Primitive("where", lambda _, test, x, y, _dtest, dx, dy: where(test, _or_zero(dx), _or_zero(dy)))
-total = Primitive("sum")  # reverse mode spreads its cotangent over the terms
+# Reverse mode has rules of its own for these, since they join elements.
+total, largest, swap = Primitive("sum"), Primitive("max"), Primitive("swap")
 
 divide_rounded = Primitive("div_rounded", _of_quotient)
 fma = Primitive("fma", _of_product_and_sum)
@@ -104,6 +105,8 @@ power = Primitive("power", _refused)
 round_stochastically = Primitive("round_stochastically", _refused)
 
 stop_gradient = Primitive("stop_gradient", None, lambda x: x, on_integers=True)
+requirement = Primitive("require", None, lambda x: x)  # 1 where it is met, and else NaN
+
 # The slope of the sigmoid, which keeps its digits in both tails.
 bell: Primitive = Primitive("bell", lambda result, x, dx: _times(dx, -result * tanh(0.5 * x)), expansions.bell)
 sigmoid = Primitive("sigmoid", lambda _, x, dx: _times(dx, bell(x)), expansions.sigmoid)
@@ -113,20 +116,24 @@ log1p = Primitive("log1p", lambda _, x, dx: _times(dx, 1 + x, truediv), expansio
 expm1 = Primitive("expm1", lambda _, x, dx: _times(dx, exp(x)), expansions.expm1)
 
 
-def summed(value: Value, level: Level) -> Value:
-    """The reduction: the sum of a value over all that share one row, one tensor or the call."""
+def reduced(reduction: Primitive, value: Value, level: Level, text: str = "") -> Value:
+    """Over all that share one row, one tensor or the call."""
     terms = value.tracer.spread(value)
-    return value.tracer.record(Node(total.name, (terms.index,), terms.instruction.dtype, level))
+    return value.tracer.record(Node(reduction.name, (terms.index,), terms.instruction.dtype, level, text))
+
+
+def summed(value: Value, level: Level) -> Value:
+    return reduced(total, value, level)
 
 
 @lru_cache(maxsize=1024)
 def expanded(graph: Graph, compute_type: DataType, kept: frozenset[str]) -> Graph:
     """With each primitive that has an expansion replaced by it, unless it is `kept`."""
-    tracer, values = Tracer(compute_type), list[Value]()
-    for node in graph.instructions:
-        operands, expansion = [values[at] for at in node.operands], PRIMITIVES[node.operation].expansion
-        if expansion is None or node.operation in kept:
-            values.append(tracer.record(node._replace(operands=tuple(each.index for each in operands))))
-        else:
-            values.append(expansion(*operands))
-    return Graph(tuple(tracer.indices), tuple((name, values[at].index) for name, at in graph.outputs)).pruned()
+
+    def rule(at: int, operands: list[Value]) -> Value | None:
+        primitive = PRIMITIVES[graph.instructions[at].operation]
+        return None if primitive.expansion is None or primitive.name in kept else primitive.expansion(*operands)
+
+    tracer = Tracer(compute_type)
+    values = tracer.copy(graph.instructions, rule)
+    return tracer.graph({name: values[at] for name, at in graph.outputs})

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from phi.compiler.complex_value import Complex
@@ -14,6 +15,7 @@ Body = Callable[..., Mapping[str, Numeric | Complex | None]]
 
 HALF_WORD = 2**32
 _MOST_TRACES = 1024
+current_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
 class Input(NamedTuple):
@@ -70,10 +72,19 @@ def _trace(
     arguments: tuple[tuple[str, Any], ...],
     outputs: tuple[tuple[str, Output], ...],
     levels: tuple[tuple[str, Level], ...],
+    lengths: tuple[tuple[str, int], ...],
+    over_rows: bool,
 ) -> Graph:
-    tracer = Tracer(compute_type.real_type, dict(levels))
+    tracer = Tracer(compute_type.real_type, dict(levels), over_rows)
     load = _load_complex if compute_type.is_complex else _load_real
-    results = body(**{name: load(tracer, name, x) if isinstance(x, Input) else x for name, x in arguments})
+    given = {name: load(tracer, name, x) if isinstance(x, Input) else x for name, x in arguments}
+    for name, length in lengths:
+        given[name].length = length  # type: ignore[union-attr]
+    outer = current_tracer.set(tracer)
+    try:
+        results = body(**given)
+    finally:
+        current_tracer.reset(outer)
     stored = tuple(
         (part, value.index)
         for name, result in results.items()
@@ -86,8 +97,10 @@ def _trace(
 def _load_part(tracer: Tracer, name: str, argument: Input, dtype: DataType | None = None) -> Value:
     if argument.stored_as is DataType.BOOL:
         dtype = DataType.BOOL
-    dtype = dtype or (tracer.compute_type if argument.per_element else tracer.scalar_type)
     level = tracer.levels.get(name, Level.ELEMENT if argument.per_element else Level.CALL)
+    if level is Level.ROW and argument.stored_as.is_integer:
+        dtype = DataType.INT64
+    dtype = dtype or (tracer.compute_type if argument.per_element else tracer.scalar_type)
     return _as_input(tracer.record(Node("input", (), dtype, level, name)), argument)
 
 

@@ -1,17 +1,19 @@
 """The stand-in for a number while a functor is traced, and the tracer that collects its nodes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, Union
 
-from phi.compiler.graph import Level, Node
+from phi.compiler.graph import Graph, Level, Node
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 
 Numeric = Union["Value", float]
 Slope = Numeric | None
 """None for a value that does not depend on the input."""
+
+_LARGEST_INT32 = 2**31 - 1
 
 
 class UntraceableError(InvalidArgumentError):
@@ -21,7 +23,10 @@ class UntraceableError(InvalidArgumentError):
 class Tracer:
     """Collects the nodes of one functor. A node that is already there is reused."""
 
-    def __init__(self, compute_type: DataType, levels: Mapping[str, Level] | None = None) -> None:
+    def __init__(
+        self, compute_type: DataType, levels: Mapping[str, Level] | None = None, over_rows: bool = False
+    ) -> None:
+        self.over_rows = over_rows
         self.levels = levels or {}  # of the inputs that change neither with each element nor with the call alone
         self.compute_type = compute_type
         self.scalar_type = DataType.FLOAT64 if compute_type.is_floating else compute_type
@@ -29,6 +34,21 @@ class Tracer:
 
     def record(self, instruction: Node) -> "Value":
         return Value(self, instruction, self.indices.setdefault(instruction, len(self.indices)))
+
+    def copy(self, nodes: Sequence[Node], rule: Callable[[int, list["Value"]], "Value | None"]) -> list["Value"]:
+        """A value for each node: what the rule gives for its index and operands, or else the same step on those."""
+        values: list[Value] = []
+        for at, node in enumerate(nodes):
+            operands = [values[operand] for operand in node.operands]
+            found = rule(at, operands)
+            values.append(self.repeat(node, operands) if found is None else found)
+        return values
+
+    def repeat(self, node: Node, operands: Sequence["Value"]) -> "Value":
+        return self.record(node._replace(operands=tuple(operand.index for operand in operands)))
+
+    def graph(self, outputs: Mapping[str, "Value"]) -> Graph:
+        return Graph(tuple(self.indices), tuple((name, value.index) for name, value in outputs.items())).pruned()
 
     def emit(self, operation: str, operands: list["Value"], dtype: DataType, text: str = "") -> "Value":
         level = max(operand.instruction.level for operand in operands)
@@ -61,8 +81,29 @@ class Tracer:
     def unify(self, operands: tuple[Numeric, ...]) -> list["Value"]:
         """Bring operands to one type: the scalar type among per-call scalars, until one meets the compute type."""
         steps = [operand.instruction for operand in operands if isinstance(operand, Value)]
-        narrow = any(step.per_element or step.dtype is self.compute_type for step in steps)
+        narrow = any(step.level >= Level.ROW or step.dtype is self.compute_type for step in steps)
         return [self.convert(operand, self.compute_type if narrow else self.scalar_type) for operand in operands]
+
+    def as_indices(self, operands: tuple[Numeric, ...], are_compared: bool = False) -> list["Value"] | None:
+        """Columns and labels stay integers among themselves, since a float32 counts only to 2^24."""
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        numbers = [operand for operand in operands if not isinstance(operand, Value)]
+        if not (self.over_rows and values and all(value.instruction.dtype.is_integer for value in values)):
+            return None
+        if not all(type(number) is int and -(2**63) <= number < 2**63 for number in numbers):
+            return None
+        types = {value.instruction.dtype for value in values if value.instruction.per_element}
+        if are_compared and types == {DataType.INT32}:
+            return [self._beside_columns(operand) for operand in operands]
+        return [self.convert(operand, DataType.INT64) for operand in operands]
+
+    def _beside_columns(self, index: Numeric) -> "Value":
+        """An int32 that compares with every column as `index` does."""
+        if not isinstance(index, Value):
+            index = min(max(index, -1), _LARGEST_INT32)
+        elif index.instruction.dtype is not DataType.INT32:
+            index = where(index < 0, -1, where(index > _LARGEST_INT32, _LARGEST_INT32, index))
+        return self.convert(index, DataType.INT32)
 
 
 def tracer_of(operation: str, *operands: Numeric) -> Tracer:
@@ -88,7 +129,8 @@ class Primitive:
 
     def __call__(self, *operands: Numeric) -> "Value":
         tracer, name = tracer_of(self.name, *operands), self.name
-        values, compute_type = tracer.unify(operands), tracer.compute_type
+        indices = tracer.as_indices(operands, self.is_condition) if self.on_integers else None
+        values, compute_type = indices or tracer.unify(operands), tracer.compute_type
         if not compute_type.is_floating:
             name = self.on_bools if compute_type is DataType.BOOL else name * self.on_integers
             if not name:
@@ -108,7 +150,8 @@ def condition(operand: Numeric) -> "Value":
 def where(test: "Value", if_true: Numeric, if_false: Numeric) -> "Value":
     tracer = condition(test).tracer
     branches = (if_true, if_false)
-    values = tracer.unify((test, *branches))[1:] if test.instruction.per_element else tracer.unify(branches)
+    varies = test.instruction.level >= Level.ROW
+    values = tracer.as_indices(branches) or (tracer.unify((test, *branches))[1:] if varies else tracer.unify(branches))
     return tracer.emit("where", [test, *values], values[0].instruction.dtype)
 
 
@@ -129,6 +172,7 @@ class Value:
         self.index = index
         self.stored_as = instruction.dtype  # for an input, its dtype in memory
         self.is_input = False
+        self.length: int | None = None  # for a `Prefix`
 
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")

@@ -27,6 +27,10 @@ class InvalidArgumentError(PhiError, ValueError):
     """An argument, flag or registration is not acceptable. Nothing has been written."""
 
 
+class UnmetRequirementError(InvalidArgumentError, IndexError):
+    """A row fails a function's `require`. It is an `IndexError`, as torch's for a label out of range is."""
+
+
 class NotFoundError(PhiError, LookupError):
     """There is no such op, or no kernel fits the call."""
 

@@ -352,6 +352,12 @@ def backend_keys(tensors: Sequence[torch.Tensor]) -> Any:
     return _BACKEND_KEYS.get(kinds.pop())
 
 
+_has_kernel_for = _private(
+    "_C._dispatch_has_kernel_for_dispatch_key", lambda *_: True, lambda has: has("aten::exp", "AutocastCUDA") is True
+)
+AUTOCAST_WIDENS_RMS_NORM: bool = _has_kernel_for("aten::rms_norm", "AutocastCUDA")  # only in later versions
+
+
 def has_memory_budget() -> bool:
     """Whether the graph that Dynamo is tracing may be told to recompute more than is fastest. In doubt it may."""
     try:

@@ -39,6 +39,8 @@ from phi.functor.functions import (
     tanh,
 )
 from phi.functor.program import Instruction, Program
+from phi.functor.rows import amax, amin, column, length, logsumexp, mean, require, swap, width
+from phi.functor.rows import sum as sum  # not in `__all__`, since it would shadow Python's
 from phi.functor.tracing import Functor, functor
 
 __all__ = [
@@ -49,7 +51,10 @@ __all__ = [
     "Output",
     "Program",
     "Value",
+    "amax",
+    "amin",
     "clamp",
+    "column",
     "conj",
     "cos",
     "divide_rounded",
@@ -61,14 +66,18 @@ __all__ = [
     "fma",
     "functor",
     "is_normal",
+    "length",
     "log",
     "log1p",
+    "logsumexp",
     "maximum",
+    "mean",
     "minimum",
     "multiply_add",
     "narrow",
     "polynomial",
     "power",
+    "require",
     "round_stochastically",
     "round_to",
     "rsqrt",
@@ -78,6 +87,8 @@ __all__ = [
     "sqrt",
     "sqrt_rounded",
     "stop_gradient",
+    "swap",
     "tanh",
     "where",
+    "width",
 ]

@@ -1,5 +1,6 @@
 """The functions of the functor language."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -9,7 +10,9 @@ import torch
 
 from phi.compiler import expansions, primitives
 from phi.compiler.complex_value import Complex
+from phi.compiler.graph import Level
 from phi.compiler.value import Numeric, UntraceableError, Value, tracer_of, where
+from phi.core.dtype import DataType, dtype_of
 from phi.core.errors import InvalidArgumentError
 
 _Number = TypeVar("_Number", Value, Complex)
@@ -117,17 +120,25 @@ def stop_gradient(x: Value) -> Value:
     return x if is_flat else primitives.stop_gradient(x)
 
 
-def round_to(value: Numeric, x: Value) -> Value:
-    """`value`, rounded to the dtype of the input `x`. Gradients pass through.
+def round_to(value: Numeric, x: Value | tuple[Value, ...] | torch.dtype | str) -> Value:
+    """`value`, rounded to the dtype of the input `x`, to that which several promote to, or to a given one.
 
-    As the last step of a result, it sets that result's dtype.
+    Gradients pass through. As the last step of a result, it sets that result's dtype.
     """
-    if not isinstance(x, Value) or not x.is_input:
-        raise UntraceableError("phi.functor.round_to takes one of the function's inputs second, for its dtype")
-    if not (x.stored_as.is_floating and x.tracer.compute_type.is_floating):
-        raise InvalidArgumentError(f"phi.functor.round_to rounds to a float type, but that input is {x.stored_as}")
-    (unrounded,) = x.tracer.unify((value,))
-    return x.tracer.emit("round", [unrounded], unrounded.instruction.dtype, x.stored_as.value)
+    if isinstance(x, torch.dtype | str):
+        tracer, dtype = tracer_of("round_to", value), DataType(x)  # type: ignore[arg-type]
+    else:
+        inputs = x if isinstance(x, tuple) and x else (x,)
+        given = [each for each in inputs if isinstance(each, Value) and each.is_input]
+        if len(given) < len(inputs):
+            raise UntraceableError("phi.functor.round_to takes one of the function's inputs second, for its dtype")
+        tensors = [each for each in given if each.instruction.level is not Level.CALL] or given
+        promoted = functools.reduce(torch.promote_types, (each.stored_as.torch_dtype for each in tensors))
+        tracer, dtype = given[0].tracer, dtype_of(promoted)
+    if not (dtype.is_floating and tracer.compute_type.is_floating):
+        raise InvalidArgumentError(f"phi.functor.round_to rounds to a float type, but that input is {dtype}")
+    (unrounded,) = tracer.unify((value,))
+    return tracer.emit("round", [unrounded], unrounded.instruction.dtype, dtype.value)
 
 
 def floor(x: Value) -> Value:
@@ -147,7 +158,7 @@ def minimum(x: Numeric, y: Numeric) -> Value:
 def power(base: Numeric, exponent: Numeric) -> Value:
     """`base ** exponent` for per-call scalars. On a GPU it has the bits of `torch.pow`, and costs two launches."""
     result = primitives.power(base, exponent)
-    if result.instruction.per_element:
+    if result.instruction.per_element or result.tracer.over_rows:
         raise InvalidArgumentError("phi.functor.power takes per-call scalars; on elements, use exp and log")
     return result
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from phi.compiler.graph import Graph, Level
 from phi.compiler.primitives import expanded
+from phi.compiler.rows import Role
 from phi.compiler.tracing import Body, FirstTraces, Input, Output, kept_trace
 from phi.core.dtype import DataType
 from phi.functor.program import Program, program_of
@@ -15,6 +16,7 @@ class Functor:
     """The math of an op. Its parameters are named after the op's arguments, and it returns outputs by name."""
 
     first_traces: FirstTraces | None = None  # to which its own are held
+    roles: Mapping[str, Role] | None = None  # of its inputs and outputs, if it works on rows
 
     def __init__(self, body: Body, scalars: Collection[str] = ()) -> None:
         self.body = body
@@ -34,12 +36,14 @@ class Functor:
         outputs: Mapping[str, Output] | None = None,
         levels: Mapping[str, Level] | None = None,
         unexpanded: frozenset[str] = frozenset(),
+        lengths: Mapping[str, int] | None = None,
     ) -> Graph:
         """The same for a backend, which may have primitives of its own that are to stay `unexpanded`."""
         used = tuple((name, arguments[name]) for name in self._parameters if name in arguments)
         spelled = repr([value for _, value in used if not isinstance(value, Input)])  # 0.0 equals -0.0
         call = self.body, compute_type, used, tuple((outputs or {}).items()), tuple((levels or {}).items())
-        return expanded(kept_trace(self.first_traces, spelled, *call), compute_type.real_type, unexpanded)
+        traced = kept_trace(self.first_traces, spelled, *call, tuple((lengths or {}).items()), self.roles is not None)
+        return expanded(traced, compute_type.real_type, unexpanded)
 
 
 def functor(*, scalars: Collection[str] = ()) -> Callable[[Body], Functor]:

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from phi.compiler.rows import ROW_VALUES
 from phi.core.dense_tensor import DenseTensor, Signs, wrap
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, naming
@@ -39,6 +40,7 @@ class Bridge:
         needed = list(compress(call.tensor_names, needs))
         _refuse(form, needed[0], _obstacle(call))
         self.unasked = unasked_outputs(call)
+        self.detours = bool(self.unasked or _may_save(call, plan))  # a call that can is to `run_with_unasked`
         if self.unasked:
             return
         outputs = {name: plan.outputs[name] for name in call.op.outputs if plan.outputs[name] is not None}
@@ -54,10 +56,13 @@ class Bridge:
             partial(_as_result, call, outputs) if len(call.op.outputs) > 1 or call.result_kind is DenseTensor else None
         )
         self._apply = _apply_of(call.op.name)
+        self.has_row_values = call.op.grad_names.get(ROW_VALUES) is not None and call.op.outputs[-1] == ROW_VALUES
 
         # What the gradient op is given: saved tensors, stand-ins for unread ones, numbers, constants and gradients.
         metas = {name: call.metas[name] for name in form.tensor_names} | outputs
-        self.gradients = tuple(wiring.outgoing[name] for name in needed)
+        twins = call.op.twins(call.metas | call.attributes)
+        outgoing = {name: wiring.outgoing[twins.get(name, name)] for name in needed}
+        self.gradients = tuple(dict.fromkeys(outgoing.values()))
         unread = grad_op.unread_for(self.gradients)
         kept = {name: list(metas).index(meant) for name, meant in wiring.kept.items() if meant in metas}
         foreign = {at for at, operand in enumerate(call.tensor_operands) if operand.foreign}
@@ -80,14 +85,21 @@ class Bridge:
 
         self._gradient = wiring.gradient
         self.returned = [grad_op.outputs.index(name) for name in self.gradients]
-        found = dict(zip(needed, self.returned, strict=True))
+        found = {name: grad_op.outputs.index(gradient) for name, gradient in outgoing.items()}
         self.pick_gradients = picker([-1, *(found.get(name, -1) for name in form.tensor_names)])
         self._are_new = not (self._on_host or foreign) and all(
             isinstance(kernel.function, prepared) and not kernel.function.aliases for kernel in wiring.gradient.kernels
         )
 
     def run_with_unasked(self, values: tuple[Any, ...]) -> Any:
-        return run_with_outputs(self._form, values, self._wanted, self.unasked)
+        form = self._form
+        if self.unasked:
+            return run_with_outputs(form, values, self._wanted, self.unasked)
+        arguments = dict(zip(form.positions, values))  # noqa: B905  (strict= costs time)
+        if "outputs" in arguments:
+            arguments["outputs"] = (*self._wanted, ROW_VALUES)
+        *results, _ = dispatch(form.definition.saving, (), arguments)
+        return results[0] if len(results) == 1 else form.op.result_type._make(results)
 
     def record(self, result: Any, numbers: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
         """The result of a call that has run, with a history."""
@@ -204,6 +216,15 @@ def unasked_outputs(call: Call) -> tuple[str, ...]:
     return tuple(name for name in call.op.outputs if name in named and name not in call.wanted)
 
 
+def _may_save(call: Call, plan: Plan) -> bool:
+    """Whether the op's `saving` form has this very kernel, and something to save."""
+    if call.op.saving is None or plan.kernel is None or plan.kernel.in_torch_ops:
+        return False
+    saving = call.definition.saving
+    is_generated = any((each.name, each.source) == (plan.kernel.name, plan.kernel.source) for each in saving.kernels)
+    return is_generated and saving.op.infer(call.metas, call.attributes)[ROW_VALUES] is not None
+
+
 def run_with_outputs(form: CallForm, values: tuple[Any, ...], wanted: tuple[str, ...], unasked: tuple[str, ...]) -> Any:
     """The `unasked` ones are computed and saved, but not returned."""
     result = dispatch(form.definition, (), dict(zip(form.positions, values, strict=True), outputs=wanted + unasked))
@@ -315,6 +336,8 @@ class _Recorded(torch.autograd.Function):
         context.save_for_backward(*saved)
         context.call = bridge, noted, numbers
         context.set_materialize_grads(False)
+        if bridge.has_row_values:
+            context.mark_non_differentiable(outputs[-1])
         return outputs
 
     @staticmethod

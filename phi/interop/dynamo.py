@@ -14,7 +14,7 @@ from phi.core.errors import PhiError
 from phi.core.flags import current_flags, on_change
 from phi.core.torch_internals import has_memory_budget, is_wrapper_type
 from phi.interop.torch_internals import break_graph, is_compiling_here
-from phi.registry.define.table import find_definition, on_table_change, registered, run_deferred
+from phi.registry.define.table import BUILT_IN, find_definition, on_table_change, registered, run_deferred
 from phi.registry.plan.form import PLAIN_TYPES, SYMBOLS
 from phi.registry.run import dispatch
 
@@ -84,7 +84,7 @@ def _revise(name: str) -> None:
     """An op's revision, and that of every op whose backward pass runs it."""
     revised, ops = [name], registered()
     for each in revised:
-        for spelling in (each, f"{each}_"):
+        for spelling in (each, f"{each}_", BUILT_IN + each):
             setattr(_revisions, f"of {spelling}", str(next(_changes)))
         revised += [op.name for op in ops if op.grad == each and op.name not in revised]
 

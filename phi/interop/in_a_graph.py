@@ -41,7 +41,8 @@ def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> 
     if not unknown and is_worth_fusing(call, plan):
         return run_in_torch_ops(*with_few_symbols(form, values, keeps_numbers=False), BEING_FUSED)
     bridge = Bridges(form, call, plan).of(tensors)  # or it raises, before the graph holds anything
-    if bridge is not None and bridge.unasked:
+    may_be_stored = torch.compiler.is_exporting() or (is_recording_a_graph() and not is_compiling_here())
+    if bridge is not None and (bridge.unasked or (bridge.detours and not may_be_stored)):
         return bridge.run_with_unasked(values)
     own = own_spellings.get(form.op)
     if own and (result := own(dict(zip(form.positions, values, strict=True)))) is not MISS:
@@ -54,7 +55,8 @@ def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> 
         return _by_way_of_new_tensors(form, values, plan)
     order = targets + sorted(set(range(len(tensors))).difference(targets))
     promises = [_promise(*place, route.metas[at]) for at, place in new.items()]
-    pins = is_compiling_here() or not _is_current(form.definition)
+    name = form.origin if isinstance(form.origin, str) else form.name
+    pins = is_compiling_here() or not _is_current(name, form.definition)
     holds = (must or is_recording_a_graph()) and not torch.compiler.is_exporting()
     try:
         text = spelling.spell(form, values, order, promises, pins, holds)
@@ -68,19 +70,19 @@ def run_through_library(form: CallForm, values: tuple[Any, ...], must: bool) -> 
     rest = [each for each in values if isinstance(each, torch.SymInt)], next(_serials) if plan.kernel.may_draw else 0
     if targets:
         overload = overload_named(f"{family}_.one" if new else f"{family}_")
-        results = [overload(form.name, text, listed[: len(targets)], listed[len(targets) :], *rest)] * len(new)
+        results = [overload(name, text, listed[: len(targets)], listed[len(targets) :], *rest)] * len(new)
     elif new and plan.kernel.may_draw:
         beside = next((each for each in listed if not each.is_cpu), listed[0])
-        results = overload_named(f"{family}.seeded")(form.name, text, listed, *rest, beside)
+        results = overload_named(f"{family}.seeded")(name, text, listed, *rest, beside)
     else:
-        results = overload_named(family)(form.name, text, listed, *rest) if new else []
+        results = overload_named(family)(name, text, listed, *rest) if new else []
     aliases = {at: tensors[source].detach() for at, source in views.items()}
     return results_of(form, plan, values, dict(zip(new, results, strict=True)) | aliases)
 
 
-def _is_current(definition: Definition) -> bool:
+def _is_current(name: str, definition: Definition) -> bool:
     try:
-        current = find_definition(definition.name)
+        current = find_definition(name)
     except NotFoundError:
         return False
     return (current.op, current.kernels) == (definition.op, definition.kernels)

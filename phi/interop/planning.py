@@ -97,7 +97,7 @@ def with_few_symbols(form: CallForm, values: tuple[Any, ...], keeps_numbers: boo
     values = tuple(
         value if at in numbers and isinstance(value, torch.SymInt) else _fixed(value) for at, value in enumerate(values)
     )
-    return form_of(cache.shelves, form.definition, form.positions, values), values
+    return form_of(cache.shelves, form.origin, form.positions, values), values
 
 
 def _fixed(value: Any) -> Any:

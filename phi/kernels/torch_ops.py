@@ -1,13 +1,13 @@
 """Run a functor as plain torch ops, for what no loop can read: torch.func's tensors, subclasses and other devices."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from phi.compiler.graph import Graph, Level
+from phi.compiler.graph import Graph, Level, Node
 from phi.compiler.primitives import expanded
 from phi.compiler.schedule import schedule
 from phi.compiler.tracing import Input, Output, second_part
@@ -19,7 +19,7 @@ from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.lowering.functor_call import Align, number_input
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK, philox
 from phi.kernels.lowering.tiling import ceil_div
-from phi.registry.define.prepared import Binding, Launch
+from phi.registry.define.prepared import Binding, Launch, Slot
 
 _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{
@@ -42,11 +42,11 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "stop_gradient": torch.detach,
     "round_stochastically": lambda x, draw: ((x.view(torch.int32) + draw.int()) & -65536).view(torch.float32),
 }
-_OWN = frozenset(_OPERATIONS)
+OWN_PRIMITIVES = frozenset(_OPERATIONS)
 
 
-def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device) -> dict[str, torch.Tensor]:
-    """Each input is a tensor or a Python number. A row is the last dimension."""
+def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device, width: int = -1) -> dict[str, torch.Tensor]:
+    """Each input is a tensor or a Python number. A row is the last dimension, and is broadcast to a given `width`."""
     values: list[torch.Tensor] = []
     has_bell = any(node.operation == "bell" for node in graph.instructions)
     for node in graph.instructions:
@@ -60,8 +60,10 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device) -> d
                 values.append(operands[0].to(dtype))
             case "round":
                 values.append(_rounded(operands[0], DataType(node.text)).to(dtype))
-            case "sum":
-                values.append(operands[0].sum(-1, keepdim=True) if node.level is Level.ROW else operands[0].sum())
+            case "sum" if node.level is not Level.ROW:
+                values.append(operands[0].sum())
+            case "sum" | "max" | "swap":
+                values.append(_along_rows(node, operands[0].expand(*operands[0].shape[:-1], width)))
             case "sigmoid" if has_bell:  # so that a compiler computes one exponential for both
                 tail = _lower_tail(operands[0])
                 values.append(torch.where(operands[0] < 0, tail, 1 - tail))
@@ -79,7 +81,7 @@ def prepare_torch_ops(functor: Functor, view: Align | None, binding: Binding) ->
     arguments = {**binding.attributes, **numbers, **dict.fromkeys(binding.inputs)}
     arguments |= {name: Input(slot.meta.dtype, per_element=True) for name, slot in slots.items()}
     outputs = {name: Output(slot.meta.dtype) for name, slot in lined_up.outputs.items()}
-    graph = functor.graph(compute_type, arguments, outputs, unexpanded=_OWN).only(
+    graph = functor.graph(compute_type, arguments, outputs, unexpanded=OWN_PRIMITIVES).only(
         {*outputs, *map(second_part, outputs)}
     )
     written = {slot.position for slot in lined_up.outputs.values()}
@@ -100,21 +102,47 @@ def prepare_torch_ops(functor: Functor, view: Align | None, binding: Binding) ->
         read = [each for each in inputs.values() if isinstance(each, torch.Tensor)]
         like = max(read or [tensors[slot.position] for slot in slots.values()], key=lambda each: each.ndim)
         results = evaluate(elements, inputs, like.device)
-        for name, (position, meta) in lined_up.outputs.items():
+        for name, slot in lined_up.outputs.items():
             parts = [results[part] for part in (name, second_part(name)) if part in results]
             parts = [
                 part if part.ndim or not like.ndim else torch.ones_like(like, dtype=part.dtype) * part for part in parts
             ]
             whole = torch.complex(*parts) if len(parts) > 1 else parts[0]
-            result = _with_dims(_summed_to(whole, dims, meta.dims), binding.outputs[name].meta.dims)
-            if tensors[position] is None:
-                is_new = whole.shape == dims and not any(whole is each for each in (*read, *tensors))
-                result = result.to(meta.dtype.torch_dtype, copy=not is_new)
-                tensors[position] = result.contiguous() if meta.is_contiguous else result
-            else:
-                tensors[position].copy_(result)
+            hand_over(whole, dims, slot.meta.dims, binding.outputs[name], tensors, read)
 
     return launch
+
+
+def hand_over(terms: torch.Tensor, dims: Dims, kept: Dims, output: Slot, tensors: Any, read: Sequence[Any]) -> None:
+    """Make an output of terms over `dims`, which are summed to `kept`. It shares no memory with what was `read`."""
+    position, meta = output
+    result = _with_dims(_summed_to(terms, dims, kept), meta.dims)
+    if tensors[position] is None:
+        is_new = terms.shape == dims and not any(terms is each for each in (*read, *tensors))
+        result = result.to(meta.dtype.torch_dtype, copy=not is_new)
+        tensors[position] = result.contiguous() if meta.is_contiguous else result
+    else:
+        tensors[position].copy_(result)
+
+
+def padded_to(rows: torch.Tensor, width: int) -> torch.Tensor:
+    """With zeros. Unlike `pad`, these ops keep a DTensor's placements."""
+    if rows.shape[-1] == width:
+        return rows
+    zeros = torch.zeros_like(rows.sum(-1, keepdim=True), dtype=rows.dtype)
+    return torch.cat((rows, zeros.expand(*rows.shape[:-1], width - rows.shape[-1])), -1)
+
+
+def _along_rows(node: Node, rows: torch.Tensor) -> torch.Tensor:
+    width = rows.shape[-1]
+    if node.operation == "swap":
+        distance = int(node.text)
+        runs = ceil_div(width, 2 * distance)
+        first, second = padded_to(rows, runs * 2 * distance).unflatten(-1, (runs, 2 * distance)).chunk(2, -1)
+        return torch.cat((second, first), -1).flatten(-2)[..., :width]
+    if node.operation == "sum":
+        return rows.sum(-1, keepdim=True)
+    return rows.amax(-1, keepdim=True) if width else rows.sum(-1, keepdim=True) - math.inf
 
 
 def draws_in_torch_ops(pair: torch.Tensor, dims: Dims) -> torch.Tensor:

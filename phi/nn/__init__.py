@@ -1,5 +1,25 @@
 """Functions and modules for torch models. They reach kernels only through the registry."""
 
+from phi.nn.activations import geglu, log_softmax, softmax, swiglu
 from phi.nn.dropout import FusedDropoutActBias, fused_dropout_act_bias
+from phi.nn.losses import CrossEntropyLoss, cross_entropy
+from phi.nn.norms import LayerNorm, RMSNorm, add_rms_norm, dropout_add_layer_norm, layer_norm, rms_norm
+from phi.nn.rotary import rope
 
-__all__ = ["FusedDropoutActBias", "fused_dropout_act_bias"]
+__all__ = [
+    "CrossEntropyLoss",
+    "FusedDropoutActBias",
+    "LayerNorm",
+    "RMSNorm",
+    "add_rms_norm",
+    "cross_entropy",
+    "dropout_add_layer_norm",
+    "fused_dropout_act_bias",
+    "geglu",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "swiglu",
+]

@@ -8,6 +8,7 @@ import torch
 
 from phi.core.dtype import FLOAT_TYPES
 from phi.core.errors import InvalidArgumentError
+from phi.nn.arguments import checked_rate
 from phi.ops.dropout import FORWARD, NN_OUTPUTS, activation_named
 from phi.registry.run import run
 
@@ -28,7 +29,7 @@ def fused_dropout_act_bias(
     and a seed from torch's generator, from which it draws the mask again.
     """
     _check_tensors(x, bias)
-    p = _checked_rate(p)
+    p = checked_rate(p)
     draws = bool(training) and p > 0  # as in torch, a rate of 0 leaves the generator alone
     name = activation_named(activation)
     results = run(FORWARD, x, bias, act_method=name, dropout_prob=p, is_test=not draws, outputs=NN_OUTPUTS)
@@ -65,7 +66,7 @@ class FusedDropoutActBias(torch.nn.Module):
             raise InvalidArgumentError(f"features is {features!r:.100}; expected the width of the input")
         self.features = operator.index(features)
         self.activation = activation_named(activation)
-        self.fused_dropout = torch.nn.Dropout(_checked_rate(p))
+        self.fused_dropout = torch.nn.Dropout(checked_rate(p))
         self.bias = torch.nn.Parameter(torch.zeros(self.features, device=device, dtype=dtype))
 
     @property
@@ -108,12 +109,6 @@ class FusedDropoutActBias(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.features}, activation={self.activation!r}, p={self.p}"
-
-
-def _checked_rate(p: float) -> float:
-    if not isinstance(p, (float, int, numbers.Real)) or not 0 <= p <= 1:
-        raise InvalidArgumentError(f"p is {p!r:.100}; expected a dropout probability from 0 to 1")
-    return float(p)
 
 
 def _check_tensors(x: object, bias: object) -> None:

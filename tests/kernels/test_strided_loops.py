@@ -105,7 +105,7 @@ def test_multiply_grad_reads_dout_once_with_little_memory(place, shapes, dtype):
             launches_of("multiply_grad", metas)
         work = built.call_args.args[0]
         assert sum("dout" in each.inputs for each in work.passes) == 1
-        assert work.scratch_bytes < 0.05 * metas["dout"].nbytes
+        assert work.scratch.nbytes < 0.05 * metas["dout"].nbytes
 
 
 @pytest.mark.parametrize("last", [2, 3])
@@ -113,7 +113,7 @@ def test_two_sums_over_short_dimensions_leave_no_large_temporary(isa, last):
     x, y, dout = (values(dims, torch.bfloat16) for dims in ((130, 1, 16, last), (1, 130, 16, 1), (130, 130, 16, last)))
     with mock.patch.object(Passes, "__init__", autospec=True, side_effect=Passes.__init__) as built:
         assert_gradients(phi.run("multiply_grad", x, y, dout), "multiply", x, y, dout)
-    assert built.call_args.args[0].scratch_bytes < 0.05 * dout.nbytes
+    assert built.call_args.args[0].scratch.nbytes < 0.05 * dout.nbytes
 
 
 def test_a_thread_with_a_small_stack():

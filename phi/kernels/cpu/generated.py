@@ -49,7 +49,7 @@ def prepare_generated(call: FunctorCall, isa: InstructionSet, flush: FlushRule |
 
 def prepare_program(program: Graph, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
     work = Passes([program], binding, choose_tiling)
-    return work.with_scratch(in_sequence([_prepare_pass(each, binding, isa, flush) for each in work.passes]))
+    return work.scratch.around(in_sequence([_prepare_pass(each, binding, isa, flush) for each in work.passes]))
 
 
 def memory_hints(numel: int, inputs: int, tiled: bool) -> tuple[bool, bool]:

@@ -50,16 +50,16 @@ def prepare_elements(program: Graph, binding: Binding) -> Launch:
         values = dict(zip(scalar_names, read_scalars(tensors, numbers), strict=True))
         views = {name: view(stream, addresses[stream.position]) for name, stream in in_memory.items()}
         sums = {name: np.zeros(views[name].shape, "f8" if x.is_floating else x.value) for name, x in sum_types.items()}
-        for box, shape in _boxes(dims):
+        for box, shape in boxes(dims):
             for name, stream in inputs.items():
-                stored = _drawn(stream, addresses[stream.position], box) if stream.drawn else _part(views[name], box)
+                stored = _drawn(stream, addresses[stream.position], box) if stream.drawn else part_of(views[name], box)
                 values[name] = widened(stored, stream.dtype, steps[name].dtype)
             skip, results = function([values[name] for name in steps])
             if skip:
                 return
             for (name, stream), result in zip(outputs.items(), results, strict=True):
                 if name in sums:
-                    _add_to(_part(sums[name], box), np.broadcast_to(result, shape), summed[name])
+                    _add_to(part_of(sums[name], box), np.broadcast_to(result, shape), summed[name])
                 else:
                     store(views[name][box], result, stream.dtype)
         for name, total in sums.items():
@@ -72,8 +72,8 @@ def _summed_axes(output: Stream) -> Dims:
     return tuple(-1 - dim for dim, stride in enumerate(output.strides) if not stride)
 
 
-def _boxes(dims: Dims) -> Iterator[tuple[Box, Dims]]:
-    extents, room = [], CHUNK
+def boxes(dims: Dims, room: int = CHUNK) -> Iterator[tuple[Box, Dims]]:
+    extents = []
     for size in reversed(dims):
         extents.append(min(size, room))
         room //= extents[-1]
@@ -84,7 +84,7 @@ def _boxes(dims: Dims) -> Iterator[tuple[Box, Dims]]:
     return ((box, tuple(cut.stop - cut.start for cut in box)) for box in itertools.product(*cuts))
 
 
-def _part(array: Array, box: Box) -> Array:
+def part_of(array: Array, box: Box) -> Array:
     return array[tuple(cut if size > 1 else slice(None) for cut, size in zip(box, array.shape, strict=True))]
 
 

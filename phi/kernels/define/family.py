@@ -1,9 +1,10 @@
 """Register all the kernels of one functor: STRIDED and ALL_LAYOUT for the GPU and the CPU, and one in torch's ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+from phi.compiler.rows import Role
 from phi.core.dtype import DataType
 from phi.core.flags import current_flags
 from phi.core.layout import Layout
@@ -12,6 +13,8 @@ from phi.functor import Functor
 from phi.kernels.define.gradient import DerivedGradient
 from phi.kernels.define.variant import Variant, register_pool, register_triton
 from phi.kernels.lowering.functor_call import Align, Wrapper, named
+from phi.kernels.lowering.row_call import prepare_rows
+from phi.kernels.rows_in_torch_ops import prepare_rows_in_torch_ops
 from phi.kernels.torch_ops import prepare_torch_ops
 from phi.registry.define.kernel import Arg, Condition, Unavailable
 from phi.registry.define.op import Op
@@ -45,6 +48,9 @@ def register_family(
     Give the `order` of the derivative that the op is, and the next one is derived from its functor when it is needed.
     """
     strided = (strided_compute_is_on, *conditions) if computes else conditions
+    if functor.roles is not None:
+        wrapper, in_torch_ops = prepare_rows, prepare_rows_in_torch_ops
+        strided += (partial(_has_gapless_seeds, functor.roles),)
     for variant in (
         Variant(Layout.STRIDED, view, strided, True, aliases, wrapper, draws),
         Variant(Layout.ALL_LAYOUT, view, conditions, wrapper=wrapper, draws=draws),
@@ -62,6 +68,11 @@ def register_family(
         schema.derive = cache(partial(_derive, schema, functor, dtypes, view, order + 1))
 
 
+def _has_gapless_seeds(roles: Mapping[str, Role], /, **arguments: Any) -> bool | str:
+    seeds = (name for name, role in roles.items() if role is Role.DRAWS and arguments.get(name))
+    return all(arguments[name].is_contiguous for name in seeds) or "a seed and its offset must lie side by side"
+
+
 def _derive(op: Op, functor: Functor, dtypes: Sequence[DataType], view: Align | None, order: int) -> Wiring:
     gradient, name = DerivedGradient(op, functor, view, f"d{order}_"), f"{op.name}_grad"
 
@@ -70,7 +81,7 @@ def _derive(op: Op, functor: Functor, dtypes: Sequence[DataType], view: Align | 
         register_op(name, outputs=tuple(gradient.outgoing.values()), **options)(gradient.inference())
         register_family(name, gradient.functor(), dtypes, gradient.view, order=order)
 
-    kept = {each: each for each in op.inputs}
+    kept = {each: each for each in gradient.inputs}
     return Wiring(defined_apart(name, register), kept, gradient.incoming, gradient.outgoing, tuple(op.attributes))
 
 

@@ -47,6 +47,19 @@ def check_integer_fits(name: str, number: Any, dtype: DataType) -> None:
             )
 
 
+def broadcast(shapes: Mapping[str, Dims], shown: Mapping[str, Any] | None = None) -> Dims:
+    """An error has the dims that are `shown`, if those are given."""
+    result = [1] * max(map(len, shapes.values()))
+    for dims in shapes.values():
+        for axis, size in enumerate(dims, start=-len(dims)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                listed = " and ".join(f"{name} {(shown or shapes)[name]}" for name in shapes)
+                raise InvalidArgumentError(f"{listed} do not broadcast")
+    return tuple(result)
+
+
 def in_order_of(inputs: Iterable[TensorMeta], dims: Dims, dtype: DataType, place: Place | None = None) -> TensorMeta:
     """A new tensor in the memory order of these, which broadcast to `dims`."""
     metas = list(inputs)

@@ -2,23 +2,29 @@
 
 import functools
 import inspect
+import re
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
+from phi.compiler.graph import Graph, Level, Node
+from phi.compiler.rows import Role, is_row_value
 from phi.compiler.tracing import Body, FirstTraces, Input
 from phi.compiler.value import UntraceableError
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
-from phi.core.meta import TensorMeta
+from phi.core.meta import NumberMeta, TensorMeta
 from phi.functor import Complex, Value
 from phi.functor.tracing import Functor
+from phi.kernels.define.inference import broadcast, in_order_of, restated
+from phi.registry.define.key import promoted_dtype
 from phi.registry.define.op import Names, as_names
-from phi.registry.define.schema import Runtime
+from phi.registry.define.prepared import Binding
+from phi.registry.define.schema import Runtime, alternatives
 from phi.registry.define.source import source_of
 
 _LANGUAGE = (
-    "An elementwise function can use + - * / **, abs, comparisons, & | ~ and the functions of phi.functor, such as "
+    "Such a function can use + - * / **, abs, comparisons, & | ~ and the functions of phi.functor, such as "
     "phi.functor.exp; to choose between values, use phi.functor.where"
 )
 
@@ -47,28 +53,83 @@ class ScalarFunction:
         self.annotations |= {name: Runtime[annotations[name]] for name in self.numbers}  # type: ignore[misc,valid-type]
         self.signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()])
 
-        probed = self._probe(dtype, annotations)
-        self.outputs = as_names(probed or "out" if outputs is None else outputs)
-        self.functor = Functor(self._body(self.outputs))
+        self.roles = {name: self._role(parameters[name].annotation) for name in self.inputs}
+        self.key = tuple(name for name, role in self.roles.items() if role in (Role.ELEMENTS, Role.PREFIX))
+        self._check_roles()
+        self.probes = list(self._probe(dtype, annotations))
+        probed = [name for graph in self.probes for name in graph.output_names if not is_row_value(name)]
+        self.outputs = as_names([*dict.fromkeys(probed)] or "out" if outputs is None else outputs)
+        self.functor = self._functor(self.outputs)
         self.functor.first_traces = FirstTraces()
 
-    def _probe(self, dtype: DataType, annotations: dict[str, Any]) -> list[str]:
-        """The outputs that it gives with all of its optional inputs, and with none."""
-        found: dict[str, None] = {}
+    @property
+    def may_run_in_place(self) -> bool:
+        return True
+
+    def infer(self, arguments: dict[str, Any], is_served: Callable[[DataType], bool]) -> dict[str, TensorMeta]:
+        """The results that it gives for these metas and attributes."""
+        metas = {name: arguments[name] for name in self.inputs if arguments[name] is not None}
+        dims, dtype = broadcast({name: meta.dims for name, meta in metas.items()}), promoted_dtype([*metas.values()])
+        types = dict.fromkeys(self.outputs, dtype)
+        if is_served(dtype):
+            graph = self.trace(self.functor, arguments, dtype)
+            types = {name: result_type(graph.instructions[at], dtype) for name, at in graph.outputs}
+        return {name: in_order_of(metas.values(), dims, each) for name, each in types.items()}
+
+    def view(self, binding: Binding) -> Binding:
+        out = next(iter(binding.outputs.values()), None)
+        return restated(binding, out.meta.dims, binding.lead.dtype, {}) if out else binding
+
+    def twins(self, arguments: Mapping[str, Any]) -> dict[str, str]:
+        """See `Op.twins`."""
+        return {}
+
+    def trace(self, functor: Functor, arguments: Mapping[str, Any], dtype: DataType) -> Graph:
+        """From metas and attributes."""
+        traced: dict[str, Any] = {**arguments, **dict.fromkeys(self.numbers, Input(DataType.FLOAT64, False))}
+        for name, value in traced.items():
+            if isinstance(value, TensorMeta):
+                traced[name] = Input(value.dtype, not isinstance(value, NumberMeta))
+            elif not _is_hashable(value):
+                raise InvalidArgumentError(f"{name} is a {type(value).__name__}, which can change; annotate it as a tuple")
+        roles = {name: (functor.roles or {}).get(name) for name, x in arguments.items() if type(x) is TensorMeta}
+        levels = {name: Level.ROW for name, role in roles.items() if role is Role.PER_ROW}
+        lengths = {name: int(arguments[name].dims[-1]) for name, role in roles.items() if role is Role.PREFIX}
+        return functor.graph(dtype.arithmetic_type, traced, levels=levels, lengths=lengths)
+
+    def _check_roles(self) -> None:
+        for name, role in self.roles.items():
+            if role is not Role.ELEMENTS:
+                raise InvalidArgumentError(f"{name}'s annotation is for a function under @phi.rowwise")
+
+    def _functor(self, outputs: tuple[str, ...] | None) -> Functor:
+        return Functor(self._body(outputs))
+
+    def _role(self, annotation: Any) -> Role:
+        if isinstance(annotation, str):
+            try:
+                annotation = eval(annotation, self.function.__globals__)
+            except Exception:  # an input's annotation need not resolve
+                return self._role_named(annotation)
+        roles = [each for each in alternatives(annotation)[1] if isinstance(each, Role)]
+        return roles[0] if roles else Role.ELEMENTS
+
+    def _role_named(self, annotation: str) -> Role:
+        return Role.ELEMENTS
+
+    def _probe(self, dtype: DataType, annotations: dict[str, Any]) -> Iterator[Graph]:
+        """Its traces with all of its optional inputs, and with none."""
         guesses = {name: _some_value(annotation) for name, annotation in annotations.items()}
         is_guessed = any(name not in self.defaults and name not in self.numbers for name in annotations)
-        arguments = dict.fromkeys(self.inputs, Input(dtype, True)) | guesses | self.defaults
-        arguments |= dict.fromkeys(self.numbers, Input(DataType.FLOAT64, False))
+        arguments = dict.fromkeys(self.inputs, TensorMeta((2,), dtype)) | guesses | self.defaults
         for left_out in dict.fromkeys(((), self.optional)):
             try:
-                graph = Functor(self._body(None)).graph(dtype.arithmetic_type, arguments | dict.fromkeys(left_out))
-                found |= dict.fromkeys(graph.output_names)
+                yield self.trace(self._functor(None), arguments | dict.fromkeys(left_out), dtype)
             except UntraceableError:
                 if not (is_guessed or left_out):
                     raise
             except Exception:  # it may come of these arguments, or of a name that is defined later
                 continue
-        return list(found)
 
     def _body(self, outputs: tuple[str, ...] | None) -> Body:
         """A new one each time, and so with traces of its own."""
@@ -78,7 +139,7 @@ class ScalarFunction:
             try:
                 result = self.function(**arguments)
             except UntraceableError as error:
-                hint = "" if "phi.functor.where" in str(error) else f". {_LANGUAGE}"
+                hint = "" if re.search(r"phi\.(functor\.where|rowwise)", str(error)) else f". {_LANGUAGE}"
                 raise UntraceableError(f"{self._line(error)} cannot be traced: {error}{hint}") from None
             except (TypeError, AttributeError) as error:
                 raise UntraceableError(
@@ -108,6 +169,15 @@ class ScalarFunction:
         if not frames:
             return source_of(self.function)
         return f"{file}:{frames[-1].lineno}" + f" `{frames[-1].line}`" * bool(frames[-1].line)
+
+
+def result_type(node: Node, usual: DataType) -> DataType:
+    """The `usual` one, but for a condition, and for a result whose last step is `round_to`."""
+    return DataType(node.text) if node.operation == "round" else node.dtype if node.dtype is DataType.BOOL else usual
+
+
+def _is_hashable(value: object) -> bool:
+    return all(map(_is_hashable, value)) if isinstance(value, tuple) else isinstance(value, Hashable)
 
 
 def _is_float(annotation: Any, default: Any) -> bool:

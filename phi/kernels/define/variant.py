@@ -11,10 +11,13 @@ from phi.functor import Functor
 from phi.kernels.cpu.generated import FlushRule, prepare_generated
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
 from phi.kernels.cpu.reference import prepare_reference
+from phi.kernels.cpu.row_launch import prepare_generated_rows
+from phi.kernels.cpu.row_reference import prepare_row_reference
 from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
-from phi.kernels.lowering.functor_call import Align, Preparer, Wrapper, named_kernel
+from phi.kernels.gpu.row_launch import prepare_rows_on_gpu
+from phi.kernels.lowering.functor_call import Align, Wrapper, named_kernel
 from phi.registry.define.kernel import Condition, Overrides
-from phi.registry.define.prepared import Aliases, prepared
+from phi.registry.define.prepared import Aliases, Launch, prepared
 from phi.registry.define.table import register_kernel
 
 
@@ -33,7 +36,7 @@ class Variant:
         op: str,
         functor: Functor,
         suffix: str,
-        prepare: Preparer,
+        prepare: Callable[[Any], Launch],
         usable: Callable[[], bool | str] = lambda: True,
         **options: Any,
     ) -> None:
@@ -83,9 +86,11 @@ def register_pool(
 ) -> None:
     """The CPU's: a generated kernel for each instruction set, and the reference below them. `inputs` are overrides."""
     register = partial(variant.register, op, functor, backend="CPU", dtypes=dtypes)
-    register("reference", prepare_reference, priority=priority_of(None))
+    on_rows = functor.roles is not None
+    register("reference", prepare_row_reference if on_rows else prepare_reference, priority=priority_of(None))
     for isa in INSTRUCTION_SETS:
-        prepare = partial(prepare_generated, isa=isa, flush=flush)
+        on_elements = partial(prepare_generated, isa=isa, flush=flush)
+        prepare = partial(prepare_generated_rows, isa=isa) if on_rows else on_elements
         register(isa.name, prepare, partial(can_use, isa), inputs=inputs, priority=priority_of(isa))
 
 
@@ -93,4 +98,5 @@ def register_triton(
     op: str, functor: Functor, dtypes: Sequence[DataType], variant: Variant, **overrides: Overrides
 ) -> None:
     options = {"backend": "GPU", "dtypes": dtypes, "priority": GPU_PRIORITY, **overrides}
-    variant.register(op, functor, "triton", prepare_functor, triton_is_installed, **options)
+    prepare = prepare_functor if functor.roles is None else prepare_rows_on_gpu
+    variant.register(op, functor, "triton", prepare, triton_is_installed, **options)

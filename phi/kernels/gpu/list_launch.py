@@ -54,7 +54,7 @@ class BucketLoops:
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[0]
         fixed_columns = [sizes, firsts, *[bucket.seeds] * bucket.drawn]
         self._tables = PointerTables(bucket.positions, fixed_columns, place, first_param)
-        others = [(members, LoopLaunch([bucket.elements], each)) for members, each in bucket.others()]
+        others = [(members, LoopLaunch.of([bucket.elements], each)) for members, each in bucket.others()]
         self._others = [(member, loop) for members, loop in others for member in members]
         self.partial_sums = self._blocks + len(self._others)
         length = self.partial_sums if bucket.summed else bucket.members * len(self._slots)

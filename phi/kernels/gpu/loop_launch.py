@@ -1,7 +1,7 @@
 """Launch the loops of one plan."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -28,8 +28,9 @@ from phi.kernels.gpu.loop_spec import (
 from phi.kernels.gpu.tile_access import geometry_of, nest_of, warps_of
 from phi.kernels.gpu.tile_geometry import choose_tiling, rows_to_fold
 from phi.kernels.lowering.passes import Pass, Passes
+from phi.kernels.lowering.scratch_memory import ScratchMemory
 from phi.kernels.lowering.tiling import ceil_div, map_leaves
-from phi.registry.define.prepared import Binding
+from phi.registry.define.prepared import Binding, Slot
 from phi.registry.observe.compiles import loading_a_compiler
 
 # Elements and warps. The best of a sweep on an H200 for float32, bfloat16 and their mix; 2,048 elements lose up to 4%.
@@ -41,20 +42,25 @@ _ONLY_SCALARS = 1, 1
 
 
 class LoopLaunch:
-    """Runs programs one after another on the current stream. Scalars on the host are passed by value."""
+    """Runs passes one after another on the current stream. Scalars `on_host` are passed by value, after the numbers."""
 
-    def __init__(self, programs: Sequence[Graph], binding: Binding) -> None:
+    def __init__(self, passes: Sequence[LoopPass], scratch: ScratchMemory, on_host: Collection[Slot] = ()) -> None:
+        self.passes = back_to_back(passes)
+        self._pick_vectorized = picker({position for each in self.passes for position in each.vectorized})
+        self._pick_on_host = picker(slot.position for slot in on_host) if on_host else None
+        self._item = item_reader(on_host)
+        self._device = scratch.place.device
+        self._launches: list[SizedLaunch | None] = [None] * VECTOR_BYTES  # by the low bits of the addresses
+        self.launch = scratch.around(per_size(partial, self._launch, extents_of(self.passes)))
+
+    @classmethod
+    def of(cls, programs: Sequence[Graph], binding: Binding) -> "LoopLaunch":
+        """For programs over elements."""
         slots = {name: slot for program in programs for name in program.inputs if (slot := binding.inputs.get(name))}
         on_host = {name: slot for name, slot in slots.items() if slot.meta.place == HOST}
         by_value = {**binding.numbers, **{name: len(binding.numbers) + index for index, name in enumerate(on_host)}}
         work = Passes(programs, binding, choose_tiling, rows_to_fold)
-        self.passes = back_to_back([_loop_pass(each, binding, by_value) for each in work.passes])
-        self._pick_vectorized = picker({position for each in self.passes for position in each.vectorized})
-        self._pick_on_host = picker(slot.position for slot in on_host.values()) if on_host else None
-        self._item = item_reader(on_host.values())
-        self._device = binding.lead.place.device
-        self._launches: list[SizedLaunch | None] = [None] * VECTOR_BYTES  # by the low bits of the addresses
-        self.launch = work.with_scratch(per_size(partial, self._launch, extents_of(self.passes)))
+        return cls([_loop_pass(each, binding, by_value) for each in work.passes], work.scratch, on_host.values())
 
     def variant(self, alignment: int) -> list[LoopPass]:
         return [each._replace(spec=each.spec.aligned_to(alignment)) for each in self.passes]

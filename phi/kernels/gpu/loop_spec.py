@@ -10,6 +10,7 @@ from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.core.sizes import per_size
 from phi.kernels.gpu.list_spec import Members
+from phi.kernels.gpu.row_spec import Rows
 from phi.kernels.lowering.tiling import leaves
 
 VECTOR_BYTES = 16
@@ -65,7 +66,7 @@ class LoopSpec(NamedTuple):
     cell_outputs: tuple[DataType, ...]
     numbers: int
     geometry: Any  # the types of the loop's integers, nested as they are
-    shape: int | Nest | Members  # the elements of a block for the flat loop
+    shape: int | Nest | Members | Rows  # the elements of a block for the flat loop
     warps: int
     alignment: int = 1  # in bytes, of every `vectorized` tensor
     leads: bool = False  # another loop of the same call comes next
@@ -78,7 +79,7 @@ class LoopSpec(NamedTuple):
     @property
     def vectorized(self) -> list[tuple[str, int]]:
         """The group and index of each pointer whose alignment picks the binary."""
-        if isinstance(self.shape, Nest):
+        if isinstance(self.shape, Nest | Rows):
             accesses = {"elements": self.shape.reads, "outputs": self.shape.writes}
             return [
                 (name, at)
@@ -103,6 +104,9 @@ class LoopSpec(NamedTuple):
         if isinstance(nest, Nest):
             ranks = [len(axis[-1]) for axis in self.geometry[0]]
             loop = f"tiles of {nest.width} x {nest.height} over {sum(ranks)} dimensions{', 64-bit' * nest.wide}"
+        elif isinstance(nest, Rows):
+            loop = str(nest)
+        if isinstance(nest, Nest | Rows):
             for name, access in (
                 *zip(names, nest.reads, strict=False),
                 *zip(self.program.output_names, nest.writes, strict=False),

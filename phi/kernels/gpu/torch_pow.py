@@ -40,12 +40,12 @@ def prepare_with_torch_pow(programs: Sequence[Graph], binding: Binding) -> Launc
         return in_sequence([prepare_with_torch_pow([each], binding) for each in programs])
     powers = split_at_powers(program)
     if powers is None:
-        return LoopLaunch(programs, binding).launch
+        return LoopLaunch.of(programs, binding).launch
 
     require_fixed_sizes()
     scratch = Scratch(powers.names, powers.dtype, binding)
     write_operands = prepare_with_torch_pow([powers.before], scratch.binding)
-    finish = LoopLaunch([powers.after, *later], scratch.binding).launch
+    finish = LoopLaunch.of([powers.after, *later], scratch.binding).launch
 
     def launch(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
         memory, arguments = scratch.allocate(tensors, addresses, numbers)

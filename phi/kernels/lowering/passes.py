@@ -15,10 +15,10 @@ from phi.core.meta import TensorMeta
 from phi.core.sizes import per_size
 from phi.core.strides import Dims, broadcast_strides
 from phi.kernels.lowering.philox import Draws
+from phi.kernels.lowering.scratch_memory import ScratchMemory
 from phi.kernels.lowering.tiling import AXES, Tiling, ceil_div, kinds_of, summed_axes
 from phi.registry.define.prepared import Binding, Launch, Slot
 
-_SCRATCH_ALIGNMENT = 128
 # Partial sums may take this share of a full-size input's memory, or else so many bytes.
 _SCRATCH_SHARE, _SMALL_SCRATCH = 0.05, 1 << 16
 
@@ -100,20 +100,9 @@ class Passes:
     ) -> None:
         self.passes: list[Pass] = []
         self._tiler, self._folder = tiler, folder
-        self._place = binding.lead.place
-        self._offsets: list[int] = []  # of each buffer of partial sums, the latest first
-        self.scratch_bytes = 0
+        self.scratch = ScratchMemory(binding.lead.place)
         for program in programs:
             self._add(program, *streams_of(program, binding))
-
-    def with_scratch(self, launch: Launch) -> Launch:
-        """New memory for each call, so that threads, streams and captured graphs share none."""
-        offsets = self._offsets
-        if not offsets:
-            return launch
-        allocate = allocator(TensorMeta((self.scratch_bytes,), DataType.UINT8, self._place))
-
-        return per_size(partial, _with_scratch, launch, allocate, offsets)
 
     def _add(self, program: Graph, dims: Dims, inputs: Streams, outputs: Streams) -> None:
         iteration, inputs, outputs = planned(dims, inputs, outputs)
@@ -168,25 +157,12 @@ class Passes:
         for size in dims:
             strides.append(elements if size > 1 else 0)
             elements *= size
-        self._offsets.insert(0, self.scratch_bytes)
-        self.scratch_bytes += ceil_div(elements * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        sums = Stream(-len(self._offsets), dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
+        position = self.scratch.reserve(elements * dtype.itemsize)
+        sums = Stream(position, dtype, tuple(strides[: len(kept)]), tuple(strides[len(kept) :]))
 
         program = Graph((Node("input", (), dtype, Level.ELEMENT, "partial"),), (("total", 0),))
         inputs = {"partial": Stream(sums.position, dtype, tuple(strides))}
         return sums, (program, dims, inputs, {"total": output._replace(strides=(*output.strides, 0, 0, 0))})
-
-
-def _with_scratch(
-    launch: Launch,
-    allocate: Callable[[], torch.Tensor],
-    offsets: Sequence[int],
-    tensors: Sequence[torch.Tensor],
-    addresses: tuple[int, ...],
-    numbers: tuple[Any, ...],
-) -> None:
-    memory = allocate()
-    launch(tensors, (*addresses, *map(memory.data_ptr().__add__, offsets)), numbers)
 
 
 def _folded(streams: Streams, rows: int) -> Streams:

@@ -1,7 +1,8 @@
 """An op with its kernels, as they stood at one moment. No later registration changes it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from phi.core.dtype import DataType
 from phi.registry.define.kernel import Kernel
@@ -19,6 +20,13 @@ class Definition:
     def name(self) -> str:
         """As a call spells it."""
         return self.op.name + "_" * self.inplace
+
+    @cached_property
+    def saving(self) -> "Definition":
+        """For an op that has one, its `saving` form, with the gradient op of this moment."""
+        assert self.op.saving is not None
+        own: Definition = self.op.saving()
+        return replace(own, others=self.others)
 
 
 def definitions_of(table: Mapping[Op, Iterable[Kernel]]) -> dict[str, Definition]:

@@ -85,6 +85,10 @@ class Op:
         self.grad_when = grad_when
         self.derive: Callable[[], Any] | None = None  # in place of `grad`: makes the gradient op, and gives its wiring
         self.grad_taken_by: str | None = None  # the source of an op to which its gradient op has yielded
+        # For the metas and attributes of a call: inputs whose gradient is that of an earlier input.
+        self.twins: Callable[[Mapping[str, Any]], Mapping[str, str]] = lambda _: {}
+        # Makes the same op with one more output, which spares its gradient op work.
+        self.saving: Callable[[], Any] | None = None
         self.pointwise = pointwise
         self.check_number = check_number
         self.yields = yields

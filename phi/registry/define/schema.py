@@ -65,14 +65,14 @@ def read_schema(
     return inputs, attributes
 
 
-def _alternatives(annotation: Any) -> tuple[list[Any], list[Any]]:
+def alternatives(annotation: Any) -> tuple[list[Any], list[Any]]:
     """The types that an annotation allows, and all of its `Annotated` metadata."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
-        allowed, metadata = _alternatives(arguments[0])
+        allowed, metadata = alternatives(arguments[0])
         return allowed, [*metadata, *arguments[1:]]
     if origin in (typing.Union, types.UnionType):
-        parts = [_alternatives(argument) for argument in arguments]
+        parts = [alternatives(argument) for argument in arguments]
         return [kind for allowed, _ in parts for kind in allowed], [item for _, metadata in parts for item in metadata]
     return [annotation], []
 
@@ -82,7 +82,7 @@ def _is_list_of_tensors(annotation: Any) -> bool:
 
 
 def _input(parameter: inspect.Parameter, annotation: Any) -> InputSpec:
-    allowed, metadata = _alternatives(annotation)
+    allowed, metadata = alternatives(annotation)
     many = any(map(_is_list_of_tensors, allowed))
     if many == (TensorMeta in allowed):
         raise InvalidArgumentError(
@@ -96,7 +96,7 @@ def _input(parameter: inspect.Parameter, annotation: Any) -> InputSpec:
 
 
 def _attribute(parameter: inspect.Parameter, annotation: Any) -> AttributeSpec:
-    allowed, metadata = _alternatives(annotation)
+    allowed, metadata = alternatives(annotation)
     if TensorMeta in allowed:
         raise InvalidArgumentError(f"{parameter.name} is a tensor, so it must come before the *")
     default = parameter.default

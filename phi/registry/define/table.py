@@ -17,6 +17,8 @@ from phi.registry.define.kernel import Condition, DataTypes, Kernel, Overrides, 
 from phi.registry.define.op import Names, NumberCheck, Op
 from phi.registry.define.source import caller, name_of, redefined_elsewhere, same_definition
 
+BUILT_IN = "phi."  # in front of a name, it means the built-in op even where another has taken that name
+
 _lock = fork_safe_lock()
 _ops: dict[str, Op] = {}
 _kernels: dict[Op, tuple[Kernel, ...]] = {}
@@ -228,6 +230,8 @@ def find_op(name: object) -> Op:
 def find_definition(name: object) -> Definition:
     """Of the op that `name` spells. An underscore at its end means in place."""
     global _definitions
+    if isinstance(name, str) and name.startswith(BUILT_IN) and name.removeprefix(BUILT_IN) in _built_in:
+        return built_in(name.removeprefix(BUILT_IN))
     with _lock:
         run_deferred()
         known = _definitions = _definitions or definitions_of(_kernels)
@@ -243,9 +247,9 @@ def keep_as_built_in() -> None:
 
 
 def built_in(name: str) -> Definition:
-    """phi's own op, with the kernels that it has now. If another op has taken its name, with those that it had."""
+    """phi's own op, with the kernels that it has now. If another has taken its name or its gradient's, those that it had."""
     own = _built_in[name]
-    return find_definition(name) if _ops.get(name) is own.op else own
+    return find_definition(name) if _ops.get(name) is own.op and not own.op.grad_taken_by else own
 
 
 def _changed(*names: str) -> None:

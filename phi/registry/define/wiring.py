@@ -7,6 +7,7 @@ from phi.core.errors import InvalidArgumentError, NotFoundError, unknown
 from phi.registry.define.definition import Definition
 from phi.registry.define.op import Op, as_names
 from phi.registry.define.schema import REQUIRED
+from phi.registry.define.source import is_built_in
 
 _SPELLINGS = ("d{}", "d_{}", "{}_grad", "grad_{}")
 
@@ -25,15 +26,16 @@ def wiring_of(definition: Definition) -> Wiring:
     if not op.grad and op.derive is not None:
         derived: Wiring = op.derive()
         return derived
-    if op.grad_taken_by:
+    gradient = definition.others.get(op.grad or "")
+    if op.grad_taken_by and not (gradient and is_built_in(gradient.op.source)):
         raise NotFoundError(
             f"{op.name}: its gradient op {op.grad} gave up its name to the op at {op.grad_taken_by}; rename that one"
         )
-    if not op.grad or op.grad not in definition.others:
+    if gradient is None:
         raise NotFoundError(
             f"{op.name}: its gradient op is not registered: {unknown('op', op.grad, definition.others)}"
         )
-    return _wire(op, definition.others[op.grad])
+    return _wire(op, gradient)
 
 
 def _wire(op: Op, gradient: Definition) -> Wiring:

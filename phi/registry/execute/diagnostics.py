@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from phi.compiler.rows import ROW_VALUES
 from phi.core.errors import CopyForbiddenError, FallbackWarning, NonFiniteError, NotFoundError
 from phi.core.flags import Flags
 from phi.registry.define.op import Op
@@ -64,7 +65,7 @@ def _warn_of_fallback(name: str, op: Op, plan: Plan) -> None:
 def check_finite(name: str, plan: Plan, tensors: Sequence[Any]) -> None:
     assert plan.kernel is not None
     route = plan.route
-    outputs = route.written
+    outputs = {name: at for name, at in route.written.items() if name != ROW_VALUES}
     for output, position in outputs.items():
         if (bad := _non_finite(tensors[position])).any():
             first = tuple(bad.nonzero()[0].tolist())

@@ -139,7 +139,7 @@ def _checks(steps: _Steps) -> Iterator[str]:
         yield "bridge = None"
         yield f"if ({_any('t{}.requires_grad', given)}) and is_grad_enabled():"
         yield f"    bridge = executor.bridges[{_each('t{}.requires_grad', given)}]"
-        yield "    if bridge.unasked:"
+        yield "    if bridge.detours:"
         yield "        return bridge.run_with_unasked(values)"
     if steps.checks_call:
         yield "executor.check_call(numbers)"

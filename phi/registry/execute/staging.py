@@ -44,7 +44,7 @@ class Staged(NamedTuple):
 
     def run(self) -> Any:
         executor, values, bridge = self.executor, self.values, self.bridge
-        if bridge is not None and bridge.unasked:
+        if bridge is not None and bridge.detours:
             return bridge.run_with_unasked(values)
         addresses = self.addresses if executor.call.lists else tuple(self.addresses.tolist())
         if self.recording is not None:

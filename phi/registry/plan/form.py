@@ -20,7 +20,7 @@ from phi.core.tensor_list import TensorList
 from phi.registry.define.definition import Definition
 from phi.registry.define.op import as_names
 from phi.registry.define.schema import REQUIRED, Validator, validated, validator
-from phi.registry.define.table import find_definition
+from phi.registry.define.table import BUILT_IN, find_definition
 from phi.registry.plan.attribute_values import SAFE_AS_KEYS, frozen
 from phi.registry.plan.cache import Shelves
 
@@ -42,6 +42,7 @@ class CallForm:
     def __init__(self, op: str | Definition, keywords: Sequence[str], values: Sequence[object]) -> None:
         self.definition = op if isinstance(op, Definition) else find_definition(op)
         self.op, self.name = self.definition.op, self.definition.name
+        self.origin = op if isinstance(op, str) and op.startswith(BUILT_IN) else self.definition
         types = [type(value) for value in values]
         self.has_symbols = any(issubclass(kind, SYMBOLS) for kind in types)
         with naming(self.name):

@@ -9,8 +9,10 @@ from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
 from phi.kernels.gpu.loops.lists import element_loop, member_loop, total_loop
 from phi.kernels.gpu.loops.overlap import LEADS, NEVER, WAITS
+from phi.kernels.gpu.loops.rows import row_loop
 from phi.kernels.gpu.loops.tiles import tile_loop
 from phi.kernels.gpu.loops.triton_internals import can_overlap, compile_kernel, current_target, has_ptx
+from phi.kernels.gpu.row_spec import Rows
 
 _POINTEE = {
     DataType.BOOL: "i1",
@@ -22,10 +24,17 @@ _POINTEE = {
 }
 
 
-def loop_of(spec: LoopSpec) -> Any:
+def loop_of(spec: LoopSpec, has_ptx: bool = False) -> Any:
     """All take the pointer groups, the numbers, their integers, the functor, their shape and how they overlap."""
+    if isinstance(spec.shape, Rows):
+        return row_loop(spec.program, spec.inputs, spec.shape, has_ptx)
     loops = {int: flat_loop, Nest: tile_loop, Members: member_loop, Elements: element_loop, Total: total_loop}
     return loops[type(spec.shape)]
+
+
+def functor_of(spec: LoopSpec, has_ptx: bool = False) -> Any:
+    """A loop over rows is printed around its functors."""
+    return 0 if isinstance(spec.shape, Rows) else device_function(spec.program, spec.inputs, has_ptx)
 
 
 def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
@@ -33,6 +42,6 @@ def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
     pointers = (tuple(f"*{_POINTEE[dtype]}" for dtype in dtypes) for dtypes in spec.pointer_groups.values())
     types = (*pointers, ("fp64",) * spec.numbers, spec.geometry)
     alignments = dict.fromkeys(spec.vectorized if spec.alignment > 1 else (), spec.alignment)
-    functor = device_function(spec.program, spec.inputs, has_ptx=has_ptx(target))
+    loop, functor = loop_of(spec, has_ptx(target)), functor_of(spec, has_ptx(target))
     overlap = NEVER if not can_overlap(target) else LEADS if spec.leads else WAITS
-    return compile_kernel(loop_of(spec), types, (functor, spec.shape, overlap), alignments, spec.warps, target)
+    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target)

@@ -55,6 +55,22 @@ def draw_run(seed: tl.tensor, offset: tl.tensor, start: tl.tensor, count: tl.con
 
 
 @triton.jit
+def draw_rows(seed: tl.tensor, offset: tl.tensor, starts: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """The same for each of a column of starts."""
+    words = _philox((starts >> 3) + tl.arange(0, count // _BLOCK)[None, :], seed, offset)
+    whole = _in_turns(words, 0, 1, _BLOCK // 2)
+    return tl.reshape(tl.join(whole & 0xFFFF, whole >> 16), (starts.shape[0], count))
+
+
+@triton.jit
+def draw_each(seed: tl.tensor, offset: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    """For any indices, with a Philox call for each."""
+    words = _philox(indices >> 3, seed, offset)
+    word = _skip_words(_skip_words(words, indices & 4 != 0, 2), indices & 2 != 0, 1)[0]
+    return tl.where(indices & 1 != 0, word >> 16, word & 0xFFFF)
+
+
+@triton.jit
 def _philox(block: tl.tensor, seed: tl.tensor, offset: tl.tensor) -> tl.tuple:
     """Each product is one wide multiplication, where Triton's own Philox has two."""
     word_0, word_1 = _halves(block.to(tl.int64))

@@ -13,10 +13,9 @@ from phi.core.errors import UnsupportedError
 from phi.core.support.locks import fork_safe_lock
 from phi.kernels.gpu.list_spec import Members
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
-from phi.kernels.gpu.loops.compiler import compile_loop, loop_of
+from phi.kernels.gpu.loops.compiler import compile_loop, functor_of, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import direct_launch
-from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, load_binary
@@ -92,4 +91,4 @@ def _pointer(address: int, dtype: DataType) -> torch.Tensor:
 
 def _other_arguments(work: LoopPass, numbers: Sequence[Any]) -> tuple[Any, ...]:
     by_value = tuple(float(numbers[position]) for position in work.numbers)
-    return by_value, work.geometry, device_function(work.spec.program, work.spec.inputs), work.spec.shape, NEVER
+    return by_value, work.geometry, functor_of(work.spec), work.spec.shape, NEVER

@@ -1,0 +1,92 @@
+"""What the language has only in a function over rows."""
+
+import math
+from typing import Annotated
+
+from phi.compiler import primitives
+from phi.compiler.graph import Graph, Level
+from phi.compiler.rows import Role, column_of, finite_or_zero, swapped, width_of
+from phi.compiler.tracing import current_tracer
+from phi.compiler.value import Numeric, Tracer, UntraceableError, Value, condition, where
+
+ORDER_MARK = "phi.DimOrder"
+
+PerRow = Annotated[Value, Role.PER_ROW]
+"""Marks an input that lacks the last dimension. It has no say in the call's dtype, and an integer one stays exact."""
+Prefix = Annotated[Value, Role.PREFIX]
+"""Marks an input whose last dimension may be shorter than a row. Past its end it is 0."""
+Draws = Annotated[Value, Role.DRAWS]
+"""Marks an input that is given as two int64s, a seed and an offset. Each element sees its own draw, from 0 to 65,535."""
+DimOrder = Annotated[tuple[int, ...] | None, ORDER_MARK]
+"""Marks an attribute that may set the results' order in memory, as `Tensor.dim_order` gives one."""
+
+
+def _tracer(function: str) -> Tracer:
+    tracer = current_tracer.get()
+    if tracer is None or not tracer.over_rows:
+        raise UntraceableError(f"phi.functor.{function} looks along a row, so it needs a function under @phi.rowwise")
+    return tracer
+
+
+def _terms(function: str, x: Numeric) -> Value:
+    tracer = _tracer(function)
+    return tracer.convert(x, tracer.compute_type)
+
+
+def sum(x: Numeric) -> Value:
+    return primitives.summed(_terms("sum", x), Level.ROW)
+
+
+def mean(x: Numeric) -> Value:
+    return sum(_terms("mean", x)) / width()
+
+
+def amax(x: Numeric) -> Value:
+    """NaN if any is NaN. Ties share the gradient evenly, as in torch."""
+    return primitives.reduced(primitives.largest, _terms("amax", x), Level.ROW)
+
+
+def amin(x: Numeric) -> Value:
+    return -amax(-_terms("amin", x))
+
+
+def logsumexp(x: Numeric) -> Value:
+    terms = _terms("logsumexp", x)
+    shift = finite_or_zero(primitives.stop_gradient(amax(terms)))
+    return shift + primitives.log(sum(primitives.exp(terms - shift)))
+
+
+def column() -> Value:
+    """An element's index in its row."""
+    return column_of(_tracer("column"))
+
+
+def width() -> Value:
+    """The number of elements in a row."""
+    return width_of(_tracer("width"))
+
+
+def length(prefix: Value) -> int:
+    """The last dimension of an input that is annotated `phi.Prefix`, as a Python int."""
+    _tracer("length")
+    if not isinstance(prefix, Value) or prefix.length is None:
+        raise UntraceableError("phi.functor.length takes an input that is annotated phi.Prefix")
+    return prefix.length
+
+
+def swap(x: Numeric, distance: int) -> Value:
+    """With the halves of each run of `2 * distance` elements exchanged. Where the partner is past the row's end, 0."""
+    tracer = _tracer("swap")
+    if type(distance) is not int or not 0 < distance <= 2**16:
+        raise UntraceableError(f"phi.functor.swap takes a fixed distance from 1 to 65,536, not {distance!r:.100}")
+    value = tracer.as_value(x)
+    return swapped(value if value.instruction.dtype.is_integer else _terms("swap", value), distance)
+
+
+def require(x: Numeric, test: Value, message: str) -> Value:
+    """`x`, in a row that passes a test of its per-row inputs. Any other row raises on a CPU, and is NaN elsewhere."""
+    tracer = _tracer("require")
+    factor = where(condition(test), 1, math.nan)
+    if any(node.per_element for node in Graph(tuple(tracer.indices), (("test", test.index),)).pruned().instructions):
+        raise UntraceableError("phi.functor.require tests only PerRow inputs, numbers and the width")
+    return x * tracer.emit(primitives.requirement.name, [factor], factor.instruction.dtype, str(message))

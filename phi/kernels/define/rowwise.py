@@ -1,0 +1,56 @@
+"""`@phi.rowwise`: a whole op, with all of its kernels, from one function over a row."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import overload
+
+from phi.core.dtype import FLOAT_TYPES
+from phi.kernels.define.from_function import Function, Grad, Options, register_function
+from phi.kernels.define.row_function import RowFunction
+from phi.registry.define.kernel import DataTypes
+from phi.registry.define.op import Names, Op
+
+
+@overload
+def rowwise(function: Function, /) -> Op: ...
+
+
+@overload
+def rowwise(
+    name: str | None = None,
+    *,
+    dtypes: DataTypes = FLOAT_TYPES,
+    grad: Grad = None,
+    outputs: Names | None = None,
+    replace: bool = False,
+    yields: bool = False,
+    saves: Mapping[str, Names] | None = None,
+) -> Callable[[Function], Op]: ...
+
+
+def rowwise(
+    name: Function | str | None = None,
+    *,
+    dtypes: DataTypes = FLOAT_TYPES,
+    grad: Grad = None,
+    outputs: Names | None = None,
+    replace: bool = False,
+    yields: bool = False,
+    saves: Mapping[str, Names] | None = None,
+) -> Op | Callable[[Function], Op]:
+    """Register an op that applies a function to each row, which is the last dimension of its broadcast inputs.
+
+    It takes what `elementwise` takes. The function may also reduce along the row, with `phi.functor.sum`, `mean`,
+    `amax`, `amin` and `logsumexp`. An input that is annotated `phi.PerRow` lacks the last dimension, and so does a
+    result that does not vary along the row.
+
+        @phi.rowwise(grad=True)
+        def my_norm(x, weight, *, epsilon=1e-6):
+            return x * phi.functor.rsqrt(phi.functor.mean(x * x) + epsilon) * weight
+
+    The backward pass keeps the inputs and each row's reductions. `saves={"total": ("x", "residual")}` has it keep an
+    output in place of some inputs.
+    """
+    options = Options(name if isinstance(name, str) else None, dtypes, grad, outputs, replace, yields, saves)
+    decorate = partial(register_function, "rowwise", RowFunction, options)
+    return decorate(name) if callable(name) else decorate

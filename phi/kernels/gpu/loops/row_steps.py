@@ -1,0 +1,49 @@
+"""The steps of the loop over rows that are the same for every program."""
+
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from phi.core.support.printed_code import define_function
+from phi.kernels.gpu.loops.conversions import INTERPRETED
+
+
+@triton.jit
+def larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def neighbours(values: tl.tensor) -> tl.tensor:
+    """Each even column exchanged with the next, in registers."""
+    even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+    return tl.reshape(tl.join(odd, even), values.shape)
+
+
+@triton.jit
+def _largest_in_numpy(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """`tl.max` passes over NaN."""
+    has_nan = tl.sum((values != values).to(tl.int32), axis, keep_dims=True) > 0
+    return tl.where(has_nan, float("nan"), tl.max(tl.where(values != values, 0, values), axis, keep_dims=True))
+
+
+@functools.cache
+def reduction(kinds: tuple[str, ...]) -> Any:
+    """`reduce(terms, axis)`, with "sum" or "max" for each of the terms. On a GPU they share their barriers."""
+    indices = range(len(kinds))
+    if INTERPRETED:  # its general reduction calls Python for each element
+        each = {"sum": "tl.sum(terms[{}], axis, keep_dims=True)", "max": "largest(terms[{}], axis)"}
+        result = f"({''.join(f'{each[kind].format(at)}, ' for at, kind in enumerate(kinds))})"
+        names = {"tl": tl, "largest": _largest_in_numpy}
+    else:
+        each = {"sum": "a{0} + b{0}", "max": "larger(a{0}, b{0})"}
+        parameters = ", ".join(f"{side}{at}" for side in "ab" for at in indices)
+        combined = ", ".join(each[kind].format(at) for at, kind in enumerate(kinds))
+        source = f"def combine({parameters}):\n    return {combined}\n"
+        names = {"tl": tl, "combine": triton.jit(define_function("combine", source, {"larger": larger}))}
+        terms = ", ".join(f"terms[{at}]" for at in indices)
+        result = f"tl.reduce(({terms}), axis, combine, keep_dims=True)" + "," * (len(kinds) == 1)
+    source = f"def reduce(terms, axis: tl.constexpr):\n    return {result}\n"
+    return triton.jit(define_function("reduce", source, names))

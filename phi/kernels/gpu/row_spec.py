@@ -1,0 +1,72 @@
+"""What the loop over rows is compiled for."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from phi.kernels.lowering.tiling import ceil_div
+
+
+class RowTile(NamedTuple):
+    """A block holds so many `rows` at a time, each as `chunks` runs of `chunk` columns. Runs have a power of two."""
+
+    chunk: int
+    chunks: int
+    rows: int
+    warps: int
+    blocks: int = 0  # that share all rows among them; 0 for one block to each tile
+    stages: int = 1  # how many tiles such a block has on their way
+    hoists: bool = True  # it loads what all rows share just once
+    transposed: bool = False  # neighbouring rows are nearer in memory than neighbouring columns
+
+    @property
+    def columns(self) -> int:
+        return self.chunk * self.chunks
+
+    def tasks(self, rows: int, beside: int) -> int:
+        """The number of blocks does not follow that of the rows, so that one binary adds up their sums."""
+        return max(self.blocks // beside, 1) if self.blocks else ceil_div(rows, self.rows)
+
+
+@dataclass(frozen=True)
+class RowAccess:
+    """How the loop reaches one tensor. All of its strides but a dense column's are passed in units of `vector`."""
+
+    columns: Literal["still", "dense", "strided"]
+    moves: bool  # from row to row
+    vector: int
+    offset: int
+    length: int | None
+    swapped: bool
+    drawn: bool
+    accumulated: bool
+
+    def __str__(self) -> str:
+        return f"{self.columns}{'' if self.moves else ', the same in each row'}, {self.vector} at a time"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Its integers are `Counts`, the sizes of the rows' dimensions, and each tensor's column, task and row strides."""
+
+    tile: RowTile
+    reads: tuple[RowAccess, ...]
+    writes: tuple[RowAccess, ...]
+    rank: int
+    width_unit: int  # in which the width is passed
+    is_ragged: bool  # a row ends within a tile
+    in_parts: bool
+    distance: int  # of the partners of a swap
+    wide: bool  # row indices have 64 bits
+
+    def __str__(self) -> str:
+        tile, traits = self.tile, {"in parts": self.in_parts, "ragged": self.is_ragged, "64-bit": self.wide}
+        held = f"{tile.rows} rows of {tile.columns} over {self.rank} dimensions"
+        return ", ".join((held, *(name for name, holds in traits.items() if holds)))
+
+
+class Counts(NamedTuple):
+    width: int
+    whole_width: int  # that the function sees, also where a pass combines parts
+    parts: int
+    tasks: int
+    span: int

@@ -1,0 +1,41 @@
+"""Check the arguments of a layer, in the names that its caller has used."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from phi.core.dtype import FLOAT_TYPES
+from phi.core.errors import InvalidArgumentError
+
+_FLOATS = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
+
+
+def check_floats(layer: str, name: str, tensor: Any, dims: tuple[int, ...] | None = None) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _FLOATS:
+        found = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor)
+        raise InvalidArgumentError(f"{layer}: {name} is {found}; expected a torch tensor of {' or '.join(FLOAT_TYPES)}")
+    if dims is not None and tensor.shape != dims:
+        raise InvalidArgumentError(f"{layer}: {name} has dims {tuple(tensor.shape)}; expected {tuple(dims)}")
+
+
+def check_beside(layer: str, name: str, tensor: Any, first: torch.Tensor, dims: tuple[int, ...] | None = None) -> None:
+    """As in torch, a tensor on another device is a mistake. `phi.run` would copy it on every call."""
+    check_floats(layer, name, tensor, dims)
+    check_device(layer, name, tensor, first)
+
+
+def check_device(layer: str, name: str, tensor: torch.Tensor, first: torch.Tensor) -> None:
+    if tensor.device != first.device and tensor.ndim:
+        raise InvalidArgumentError(f"{layer}: {name} is on {tensor.device}, but the first input is on {first.device}")
+
+
+def checked_rate(p: float) -> float:
+    if not isinstance(p, (float, int, numbers.Real)) or not 0 <= p <= 1:
+        raise InvalidArgumentError(f"p is {p!r:.100}; expected a dropout probability from 0 to 1")
+    return float(p)
+
+
+def is_widened_by_autocast(x: torch.Tensor) -> bool:
+    """Whether torch's norms and softmax would now give float32 for a half tensor. On a CPU they never do."""
+    return x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda")

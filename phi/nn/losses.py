@@ -1,0 +1,120 @@
+"""Cross-entropy, as a function and as a module."""
+
+import math
+import numbers
+
+import torch
+
+from phi.core.errors import InvalidArgumentError
+from phi.nn.arguments import check_beside, check_device, check_floats
+from phi.registry.run import run
+
+Tensor = torch.Tensor
+_LAYER = "cross_entropy"
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Tensor:
+    """As `torch.nn.functional.cross_entropy`, but the loss of half logits is float32.
+
+    `softcap=c` replaces the logits `z` by `c * tanh(z / c)`. `z_loss=a` adds `a * logsumexp(z)²` to the loss of each
+    token that is not ignored.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is not None and not reduce else "mean" if size_average or size_average is None else "sum"
+    _check_options(reduction, label_smoothing, softcap, z_loss)
+    check_floats(_LAYER, "input", input)
+    if not input.ndim:
+        raise InvalidArgumentError(f"{_LAYER}: input has no dimensions; expected (classes,) or (batch, classes, ...)")
+    logits = _classes_last(input)
+    if weight is not None:
+        check_beside(_LAYER, "weight", weight, input, logits.shape[-1:])
+    numbers = label_smoothing or None, softcap, z_loss or None
+
+    if isinstance(target, Tensor) and target.is_floating_point():
+        check_beside(_LAYER, "a target of probabilities", target, input, input.shape)
+        if ignore_index >= 0:
+            raise InvalidArgumentError(f"{_LAYER}: ignore_index is {ignore_index}, but a target of probabilities has no labels")
+        loss: Tensor = run("phi.soft_cross_entropy", logits, _classes_last(target), weight, *numbers)
+        return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
+
+    _check_labels(target, logits)
+    loss, share = run("phi.cross_entropy", logits, target, weight, *numbers, ignore_index=ignore_index)
+    if reduction != "mean":
+        return loss if reduction == "none" else loss.sum()
+    return loss.sum() / (share.detach() if weight is None or not weight.requires_grad else share).sum()  # type: ignore[no-any-return]
+
+
+torch.fx.wrap("cross_entropy")  # a leaf for symbolic_trace
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss` on phi's kernels, with the further options of `cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        _check_options(self.reduction, label_smoothing, softcap, z_loss)
+        self.softcap, self.z_loss = softcap, z_loss
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            z_loss=self.z_loss,
+        )
+
+
+def _classes_last(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim <= 2 else tensor.movedim(1, -1)
+
+
+def _check_options(reduction: str, label_smoothing: float, softcap: float | None, z_loss: float) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise InvalidArgumentError(f"{_LAYER}: reduction is {reduction!r:.100}; expected 'none', 'mean' or 'sum'")
+    if not _is_number(label_smoothing) or not 0 <= label_smoothing <= 1:
+        raise InvalidArgumentError(f"{_LAYER}: label_smoothing is {label_smoothing!r:.100}; expected 0 to 1")
+    if softcap is not None and (not _is_number(softcap) or not 0 < softcap < math.inf):
+        raise InvalidArgumentError(f"{_LAYER}: softcap is {softcap!r:.100}; expected None, or a finite number above 0")
+    if not _is_number(z_loss) or not 0 <= z_loss < math.inf:
+        raise InvalidArgumentError(f"{_LAYER}: z_loss is {z_loss!r:.100}; expected a finite number of at least 0")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (float, int, numbers.Real))
+
+
+def _check_labels(target: Tensor, logits: Tensor) -> None:
+    if not isinstance(target, Tensor) or target.is_complex() or target.dtype is torch.bool:
+        found = target.dtype if isinstance(target, Tensor) else type(target)
+        raise InvalidArgumentError(f"{_LAYER}: target is {found}; expected a torch tensor of labels or of probabilities")
+    if target.shape != logits.shape[:-1]:
+        expected = f"{tuple(logits.shape[:-1])}, the input's without its classes in dimension 1"
+        raise InvalidArgumentError(f"{_LAYER}: target has dims {tuple(target.shape)}; expected {expected}")
+    check_device(_LAYER, "target", target, logits)

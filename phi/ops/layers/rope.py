@@ -1,0 +1,19 @@
+"""The rotary position embedding."""
+
+from phi import functor as fn
+from phi.core.errors import InvalidArgumentError
+from phi.functor import Value
+from phi.functor.rows import Prefix
+from phi.kernels.define.rowwise import rowwise
+
+
+@rowwise(grad=True, yields=True)
+def rope(x: Value, cos: Prefix, sin: Prefix, *, interleaved: bool = False) -> Value:
+    """Turns pairs among the columns that `cos` covers: neighbours, or those that lie half its length apart."""
+    rotated = fn.length(cos)
+    if rotated % 2 or rotated != fn.length(sin):
+        raise InvalidArgumentError(f"cos has {rotated} columns and sin has {fn.length(sin)}; expected one even number")
+    distance = 1 if interleaved else max(rotated // 2, 1)
+    is_first = fn.column() < fn.swap(fn.column(), distance)
+    turned = x * cos + fn.swap(x, distance) * fn.where(is_first, -sin, sin)
+    return fn.round_to(fn.where(fn.column() < rotated, turned, x), x)
