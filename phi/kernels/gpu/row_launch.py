@@ -26,18 +26,18 @@ def _loop_pass(row_pass: RowPass[RowTile], call: RowCall) -> LoopPass:
     work, tile = row_pass.work, row_pass.tile
     unit = _unit(_LONGEST_VECTOR, work.width)
     reads, writes = (tuple(_access(each, unit) for each in group.values()) for group in (work.inputs, work.outputs))
-    wide = max(math.prod(work.sizes), work.width) > LONGEST_ROW
+    streams = (*work.inputs.values(), *work.outputs.values())
+    wide = any(count > LONGEST_ROW for count in (math.prod(work.sizes), *(_reach(x, row_pass) for x in streams)))
     is_ragged, in_parts = work.width % tile.columns != 0 or work.width == 0, work.width > tile.columns
     shape = Rows(tile, reads, writes, len(work.sizes), unit, is_ragged, in_parts, call.distance, wide)
 
     counts = Counts(work.width // unit, call.width, row_pass.parts, row_pass.tasks, row_pass.span)
-    streams = (*work.inputs.values(), *work.outputs.values())
     strides = tuple(
         (stream.column, *(stride // access.vector for stride in (stream.task, *stream.strides)))
         for stream, access in zip(streams, (*reads, *writes), strict=True)
     )
-    geometry, index = (tuple(counts), work.sizes, strides), "i64" if wide else "i32"
-    types = (*map_leaves(geometry[:2], lambda _: index), map_leaves(strides, lambda _: "i64"))
+    geometry = tuple(counts), work.sizes, strides
+    types = map_leaves(geometry, lambda _: "i64" if wide else "i32")
 
     numbers = {name: at for name, at in call.binding.numbers.items() if name in work.program.inputs}
     elements, outputs = (tuple(each.dtype for each in group.values()) for group in (work.inputs, work.outputs))
@@ -48,12 +48,21 @@ def _loop_pass(row_pass: RowPass[RowTile], call: RowCall) -> LoopPass:
     return LoopPass(spec, row_pass.all_tasks, groups, tuple(numbers.values()), geometry)
 
 
+def _reach(stream: RowStream, row_pass: RowPass[RowTile]) -> int:
+    """A bound on its offsets."""
+    work = row_pass.work
+    counts, strides = (work.width, row_pass.tasks, *work.sizes), (stream.column, stream.task, *stream.strides)
+    return sum(count * stride for count, stride in zip(counts, strides, strict=True))
+
+
 def _access(stream: RowStream, width_unit: int) -> RowAccess:
     vector = 1
     if stream.column == 1:
         longest = DRAWS_PER_BLOCK if stream.drawn else VECTOR_BYTES // stream.dtype.itemsize
         vector = _unit(min(longest, width_unit), stream.task, *stream.strides)
     columns = "dense" if stream.column == 1 else "still" if stream.is_still else "strided"
+    if columns == "strided" and stream.strides[:1] == (1,):
+        columns = "across"
     moves, traits = any(stride != 0 for stride in stream.strides), (stream.offset, stream.length, stream.swapped > 0)
     return RowAccess(columns, moves, vector, *traits, stream.drawn, stream.task != 0)  # type: ignore[arg-type]
 

@@ -16,7 +16,6 @@ class RowTile(NamedTuple):
     blocks: int = 0  # that share all rows among them; 0 for one block to each tile
     stages: int = 1  # how many tiles such a block has on their way
     hoists: bool = True  # it loads what all rows share just once
-    transposed: bool = False  # neighbouring rows are nearer in memory than neighbouring columns
 
     @property
     def columns(self) -> int:
@@ -31,7 +30,7 @@ class RowTile(NamedTuple):
 class RowAccess:
     """How the loop reaches one tensor. All of its strides but a dense column's are passed in units of `vector`."""
 
-    columns: Literal["still", "dense", "strided"]
+    columns: Literal["still", "dense", "across", "strided"]  # if "across", neighbouring rows lie side by side
     moves: bool  # from row to row
     vector: int
     offset: int
@@ -56,7 +55,7 @@ class Rows:
     is_ragged: bool  # a row ends within a tile
     in_parts: bool
     distance: int  # of the partners of a swap
-    wide: bool  # row indices have 64 bits
+    wide: bool  # indices have 64 bits
 
     def __str__(self) -> str:
         tile, traits = self.tile, {"in parts": self.in_parts, "ragged": self.is_ragged, "64-bit": self.wide}

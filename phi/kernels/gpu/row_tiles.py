@@ -41,7 +41,7 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
     if moving and all(each.column > 1 and 1 in each.strides for each in moving):
         columns = min(_power_of_two(work.width), 1024 // scale if reduces and not in_parts else 256)
         rows = max(16, 4096 // max(columns, 16) // scale)
-        return RowTile(columns, 1, rows, 8, blocks, transposed=True)
+        return RowTile(columns, 1, rows, 8, blocks)
 
     most = (32768 if len(moving) == 1 and not accumulated else 16384) // scale
     if in_parts or work.width > (most if reduces else 8192):

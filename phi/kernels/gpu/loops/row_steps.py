@@ -16,6 +16,14 @@ def larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def divided(index: tl.tensor, size: tl.tensor) -> tl.tuple:
+    """The remainder and the quotient. Without a sign they take fewer instructions."""
+    unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
+    quotient = (index.to(unsigned) // tl.full((), size, unsigned)).to(index.dtype)
+    return index - quotient * size, quotient
+
+
+@triton.jit
 def neighbours(values: tl.tensor) -> tl.tensor:
     """Each even column exchanged with the next, in registers."""
     even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
@@ -23,18 +31,18 @@ def neighbours(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _largest_in_numpy(values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def _largest_in_numpy(values: tl.tensor) -> tl.tensor:
     """`tl.max` passes over NaN."""
-    has_nan = tl.sum((values != values).to(tl.int32), axis, keep_dims=True) > 0
-    return tl.where(has_nan, float("nan"), tl.max(tl.where(values != values, 0, values), axis, keep_dims=True))
+    has_nan = tl.sum((values != values).to(tl.int32), 1, keep_dims=True) > 0
+    return tl.where(has_nan, float("nan"), tl.max(tl.where(values != values, 0, values), 1, keep_dims=True))
 
 
 @functools.cache
 def reduction(kinds: tuple[str, ...]) -> Any:
-    """`reduce(terms, axis)`, with "sum" or "max" for each of the terms. On a GPU they share their barriers."""
+    """`reduce(terms)` along the rows, with "sum" or "max" for each of the terms. On a GPU they share their barriers."""
     indices = range(len(kinds))
     if INTERPRETED:  # its general reduction calls Python for each element
-        each = {"sum": "tl.sum(terms[{}], axis, keep_dims=True)", "max": "largest(terms[{}], axis)"}
+        each = {"sum": "tl.sum(terms[{}], 1, keep_dims=True)", "max": "largest(terms[{}])"}
         result = f"({''.join(f'{each[kind].format(at)}, ' for at, kind in enumerate(kinds))})"
         names = {"tl": tl, "largest": _largest_in_numpy}
     else:
@@ -44,6 +52,6 @@ def reduction(kinds: tuple[str, ...]) -> Any:
         source = f"def combine({parameters}):\n    return {combined}\n"
         names = {"tl": tl, "combine": triton.jit(define_function("combine", source, {"larger": larger}))}
         terms = ", ".join(f"terms[{at}]" for at in indices)
-        result = f"tl.reduce(({terms}), axis, combine, keep_dims=True)" + "," * (len(kinds) == 1)
-    source = f"def reduce(terms, axis: tl.constexpr):\n    return {result}\n"
+        result = f"tl.reduce(({terms}), 1, combine, keep_dims=True)" + "," * (len(kinds) == 1)
+    source = f"def reduce(terms):\n    return {result}\n"
     return triton.jit(define_function("reduce", source, names))

@@ -19,7 +19,7 @@ from phi.kernels.gpu.loops.conversions import load_scalars, store, widened
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.draws import draw_each, draw_rows
 from phi.kernels.gpu.loops.overlap import await_turn
-from phi.kernels.gpu.loops.row_steps import larger, neighbours, reduction
+from phi.kernels.gpu.loops.row_steps import divided, larger, neighbours, reduction
 from phi.kernels.gpu.row_spec import Counts, RowAccess, Rows
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
 
@@ -28,6 +28,7 @@ _CONSTANTS = "functor: tl.constexpr, shape: tl.constexpr, overlap: tl.constexpr"
 _HELPERS = {
     "tl": tl,
     "await_turn": await_turn,
+    "divided": divided,
     "draw_each": draw_each,
     "draw_rows": draw_rows,
     "larger": larger,
@@ -62,10 +63,7 @@ class _Printer:
         self._sums = [at for at, access in enumerate(self._accesses) if access.accumulated]
         self._types = {self._outputs[name]: program.instructions[at] for name, at in program.outputs}
         self._index = "tl.int64" if shape.wide else "tl.int32"
-        # Triton lays a tile's last axis across a warp.
-        self._along, sides = (0, slice(None, None, -1)) if self._tile.transposed else (1, slice(None))
-        self._as_rows, self._as_columns = ("[:, None]", "[None, :]")[sides]
-        self._dims = (self._tile.rows, self._tile.chunk)[sides]
+        self._dims = self._tile.rows, self._tile.chunk
         self._hoisted = [
             at
             for at, access in enumerate(shape.reads)
@@ -88,9 +86,9 @@ class _Printer:
         yield "part = task % parts" if shape.in_parts else "part = 0"
         yield from ["task = task // parts"] * shape.in_parts
         yield f"start = part * {tile.columns}"
-        yield f"lanes = tl.arange(0, {tile.rows}){self._as_rows}"
+        yield f"lanes = tl.arange(0, {tile.rows})[:, None]"
         for chunk in self._chunks:
-            yield f"c{chunk} = start + {chunk * tile.chunk} + tl.arange(0, {tile.chunk}){self._as_columns}"
+            yield f"c{chunk} = start + {chunk * tile.chunk} + tl.arange(0, {tile.chunk})[None, :]"
             if distance := shape.distance:
                 yield f"p{chunk} = c{chunk} + tl.where(c{chunk} // {distance} % 2 == 0, {distance}, -{distance})"
         if tile.blocks:
@@ -118,9 +116,9 @@ class _Printer:
         yield from _indented(self._one_tile(ragged))
         yield from self._offsets("first", self._sums, "group")
         for at in self._sums:
-            start = f"group{at} + task.to(tl.int64) * geometry[2][{at}][1] * {self._accesses[at].vector}"
+            start = f"group{at} + task * geometry[2][{at}][1] * {self._accesses[at].vector}"
             for chunk in self._chunks:
-                total = f"tl.sum(sum{at}_{chunk}, {1 - self._along}, keep_dims=True)"
+                total = f"tl.sum(sum{at}_{chunk}, 0, keep_dims=True)"
                 mask = self._column_mask(self._accesses[at], chunk, ragged)
                 yield f"store({self._base(at)} + ({start}) + c{chunk}, {total}, {' & '.join(mask) or None})"
 
@@ -132,13 +130,16 @@ class _Printer:
 
     def _offsets(self, row: str, tensors: list[int], name: str) -> Lines:
         rank = self._shape.rank
-        for dim in range(rank):
-            size = f"geometry[1][{dim}]"
-            yield f"{name}_rest{dim} = {f'{name}_rest{dim - 1} // geometry[1][{dim - 1}]' if dim else row}"
-            yield f"{name}_index{dim} = ({name}_rest{dim}{f' % {size}' * (dim < rank - 1)}).to(tl.int64)"
+        yield f"{name}_rest = {row}"
+        for dim in range(rank - 1):
+            yield f"{name}_index{dim}, {name}_rest = divided({name}_rest, geometry[1][{dim}])"
+        yield f"{name}_index{rank - 1} = {name}_rest" if rank else "pass"
         for at in tensors:
-            terms = " + ".join(f"{name}_index{dim} * geometry[2][{at}][{2 + dim}]" for dim in range(rank))
-            yield f"{name}{at} = ({terms}) * {self._accesses[at].vector}"
+            offset = " + ".join(f"{name}_index{dim} * geometry[2][{at}][{2 + dim}]" for dim in range(rank))
+            if self._accesses[at].columns == "across":  # a hint for the layout; with no alignment it gives no vectors
+                yield f"{name}{at} = tl.max_contiguous({offset}, [{self._tile.rows}, 1])"
+            else:
+                yield f"{name}{at} = ({offset}) * {self._accesses[at].vector}"
 
     def _one_tile(self, ragged: bool) -> Lines:
         for at in range(len(self._shape.reads)):
@@ -173,7 +174,7 @@ class _Printer:
             if ragged:
                 each[-1] = f"tl.where(c{self._chunks[-1]} < width, {each[-1]}, {_NEUTRAL[kind]})"
             terms.append(f"tl.broadcast_to({functools.reduce(_COMBINED[kind].format, each)}, {self._dims})")
-        yield f"r{turn} = reduce{turn}(({', '.join(terms)},), {self._along})"
+        yield f"r{turn} = reduce{turn}(({', '.join(terms)},))"
 
     def _loads(self, at: int, ragged: bool) -> Lines:
         access, base = self._accesses[at], self._base(at)
@@ -185,7 +186,7 @@ class _Printer:
                 yield f"{target} = x{at}_0"
             else:
                 # Partners in one vector would be loaded one by one.
-                near = access.swapped and self._shape.distance == 1 and self._along == 1 and self._tile.chunk > 1
+                near = access.swapped and self._shape.distance == 1 and self._tile.chunk > 1
                 near = near and access.columns != "still"
                 column = f"p{chunk}" if access.swapped and not near else f"c{chunk}"
                 pointers, mask = self._addresses(at, base, column, chunk, ragged)
@@ -196,7 +197,7 @@ class _Printer:
     def _draws(self, at: int, chunk: int) -> str:
         access, tile = self._accesses[at], self._tile
         pair, start = f"tl.load(elements[{at}]), tl.load(elements[{at}] + 1)", f"at{at}" if access.moves else "0 * lanes"
-        if access.vector == DRAWS_PER_BLOCK and self._along == 1 and tile.chunk >= DRAWS_PER_BLOCK:
+        if access.vector == DRAWS_PER_BLOCK and tile.chunk >= DRAWS_PER_BLOCK:
             return f"draw_rows({pair}, {start} + start + {chunk * tile.chunk}, {tile.chunk})"
         return f"draw_each({pair}, {start} + c{chunk})"
 
@@ -224,7 +225,7 @@ class _Printer:
         pointers = f"{base} + at{at}" if access.moves else f"{base} + 0 * lanes"
         mask = ["live"] * (self._tile.rows > 1 and (access.moves or at >= len(self._shape.reads)))
         if access.columns != "still":
-            pointers += f" + {column}" if access.columns == "dense" else f" + {column}.to(tl.int64) * geometry[2][{at}][0]"
+            pointers += f" + {column}" if access.columns == "dense" else f" + {column}.to({self._index}) * geometry[2][{at}][0]"
             mask += self._column_mask(access, chunk, ragged, column)
         return pointers, " & ".join(mask) or None
 
