@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import phi
+from phi.registry.define import table
 from phi.registry.define.table import registered
 from phi.registry.plan.cache import Shelves, cache
 from tests.support import EMULATED, GPU_DEVICE, HOST_ISAS, ISAS
@@ -102,6 +103,17 @@ def _gpu_memory_returned(request):
     yield
     if request.node.get_closest_marker("cuda"):
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _built_in_ops_return():
+    """A test's own `swiglu` takes the name of phi's."""
+    yield
+    for name, own in table._built_in.items():
+        if not own.inplace and (table._ops.get(name) is not own.op or own.op.grad_taken_by):
+            table._kernels.pop(table._ops.get(name), None)
+            table._ops[name], table._kernels[own.op], own.op.grad_taken_by = own.op, tuple(own.kernels), None
+            table._changed(name)
 
 
 @pytest.fixture

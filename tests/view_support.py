@@ -6,7 +6,9 @@ from unittest import mock
 
 import torch
 
+from phi.kernels.cpu import row_launch as cpu_rows
 from phi.kernels.cpu import tile_geometry as cpu_geometry
+from phi.kernels.gpu import row_tiles as gpu_rows
 from phi.kernels.gpu import tile_geometry as gpu_geometry
 from phi.kernels.lowering import tiling
 from phi.registry.plan.cache import cache
@@ -107,11 +109,13 @@ def same_order(first, second):
 
 @contextmanager
 def as_if_large():
-    """Small tensors take the paths of large ones: vectors, many tiles and tasks, and partial sums."""
+    """Small tensors take the paths of large ones: vectors, many tiles and tasks, rows in parts, and partial sums."""
     small = {
         gpu_geometry: {"SMALL": 0, "_LONG_AXIS": 32, "_SQUARE_AXIS": 8},
         cpu_geometry: {"_TILE_ELEMENTS": 256, "_WIDEST_STAGED": 16, "_WIDEST_SUMMED": 16},
         tiling: {"TERMS": 8},
+        gpu_rows: {"WIDEST": 16, "WIDEST_ACROSS": 32, "PART": 16},
+        cpu_rows: {"ROW_BYTES": 256, "_FEWEST_TERMS": 2, "_TASK_ELEMENTS": 64},
     }
     with ExitStack() as stack:
         stack.callback(cache.invalidate)

@@ -93,7 +93,7 @@ def _cotangent(source: Value, values: Mapping[int, Value], joints: Container[int
         if (slope := slopes.get(result.index)) is not None:
             term = cotangent if not isinstance(slope, Value) and slope == 1 else cotangent * slope
             if source.tracer.over_rows and isinstance(slope, Value) and not term.instruction.per_element:
-                term = where(slope == 0, 0, term)  # as for a row that is left out of a mean over none
+                term = where((term != term) & (slope == 0), 0, term)  # such as an ignored row, in a mean over none
             is_summed = level < Level.ELEMENT and (result.instruction.per_element or term.instruction.per_element)
             terms.append(summed(term, level) if is_summed else term)
     return reduce(operator.add, terms) if terms else None

@@ -39,7 +39,7 @@ def prepare_rows_in_torch_ops(functor: Functor, view: Align | None, given: Bindi
         if roles[name] is Role.DRAWS:
             return replicated_like(like, draws_in_torch_ops(whole_of(tensor).to(like.device), dims))
         if roles[name] is Role.PER_ROW:
-            return tensor[..., None] if tensor.ndim else tensor
+            return tensor.unsqueeze(-1) if tensor.ndim else tensor
         return padded_to(tensor, dims[-1]) if roles[name] is Role.PREFIX else tensor
 
     def launch(tensors: Any, _: object, numbers: tuple[Any, ...]) -> None:
@@ -60,7 +60,7 @@ def prepare_rows_in_torch_ops(functor: Functor, view: Align | None, given: Bindi
             result = result if result.ndim else replicated_like(like, result)
             over, kept = (*dims[:-1], dims[-1] if rows.instructions[at].per_element else 1), slot.meta.dims
             if roles[name] is Role.PREFIX:
-                result, over = result.expand(over)[..., : kept[-1]], (*dims[:-1], kept[-1])
+                result, over = result.expand(over).narrow(-1, 0, kept[-1]), (*dims[:-1], kept[-1])
             hand_over(result, over, (*kept, 1) if roles[name] is Role.PER_ROW else kept, slot, tensors, read)
 
     return launch

@@ -138,8 +138,9 @@ def _along_rows(node: Node, rows: torch.Tensor) -> torch.Tensor:
     if node.operation == "swap":
         distance = int(node.text)
         runs = ceil_div(width, 2 * distance)
-        first, second = padded_to(rows, runs * 2 * distance).unflatten(-1, (runs, 2 * distance)).chunk(2, -1)
-        return torch.cat((second, first), -1).flatten(-2)[..., :width]
+        padded = padded_to(rows, runs * 2 * distance)
+        first, second = padded.reshape(*rows.shape[:-1], runs, 2 * distance).chunk(2, -1)
+        return torch.cat((second, first), -1).reshape(padded.shape).narrow(-1, 0, width)
     if node.operation == "sum":
         return rows.sum(-1, keepdim=True)
     return rows.amax(-1, keepdim=True) if width else rows.sum(-1, keepdim=True) - math.inf

@@ -32,7 +32,9 @@ def cross_entropy(
     token that is not ignored.
     """
     if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is not None and not reduce else "mean" if size_average or size_average is None else "sum"
+        reduction = (
+            "none" if reduce is not None and not reduce else "mean" if size_average or size_average is None else "sum"
+        )
     _check_options(reduction, label_smoothing, softcap, z_loss)
     check_floats(_LAYER, "input", input)
     if not input.ndim:
@@ -45,12 +47,14 @@ def cross_entropy(
     if isinstance(target, Tensor) and target.is_floating_point():
         check_beside(_LAYER, "a target of probabilities", target, input, input.shape)
         if ignore_index >= 0:
-            raise InvalidArgumentError(f"{_LAYER}: ignore_index is {ignore_index}, but a target of probabilities has no labels")
-        loss: Tensor = run("phi.soft_cross_entropy", logits, _classes_last(target), weight, *numbers)
+            raise InvalidArgumentError(
+                f"{_LAYER}: ignore_index is {ignore_index}, but a target of probabilities has no labels"
+            )
+        loss: Tensor = run("phi::soft_cross_entropy", logits, _classes_last(target), weight, *numbers)
         return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
 
     _check_labels(target, logits)
-    loss, share = run("phi.cross_entropy", logits, target, weight, *numbers, ignore_index=ignore_index)
+    loss, share = run("phi::cross_entropy", logits, target, weight, *numbers, ignore_index=ignore_index)
     if reduction != "mean":
         return loss if reduction == "none" else loss.sum()
     return loss.sum() / (share.detach() if weight is None or not weight.requires_grad else share).sum()  # type: ignore[no-any-return]
@@ -113,7 +117,9 @@ def _is_number(value: object) -> bool:
 def _check_labels(target: Tensor, logits: Tensor) -> None:
     if not isinstance(target, Tensor) or target.is_complex() or target.dtype is torch.bool:
         found = target.dtype if isinstance(target, Tensor) else type(target)
-        raise InvalidArgumentError(f"{_LAYER}: target is {found}; expected a torch tensor of labels or of probabilities")
+        raise InvalidArgumentError(
+            f"{_LAYER}: target is {found}; expected a torch tensor of labels or of probabilities"
+        )
     if target.shape != logits.shape[:-1]:
         expected = f"{tuple(logits.shape[:-1])}, the input's without its classes in dimension 1"
         raise InvalidArgumentError(f"{_LAYER}: target has dims {tuple(target.shape)}; expected {expected}")

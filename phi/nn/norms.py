@@ -39,7 +39,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float 
     options: dict[str, Any] = {"epsilon": _rms_epsilon(eps, x if x.dtype is torch.float64 else residual)}
     if AUTOCAST_WIDENS_RMS_NORM and is_widened_by_autocast(x) and is_widened_by_autocast(residual):
         options["dtype"] = "float32"
-    out, total = run("phi.add_rms_norm", x, residual, weight, **options)
+    out, total = run("phi::add_rms_norm", x, residual, weight, **options)
     return out, total
 
 
@@ -64,7 +64,7 @@ def dropout_add_layer_norm(
 
     def layer(x: Tensor) -> tuple[Tensor, Tensor]:
         pair = _seed_and_offset(x) if draws else None
-        out, total = run("phi.dropout_add_layer_norm", x, residual, weight, bias, pair, **options)
+        out, total = run("phi::dropout_add_layer_norm", x, residual, weight, bias, pair, **options)
         return out, total
 
     # To meet a budget the compiler may draw again in the backward pass. Only in a checkpoint does it draw the same.
@@ -116,7 +116,9 @@ def _norm(
         options["dtype"] = "float32"
     if not x.is_contiguous():  # torch's result is, and callers take views of it
         options["dim_order"] = tuple(range(x.ndim))
-    out: Tensor = run(f"phi.{layer}", x, weight, **options) if bias is None else run(f"phi.{layer}", x, weight, bias, **options)
+    out: Tensor = (
+        run(f"phi::{layer}", x, weight, **options) if bias is None else run(f"phi::{layer}", x, weight, bias, **options)
+    )
     return out
 
 
@@ -125,7 +127,7 @@ def _flattened(tensor: Tensor, count: int) -> Tensor:
     used = [axis for axis in range(-count, 0) if tensor.shape[axis] != 1]
     for slower, faster in zip(used, used[1:]):  # noqa: B905, RUF007  (for Dynamo)
         if tensor.stride(slower) != tensor.stride(faster) * tensor.shape[faster]:
-            return run("phi.contiguous", tensor).flatten(-count)  # type: ignore[no-any-return]
+            return run("phi::contiguous", tensor).flatten(-count)  # type: ignore[no-any-return]
     return tensor.flatten(-count)
 
 

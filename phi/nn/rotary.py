@@ -24,11 +24,18 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = Fal
         if x.ndim != 4:
             raise InvalidArgumentError(f"rope: {name} has dims {tuple(x.shape)}; expected (batch, heads, tokens, dim)")
         batch, _, tokens, dim = x.shape
-        if cos.ndim != 3 or (cos.shape[0] != 1 and cos.shape[0] != batch) or cos.shape[1] != tokens or cos.shape[2] > dim:
+        if (
+            cos.ndim != 3
+            or (cos.shape[0] != 1 and cos.shape[0] != batch)
+            or cos.shape[1] != tokens
+            or cos.shape[2] > dim
+        ):
             expected = f"({batch} or 1, {tokens}, at most {dim})"
             raise InvalidArgumentError(f"rope: cos has dims {tuple(cos.shape)}; for {name} expected {expected}")
     cos, sin, interleaved = cos.unsqueeze(1), sin.unsqueeze(1), bool(interleaved)
-    return run("phi.rope", q, cos, sin, interleaved=interleaved), run("phi.rope", k, cos, sin, interleaved=interleaved)
+    return run("phi::rope", q, cos, sin, interleaved=interleaved), run(
+        "phi::rope", k, cos, sin, interleaved=interleaved
+    )
 
 
 torch.fx.wrap("rope")  # a leaf for symbolic_trace

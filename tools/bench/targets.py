@@ -46,7 +46,9 @@ class Target(NamedTuple):
 STEP, CLIPPED, RADAM = "A step of `AdamW`: ", "A step of `AdamW` with clipping: ", "A step of `RAdam`: "
 _COPY, _FUSED, _EAGER, _COMPILED = "plain copy", "torch .?fused", "torch eager", "torch.compile"
 _VIEWS, _BOTH_WAYS = "Views .*: ", "Dropout, forward and backward: "
-_CPU_ADAMW = "`adamw_`: "
+_CPU_ADAMW, _CPU_LAYERS = "`adamw_`: ", "Layers, .*: "
+_RMS, _OTHER_NORMS = "Layers: RMS.* (128|1,024|4,096)$", "Layers: .* norm.* (768|2,560|3,584|5,120|16,384)$"
+_PEERS = "torch|Liger"
 
 ON_GPU = (
     Target("`adamw_` and `radam_`, 2^27 elements", "share", 0.96, Ratio("`(adamw|radam)_`, [0-9]", _COPY)),
@@ -78,6 +80,20 @@ ON_GPU = (
     Target("a new row count, against a warm call", "time", 4, Ratio("Host time of `add` on a new", "warm")),
     Target("5,000 shapes in turn", "time", 1.5, Ratio("Host time of `add` on 5", "warm")),
     Target("a compiled MLP, against plain torch compiled", "time", 1.03, Ratio("A compiled MLP", _COMPILED)),
+    Target("RMS norm at widths 128, 1,024 and 4,096", "share", 0.94, Ratio(_RMS, _COPY)),
+    Target("the same, against every peer", "speed", 1, Ratio(_RMS, _PEERS)),
+    Target("a user's norm, against the built-in", "time", 1.03, Ratio(_RMS, "phi", "a user")),
+    Target("layer norm", "share", 0.92, Ratio("Layers: layer norm.* 4,096$", _COPY)),
+    Target("`add_rms_norm`", "share", 0.92, Ratio("Layers: `add", _COPY)),
+    Target("`dropout_add_layer_norm`", "share", 0.85, Ratio("Layers: `dropout", _COPY)),
+    Target("softmax", "share", 0.96, Ratio("Layers: softmax", _COPY)),
+    Target("RoPE", "share", 0.96, Ratio("Layers: RoPE", _COPY)),
+    Target("SwiGLU and GeGLU", "share", 0.96, Ratio("Layers: (Swi|Ge)GLU", _COPY)),
+    Target("cross-entropy", "share", 0.85, Ratio("Layers: cross", _COPY)),
+    Target("both norms at widths from 768 to 16,384", "share", 0.88, Ratio(_OTHER_NORMS, _COPY)),
+    Target("the same, against every peer", "speed", 1, Ratio(_OTHER_NORMS, _PEERS)),
+    Target("host time of a small RMS norm, against torch's", "time", 2, Ratio("Host time of a small RMS", _EAGER)),
+    Target("the same, against Liger's", "time", 0.5, Ratio("Host time of a small RMS", "Liger")),
 )
 ON_CPU = (
     Target("`adamw_`, 2^25 float32, against fused", "speed", 1, Ratio(_CPU_ADAMW + "2.25, float32", _FUSED)),
@@ -91,5 +107,7 @@ ON_CPU = (
     Target("`multiply_grad`", "speed", 1.5, Ratio(_VIEWS + "`multiply_grad", _EAGER)),
     Target("`x + d`", "speed", 0.95, Ratio(_VIEWS + r"`x \+ d`", _EAGER)),
     Target("dropout, forward and backward", "speed", 3, Ratio("Dropout, .*: forward and backward", _EAGER)),
+    Target("norms and cross-entropy, against eager", "speed", 1.3, Ratio(_CPU_LAYERS + "(RMS|layer|cross)", _EAGER)),
+    Target("softmax", "speed", 1, Ratio(_CPU_LAYERS + "softmax", _EAGER)),
     Target("a small call in a trace", "time", 3, Ratio("Host time of one traced", "no trace", "in a trace")),
 )

@@ -59,7 +59,9 @@ def _prepare_pass(row_pass: RowPass[_Tile], call: RowCall, isa: InstructionSet) 
     work, given = row_pass.work, call.binding.numbers
     streams = (*work.inputs.values(), *work.outputs.values())
     numbers = tuple(name for name in work.program.inputs if name in given)
-    spec = RowSpec(work.program, tuple(work.inputs), tuple(map(_memory, streams)), numbers, len(work.sizes), call.distance)
+    spec = RowSpec(
+        work.program, tuple(work.inputs), tuple(map(_memory, streams)), numbers, len(work.sizes), call.distance
+    )
     function, pack = compile_rows(spec, isa), spec.block.pack
 
     counts = RowCounts(work.width, call.width, row_pass.tile.columns, row_pass.parts, row_pass.tasks, row_pass.span)

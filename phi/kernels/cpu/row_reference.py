@@ -112,7 +112,9 @@ def with_requirements(call: RowCall, launch: Launch) -> Launch:
             for name, (stream, dtype) in streams.items()
         }
         known = given | {name: numbers[at] for name, at in call.binding.numbers.items()} | {WIDTH: np.int64(call.width)}
-        for message, factor in zip(tests.output_names, function([known[name] for name in tests.inputs])[1], strict=True):
+        for message, factor in zip(
+            tests.output_names, function([known[name] for name in tests.inputs])[1], strict=True
+        ):
             if np.isnan(factor).any():
                 row = tuple(np.argwhere(np.isnan(np.broadcast_to(factor, (*leading, 1))))[0].tolist())
                 found = "".join(f", {name} is {np.broadcast_to(x, (*leading, 1))[row]}" for name, x in given.items())

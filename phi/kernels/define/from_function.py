@@ -27,7 +27,6 @@ Grad = str | Op | bool | None
 
 # For each op, the kernels that were made from its function. Hand-written ones outlive a new definition, as for any op.
 _generated: weakref.WeakKeyDictionary[Op, weakref.WeakSet[Kernel]] = weakref.WeakKeyDictionary()
-_derived: weakref.WeakSet[Op] = weakref.WeakSet()
 
 
 class Options(NamedTuple):
@@ -70,7 +69,7 @@ def _gradient_name(name: str) -> str:
 def _forget_derived(name: str) -> None:
     """It is the gradient of an earlier definition."""
     for op in registered():
-        if op.name == name and op in _derived:
+        if op.name == name and op.gradient_of is not None:
             unregister(op)
 
 
@@ -98,7 +97,7 @@ def _register_forward(
     options |= {"pointwise": math.functor.roles is None, "replace": given.replace, "yields": given.yields}
     inference = declared(infer, math.function, math.signature, math.annotations)
     op = _register(name, inference, math.functor, dtypes, math.view, math.key, **options)
-    op.inlined, op.twins = inlined, math.twins
+    op.inlined, op.twins, op.math = inlined, math.twins, math
     op.__doc__ = f"{name}{inspect.signature(math.function)}\n\n{inspect.getdoc(math.function) or ''}".strip()
     return op
 
@@ -117,7 +116,8 @@ def _register_gradient(
     name, functor = _gradient_name(forward.name), gradient.functor()
     options: dict[str, Any] = {"outputs": tuple(gradient.outgoing.values()), "meta_only": gradient.unread}
     options |= {"replace": given.replace, "yields": given.yields}
-    _derived.add(_register(name, gradient.inference(), functor, floats, gradient.view, math.key, 1, **options))
+    op = _register(name, gradient.inference(), functor, floats, gradient.view, math.key, 1, **options)
+    op.math, op.gradient_of = math, forward
     if isinstance(math, RowFunction):
         math.gradient = functor
 

@@ -101,7 +101,9 @@ class DerivedGradient:
         known = {results[name].index: arguments[name] for name in self._saved}
         for name, value in results.items() if arguments.get(ROW_VALUES) is not None else ():
             if is_row_value(name):
-                known[value.index] = tracer.record(value.instruction._replace(operation="input", operands=(), text=name))
+                known[value.index] = tracer.record(
+                    value.instruction._replace(operation="input", operands=(), text=name)
+                )
         values = tracer.copy(list(tracer.indices), lambda at, _: known.get(at))
         found = {name: values[value.index] for name, value in found.items()}
         if needed := self.unread.intersection(tracer.graph(found).inputs):

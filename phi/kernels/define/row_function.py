@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from phi.compiler.graph import Level
-from phi.compiler.rows import LONGEST_ROW, ROW_VALUES, Role, is_row_value, reductions_so_far, row_value_name
+from phi.compiler.rows import COLUMN, LONGEST_ROW, ROW_VALUES, Role, is_row_value, reductions_so_far, row_value_name
 from phi.compiler.tracing import current_tracer
+from phi.compiler.value import PRIMITIVES
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
@@ -33,9 +34,23 @@ class RowFunction(ScalarFunction):
 
     @property
     def may_run_in_place(self) -> bool:
-        firsts = [graph.instructions[at] for graph in self.probes for name, at in graph.outputs if name == self.outputs[0]]
+        firsts = [
+            graph.instructions[at] for graph in self.probes for name, at in graph.outputs if name == self.outputs[0]
+        ]
         swaps = any(graph.nodes_of("swap") for graph in self.probes)
         return self.roles[self.inputs[0]] is Role.ELEMENTS and all(node.per_element for node in firsts) and not swaps
+
+    @property
+    def labels(self) -> set[str]:
+        """The inputs that it compares with the column."""
+        found = set()
+        for nodes in (graph.instructions for graph in self.probes):
+            for node in (each for each in nodes if PRIMITIVES[each.operation].is_condition):
+                sides = [
+                    nodes[nodes[at].operands[0] if nodes[at].operation == "cast" else at].text for at in node.operands
+                ]
+                found.update(sides if COLUMN in sides else ())
+        return found.intersection(self.inputs)
 
     def infer(self, arguments: dict[str, Any], is_served: Callable[[DataType], bool]) -> dict[str, TensorMeta]:
         metas = {name: arguments[name] for name in self.inputs if arguments[name] is not None}
@@ -63,7 +78,10 @@ class RowFunction(ScalarFunction):
     def twins(self, arguments: Mapping[str, Any]) -> dict[str, str]:
         """The inputs whose gradient is that of an earlier one, as for the two terms of a sum. It is written once."""
         tensors = {name: meta for name in self.inputs if (meta := arguments[name]) and not isinstance(meta, NumberMeta)}
-        kinds = {name: (self.roles[name], meta.dims, meta.dtype, meta.place) for name, meta in tensors.items()}
+        kinds = {
+            name: (self.roles[name], meta.dtype, meta.place, len(meta.dims), meta.dims)
+            for name, meta in tensors.items()
+        }
         pairs = [(a, b) for at, a in enumerate(tensors) for b in list(tensors)[:at] if kinds[a] == kinds[b]]
         if not pairs or self.gradient is None:
             return {}
@@ -85,7 +103,9 @@ class RowFunction(ScalarFunction):
             elif role is Role.PREFIX:
                 shapes[name] = (*meta.dims[:-1], 1)
             elif (meta.dims, meta.dtype) != ((2,), DataType.INT64):
-                raise InvalidArgumentError(f"{name} is {meta.dtype} {meta.dims}; expected a seed and an offset in int64")
+                raise InvalidArgumentError(
+                    f"{name} is {meta.dtype} {meta.dims}; expected a seed and an offset in int64"
+                )
             if meta.dtype.is_complex:
                 raise InvalidArgumentError(f"{name} is {meta.dtype}; a function over rows takes real numbers")
         if not any(meta.dims for name, meta in metas.items() if self.roles[name] is Role.ELEMENTS):
@@ -128,4 +148,6 @@ class RowFunction(ScalarFunction):
         return functor
 
     def _role_named(self, annotation: str) -> Role:
-        return next((_ANNOTATIONS[word] for word in re.findall(r"\w+", annotation) if word in _ANNOTATIONS), Role.ELEMENTS)
+        return next(
+            (_ANNOTATIONS[word] for word in re.findall(r"\w+", annotation) if word in _ANNOTATIONS), Role.ELEMENTS
+        )

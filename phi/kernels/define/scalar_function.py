@@ -91,7 +91,9 @@ class ScalarFunction:
             if isinstance(value, TensorMeta):
                 traced[name] = Input(value.dtype, not isinstance(value, NumberMeta))
             elif not _is_hashable(value):
-                raise InvalidArgumentError(f"{name} is a {type(value).__name__}, which can change; annotate it as a tuple")
+                raise InvalidArgumentError(
+                    f"{name} is a {type(value).__name__}, which can change; annotate it as a tuple"
+                )
         roles = {name: (functor.roles or {}).get(name) for name, x in arguments.items() if type(x) is TensorMeta}
         levels = {name: Level.ROW for name, role in roles.items() if role is Role.PER_ROW}
         lengths = {name: int(arguments[name].dims[-1]) for name, role in roles.items() if role is Role.PREFIX}

@@ -16,6 +16,7 @@ class RowTile(NamedTuple):
     blocks: int = 0  # that share all rows among them; 0 for one block to each tile
     stages: int = 1  # how many tiles such a block has on their way
     hoists: bool = True  # it loads what all rows share just once
+    repacks: bool = False
 
     @property
     def columns(self) -> int:

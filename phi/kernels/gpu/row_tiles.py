@@ -6,12 +6,15 @@ from typing import NamedTuple
 import torch
 
 from phi.compiler.graph import REDUCTIONS
+from phi.core.dtype import DataType
 from phi.core.place import Place
 from phi.kernels.gpu.row_spec import RowTile
 from phi.kernels.lowering.row_passes import RowWork
 from phi.kernels.lowering.tiling import ceil_div
 
-_WARP_OF_VECTORS = 256  # elements
+# In float32 elements: the widest row that a block holds, the same if it is transposed, and a part of a wider one.
+WIDEST, WIDEST_ACROSS, PART = 16384, 1024, 4096
+_WARP_OF_VECTORS = 256
 
 
 class Limits(NamedTuple):
@@ -31,41 +34,45 @@ def limits_of(place: Place) -> Limits:
 
 def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
     """It never depends on the number of rows."""
-    program, accumulated = work.program, work.accumulated
-    scale = max(node.dtype.itemsize for node in program.instructions if node.dtype.is_floating or not node.operands)
-    scale = 2 if any(node.per_element and node.dtype.is_floating and node.dtype.itemsize == 8 for node in program.instructions) else 1
+    program, sums = work.program, len(work.accumulated)
+    registers = 2 if any(x.per_element and x.dtype is DataType.FLOAT64 for x in program.instructions) else 1  # a value
     reduces = bool(program.nodes_of(*REDUCTIONS))
-    moving = [each for each in work.inputs.values() if each.column != 0 and any(each.strides) and not each.drawn]
-    blocks = limits.multiprocessors * bool(accumulated)
+    dense = [each for each in work.inputs.values() if not (each.is_still or each.drawn)]
+    moving = [each for each in dense if any(each.strides)]
+    blocks = 4 * limits.multiprocessors * bool(sums)
 
     if moving and all(each.column > 1 and 1 in each.strides for each in moving):
-        columns = min(_power_of_two(work.width), 1024 // scale if reduces and not in_parts else 256)
-        rows = max(16, 4096 // max(columns, 16) // scale)
-        return RowTile(columns, 1, rows, 8, blocks)
+        fits = reduces and not in_parts and work.width <= WIDEST_ACROSS // registers
+        chunk, chunks = _chunks(work.width if fits else min(work.width, WIDEST_ACROSS // 4), 32)
+        return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 16), 8, blocks)
 
-    most = (32768 if len(moving) == 1 and not accumulated else 16384) // scale
-    if in_parts or work.width > (most if reduces else 8192):
-        return RowTile(8192 // scale, 1, 1, 8, blocks)
-    chunk, chunks = _chunks(work.width)
-    columns = chunk * chunks
-    if accumulated:
-        rows = max(_power_of_two(8192 // scale // columns + 1) // 2, 1)
-        warps = min(max(rows * chunk // _WARP_OF_VECTORS, 4), 16)
-        tile_bytes = rows * columns * sum(each.dtype.itemsize for each in moving)
-        stages = 3 if 2 * tile_bytes < 0.9 * limits.shared_bytes else 1
-        return RowTile(chunk, chunks, rows, warps, blocks, stages)
-    rows = max(_power_of_two(4096 // scale // columns + 1) // 2, 1)
-    warps = min(max(_power_of_two(rows * columns * scale // 1024), 4), limits.warps)
-    return RowTile(chunk, chunks, rows, warps)
+    widest = (2 * WIDEST if len(moving) == 1 and not sums else WIDEST) // registers
+    if in_parts or work.width > (widest if reduces else PART):
+        return RowTile(PART // registers, 1, 1, 4 * (1 + bool(sums)), blocks // 2)
+
+    chunk, chunks = _chunks(work.width, _WARP_OF_VECTORS)
+    rows = _rows_for((2048 if sums else 4096) // registers, chunk * chunks)
+    held = rows * chunk * chunks * registers
+    if not sums:
+        return RowTile(chunk, chunks, rows, min(max(_power_of_two(held // 1280), 4), limits.warps), hoists=False)
+    warps, hoists = 4 if held <= 3072 or (sums > 1 and held <= 5120) else 8 if held <= 8192 else 16, held <= 8192
+    staged = rows * chunk * chunks * sum(each.dtype.itemsize for each in (moving if hoists else dense))
+    stages = 3 if 2 * staged < 0.9 * limits.shared_bytes else 1
+    return RowTile(chunk, chunks, rows, warps, limits.multiprocessors * 16 // warps, stages, hoists)
 
 
-def _chunks(width: int) -> tuple[int, int]:
+def _chunks(width: int, shortest: int) -> tuple[int, int]:
     """Runs that hold a row with less than a quarter to spare."""
     whole = _power_of_two(width)
     for chunks, share in ((5, 8), (3, 4)):
-        if whole // share >= _WARP_OF_VECTORS and ceil_div(width, whole // share) == chunks:
+        if whole // share >= shortest and ceil_div(width, whole // share) == chunks:
             return whole // share, chunks
     return whole, 1
+
+
+def _rows_for(elements: int, columns: int) -> int:
+    """The largest power of two that stays within so many elements, but at least 1."""
+    return max(_power_of_two(elements // columns + 1) // 2, 1)
 
 
 def _power_of_two(at_least: int) -> int:

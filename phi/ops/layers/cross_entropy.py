@@ -48,7 +48,9 @@ def cross_entropy(
     loss = share * softmax.surprise(_capped(fn.sum(fn.where(is_label, logits, 0)), softcap))
     if label_smoothing is not None:
         surprise = softmax.surprise(capped)
-        loss = (1 - label_smoothing) * loss + label_smoothing * fn.mean(surprise if weight is None else weight * surprise)
+        loss = (1 - label_smoothing) * loss + label_smoothing * fn.mean(
+            surprise if weight is None else weight * surprise
+        )
     is_class = (label >= 0) & (label < fn.width())
     is_valid = ~counts | (is_class if label.stored_as.is_integer else is_class & (fn.floor(label) == label))
     loss = fn.where(counts, softmax.with_z_loss(loss, z_loss), 0)

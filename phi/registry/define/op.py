@@ -79,6 +79,8 @@ class Op:
         self.name = name
         self.function = function
         self.inlined: Callable[..., Any] | None = None  # its math, for a call from within another functor
+        self.math: Any = None  # the function that it was made from, or that it is the gradient of, as phi has read it
+        self.gradient_of: Op | None = None  # if it was derived from that function
         self.source = source_of(function)
         self.grad = grad
         self.grad_names = dict(grad_names)

@@ -17,7 +17,7 @@ from phi.registry.define.kernel import Condition, DataTypes, Kernel, Overrides, 
 from phi.registry.define.op import Names, NumberCheck, Op
 from phi.registry.define.source import caller, name_of, redefined_elsewhere, same_definition
 
-BUILT_IN = "phi."  # in front of a name, it means the built-in op even where another has taken that name
+BUILT_IN = "phi::"  # in front of a name, it means the built-in op even where another has taken that name
 
 _lock = fork_safe_lock()
 _ops: dict[str, Op] = {}

@@ -7,10 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
+from phi.compiler.rows import ROW_VALUES, Role
 from phi.core.dtype import DataType
 from phi.core.strides import Dims
+from phi.kernels.define.row_function import RowFunction
 from phi.registry.define.kernel import Arg, Kernel
 from phi.registry.define.key import KernelKey
+from phi.registry.define.op import Op
 from phi.registry.define.schema import REQUIRED, AttributeSpec
 from phi.testing.calls.samples import Arguments, Sample, map_tensors
 
@@ -24,7 +27,11 @@ _SHAPES: tuple[Callable[[Dims], Dims], ...] = (
     lambda dims: (*dims[:-2], *dims[-1:], _free(dims)),  # the right side of a product
     lambda dims: (_free(dims), *dims[-1:]),
     lambda dims: (_free(dims),),
+    lambda dims: (2,),
+    lambda dims: (*dims[:-1], *(size - size % 2 for size in dims[-1:])),
 )
+_FULL, _ROW, _PER_ROW, _SEED, _PREFIX = 0, 1, 5, 9, 10  # among those; the last two are never guessed
+_SHARED_BY_ROWS = frozenset({"weight", "bias", "gamma", "beta", "w", "b"})
 _OTHER_DTYPES = (DataType.INT64, DataType.BOOL, DataType.FLOAT32, DataType.INT32, DataType.UINT8)
 _NUMBERS: dict[type, tuple[Any, ...]] = {float: (0.375, 1.75, -0.625), int: (1, 0, 2, -1, 3, 8), bool: (True, False)}
 _MOST_TRIES = 800
@@ -52,7 +59,8 @@ class Guesser:
     def __init__(
         self, kernel: Kernel, objection: Callable[[Arguments, DataType], str | None], varies_values: bool = False
     ) -> None:
-        self._kernel, self._op, self._objection = kernel, kernel.schema, objection
+        self._kernel, self._objection = kernel, objection
+        self._op = kernel.schema.gradient_of or kernel.schema  # a derived gradient's other arguments follow from those
         self._varies_values = varies_values
         self._found: dict[tuple[int, DataType], dict[str, Choice]] = {}
         self.objections: dict[int, str] = {}  # to the likeliest arguments, for each rank at which none would do
@@ -63,6 +71,10 @@ class Guesser:
             probes = ((2, 3, 2, 4, 6)[5 - len(dims) :], (16,) * min(len(dims), 3) + (2,) * (len(dims) - 3))
             self._found[key] = next(filter(None, (self._search(probe, dtype) for probe in probes)), {})
         variants = {name: self._arguments(choice, dims, dtype) for name, choice in self._found[key].items()}
+        if variants and self._op.saving and self._kernel.schema.gradient_of:
+            plain = variants["plain"]
+            if saved := self._results(self._op.saving().op, plain).get(ROW_VALUES):
+                variants[f"with {ROW_VALUES}"] = plain | {ROW_VALUES: Sample(saved.dims, saved.dtype, 0.5, 2)}
         if variants and self._varies_values:
             for name, change in _other_values(dtype).items():
                 variants[name] = map_tensors(partial(_with_values, dtype, change), variants["plain"])
@@ -87,7 +99,9 @@ class Guesser:
         found = {"plain": plain}
         for name, spec in self._op.inputs.items():
             if name not in plain:
-                fitting = (plain | {name: role} for role in _roles() if objection(plain | {name: role}) is None)
+                fitting = (
+                    plain | {name: role} for role in self._roles_of(name) if objection(plain | {name: role}) is None
+                )
                 found |= {f"with {name}": choice for choice in itertools.islice(fitting, 1)}
             elif self._override(name, dtype).dtype and not spec.many and plain[name].dtype is None:
                 listed = self._override(name, dtype).dtype
@@ -104,8 +118,10 @@ class Guesser:
         """The likeliest first: all inputs alike; then one that differs, all after some input, and any two."""
         op = self._op
         needed = [name for name, spec in op.inputs.items() if not spec.optional or name == op.key[0]]
-        options: dict[str, list[Any]] = {name: list(_roles()) for name in needed}
+        options: dict[str, list[Any]] = {name: self._roles_of(name) for name in needed}
         options[op.key[0]] = [role for role in _roles() if not role.shape]
+        if isinstance(op.math, RowFunction):  # a wrong guess could still broadcast, and to a huge size
+            options = {name: roles[:1] for name, roles in options.items()}
         options |= {name: _values_of(spec) for name, spec in op.attributes.items() if spec.default is REQUIRED}
         if not all(options.values()):
             return
@@ -113,7 +129,7 @@ class Guesser:
         yield likeliest
         changes = [{name: value} for name, values in options.items() for value in values[1:]]
         yield from (likeliest | change for change in changes)
-        for start in range(1, len(needed) - 1):
+        for start in range(1, len(needed) - 1) if not isinstance(op.math, RowFunction) else ():
             yield from (likeliest | dict.fromkeys(needed[start:], role) for role in _roles())
         simple = [
             each for each in changes if not all(isinstance(x, _Role) and x.shape and x.dtype for x in each.values())
@@ -130,7 +146,29 @@ class Guesser:
                 arguments[name] = [self._sample(name, role, each, dtype) for each in (dims, other)]
             else:
                 arguments[name] = self._sample(name, role, dims, dtype)
+        if self._op is not (own := self._kernel.schema):
+            for output, meta in self._results(self._op, arguments).items():
+                names = [
+                    name for name in (output, f"d{output}") if meta and meta.dtype.is_floating and name in own.inputs
+                ]
+                arguments |= {name: Sample(meta.dims, meta.dtype) for name in names}
         return arguments
+
+    def _results(self, op: Op, arguments: Arguments) -> dict[str, Any]:
+        metas = {name: arguments[name].meta() if name in arguments else None for name in op.inputs}
+        try:
+            return op.infer(metas, {name: arguments.get(name, spec.default) for name, spec in op.attributes.items()})
+        except Exception:  # the kernel's own objection will say why
+            return {}
+
+    def _roles_of(self, name: str) -> list[_Role]:
+        """A function over rows says how its inputs line up."""
+        math = self._op.math
+        if not isinstance(math, RowFunction):
+            return list(_roles())
+        shapes = {Role.PER_ROW: _PER_ROW, Role.DRAWS: _SEED, Role.PREFIX: _PREFIX}
+        shape = shapes.get(math.roles[name], _ROW if name in _SHARED_BY_ROWS else _FULL)
+        return [_Role(shape, DataType.INT64 if shape == _SEED or name in math.labels else None)]
 
     def _sample(self, name: str, role: _Role, dims: Dims, key_dtype: DataType) -> Sample:
         listed = None if name in self._op.key else self._override(name, key_dtype).dtype
@@ -167,7 +205,7 @@ def _with_values(dtype: DataType, change: dict[str, Any], _: str, sample: Sample
 
 
 def _roles() -> Iterator[_Role]:
-    return (_Role(shape, dtype) for dtype in (None, *_OTHER_DTYPES) for shape in range(len(_SHAPES)))
+    return (_Role(shape, dtype) for dtype in (None, *_OTHER_DTYPES) for shape in range(_SEED))
 
 
 def _values_of(attribute: AttributeSpec) -> list[Any]:

@@ -98,7 +98,9 @@ class _RowLoop:
         self._strides = [[next(slots).load(I64) for _ in range(2 + spec.rank)] for _ in spec.tensors]
         pointers = block.at(8 * (spec.integers + len(HEADER)))
         self._bases = [pointers.at(8 * at).load(POINTER) for at in range(len(spec.tensors))]
-        self._given = {name: pointers.at(8 * (len(spec.tensors) + at)).load(F64) for at, name in enumerate(spec.numbers)}
+        self._given = {
+            name: pointers.at(8 * (len(spec.tensors) + at)).load(F64) for at, name in enumerate(spec.numbers)
+        }
         self._given[WIDTH] = self._count("whole_width")
 
         program, count = spec.program, len(spec.inputs)
@@ -143,8 +145,12 @@ class _RowLoop:
             row = row // size
         indices += [row] * bool(self._sizes)
         for memory, base, (column, *strides) in zip(self._spec.tensors, self._bases, self._strides, strict=True):
-            offset = sum((index * stride for index, stride in zip(indices, strides, strict=True)), row.like(memory.offset))
-            views.append(RowView(memory, base.at(offset * (2 if memory.drawn else memory.dtype.itemsize)), column, self._target))
+            offset = sum(
+                (index * stride for index, stride in zip(indices, strides, strict=True)), row.like(memory.offset)
+            )
+            views.append(
+                RowView(memory, base.at(offset * (2 if memory.drawn else memory.dtype.itemsize)), column, self._target)
+            )
         return views
 
     def _one_row(self, views: list[RowView]) -> None:

@@ -31,6 +31,12 @@ def neighbours(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def loaded_again(halves: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """The same values, but no compiler can tell. So it holds them two to a register, and not all that came of them."""
+    return tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r,r", [halves, zero], halves.dtype, True, 2)
+
+
+@triton.jit
 def _largest_in_numpy(values: tl.tensor) -> tl.tensor:
     """`tl.max` passes over NaN."""
     has_nan = tl.sum((values != values).to(tl.int32), 1, keep_dims=True) > 0
@@ -49,9 +55,10 @@ def reduction(kinds: tuple[str, ...]) -> Any:
         each = {"sum": "a{0} + b{0}", "max": "larger(a{0}, b{0})"}
         parameters = ", ".join(f"{side}{at}" for side in "ab" for at in indices)
         combined = ", ".join(each[kind].format(at) for at, kind in enumerate(kinds))
-        source = f"def combine({parameters}):\n    return {combined}\n"
-        names = {"tl": tl, "combine": triton.jit(define_function("combine", source, {"larger": larger}))}
+        combine = "_and_".join(kinds)  # Triton takes functions with the same source for one, whatever they call
+        source = f"def {combine}({parameters}):\n    return {combined}\n"
+        names = {"tl": tl, combine: triton.jit(define_function(combine, source, {"larger": larger}))}
         terms = ", ".join(f"terms[{at}]" for at in indices)
-        result = f"tl.reduce(({terms}), 1, combine, keep_dims=True)" + "," * (len(kinds) == 1)
+        result = f"tl.reduce(({terms}), 1, {combine}, keep_dims=True)" + "," * (len(kinds) == 1)
     source = f"def reduce(terms):\n    return {result}\n"
     return triton.jit(define_function("reduce", source, names))

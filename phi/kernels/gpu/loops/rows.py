@@ -19,7 +19,7 @@ from phi.kernels.gpu.loops.conversions import load_scalars, store, widened
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.draws import draw_each, draw_rows
 from phi.kernels.gpu.loops.overlap import await_turn
-from phi.kernels.gpu.loops.row_steps import divided, larger, neighbours, reduction
+from phi.kernels.gpu.loops.row_steps import divided, larger, loaded_again, neighbours, reduction
 from phi.kernels.gpu.row_spec import Counts, RowAccess, Rows
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
 
@@ -33,6 +33,7 @@ _HELPERS = {
     "draw_rows": draw_rows,
     "larger": larger,
     "load_scalars": load_scalars,
+    "loaded_again": loaded_again,
     "neighbours": neighbours,
     "store": store,
     "widened": widened,
@@ -69,6 +70,7 @@ class _Printer:
             for at, access in enumerate(shape.reads)
             if self._tile.blocks and self._tile.hoists and not (access.moves or access.drawn)
         ]
+        self._repacks = has_ptx and self._tile.repacks
         self._passes = schedule(program, early=program.output_names)
         self.functions = {
             f"pass{turn}": device_function(each, tuple(each.inputs), has_ptx)
@@ -142,14 +144,25 @@ class _Printer:
                 yield f"{name}{at} = ({offset}) * {self._accesses[at].vector}"
 
     def _one_tile(self, ragged: bool) -> Lines:
-        for at in range(len(self._shape.reads)):
-            if at not in self._hoisted:
-                yield from self._loads(at, ragged)
+        reads = self._shape.reads
+        loaded = {at for at, access in enumerate(reads) if access.moves or self._tile.hoists}
+        for at in sorted(loaded.difference(self._hoisted)):
+            yield from self._loads(at, ragged)
         known = {name: f"x{at}_{{}}" for at, name in enumerate(self._inputs[: len(self._shape.reads)])}
         known |= {name: f"scalars[{at}]" for at, name in enumerate(self._inputs[len(self._shape.reads) :])}
         known |= {COLUMN: "c{}", partner_name(COLUMN): "p{}", WIDTH: "whole_width"}
         for turn, each in enumerate(self._passes):
             chunks = self._chunks if turn % 2 else range(1)
+            for at in (self._inputs.index(name) for name in each.inputs if name in self._inputs[: len(reads)]):
+                if at not in loaded:
+                    loaded.add(at)
+                    yield from self._loads(at, ragged)
+                elif self._repacks and turn > 1 and turn % 2 and reads[at].columns == "dense" and not reads[at].drawn:
+                    yield f"if x{at}_0.dtype.primitive_bitwidth == 16:"
+                    yield from (f"    y{at}_{x} = loaded_again(x{at}_{x}, parts - 1)" for x in chunks)
+                    yield "else:"
+                    yield from (f"    y{at}_{x} = x{at}_{x}" for x in chunks)
+                    known[self._inputs[at]] = f"y{at}_{{}}"
             for chunk in chunks if each.outputs else ():
                 arguments = "".join(f"{known[name].format(chunk)}, " for name in each.inputs)
                 yield f"_, v{turn}_{chunk} = pass{turn}(({arguments}))"
@@ -196,7 +209,10 @@ class _Printer:
 
     def _draws(self, at: int, chunk: int) -> str:
         access, tile = self._accesses[at], self._tile
-        pair, start = f"tl.load(elements[{at}]), tl.load(elements[{at}] + 1)", f"at{at}" if access.moves else "0 * lanes"
+        pair, start = (
+            f"tl.load(elements[{at}]), tl.load(elements[{at}] + 1)",
+            f"at{at}" if access.moves else "0 * lanes",
+        )
         if access.vector == DRAWS_PER_BLOCK and tile.chunk >= DRAWS_PER_BLOCK:
             return f"draw_rows({pair}, {start} + start + {chunk * tile.chunk}, {tile.chunk})"
         return f"draw_each({pair}, {start} + c{chunk})"
@@ -225,7 +241,9 @@ class _Printer:
         pointers = f"{base} + at{at}" if access.moves else f"{base} + 0 * lanes"
         mask = ["live"] * (self._tile.rows > 1 and (access.moves or at >= len(self._shape.reads)))
         if access.columns != "still":
-            pointers += f" + {column}" if access.columns == "dense" else f" + {column}.to({self._index}) * geometry[2][{at}][0]"
+            pointers += (
+                f" + {column}" if access.columns == "dense" else f" + {column}.to({self._index}) * geometry[2][{at}][0]"
+            )
             mask += self._column_mask(access, chunk, ragged, column)
         return pointers, " & ".join(mask) or None
 
