@@ -1,6 +1,6 @@
 """What the loop over rows is compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from phi.kernels.lowering.tiling import ceil_div
@@ -15,8 +15,8 @@ class RowTile(NamedTuple):
     warps: int
     blocks: int = 0  # that share all rows among them; 0 for one block to each tile
     stages: int = 1  # how many tiles such a block has on their way
-    hoists: bool = True  # it loads what all rows share just once
-    repacks: bool = False
+    hoists: bool = True  # it loads what all rows share at its start, and not just before each use
+    repacks: bool = False  # between passes it holds the inputs as they were loaded, and nothing that came of them
 
     @property
     def columns(self) -> int:
@@ -57,6 +57,9 @@ class Rows:
     in_parts: bool
     distance: int  # of the partners of a swap
     wide: bool  # indices have 64 bits
+
+    def in_one_stage(self) -> "Rows":
+        return replace(self, tile=self.tile._replace(stages=1))
 
     def __str__(self) -> str:
         tile, traits = self.tile, {"in parts": self.in_parts, "ragged": self.is_ragged, "64-bit": self.wide}

@@ -44,7 +44,7 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
     if moving and all(each.column > 1 and 1 in each.strides for each in moving):
         fits = reduces and not in_parts and work.width <= WIDEST_ACROSS // registers
         chunk, chunks = _chunks(work.width if fits else min(work.width, WIDEST_ACROSS // 4), 32)
-        return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 16), 8, blocks)
+        return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 8), 8, blocks)
 
     widest = (2 * WIDEST if len(moving) == 1 and not sums else WIDEST) // registers
     if in_parts or work.width > (widest if reduces else PART):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from triton.runtime.errors import OutOfResources
 
 from phi.core.dtype import DataType
 from phi.core.errors import UnsupportedError
@@ -19,6 +20,7 @@ from phi.kernels.gpu.loops.cuda_driver import direct_launch
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, load_binary
+from phi.kernels.gpu.row_spec import Rows
 from phi.kernels.lowering.tiling import map_leaves
 from phi.registry.observe.compiles import compiling
 
@@ -65,8 +67,12 @@ def _binary(spec: LoopSpec, gpu: int) -> Any:
     family = type(spec.shape).__name__ if isinstance(spec.shape, Members) else "GPU", spec.program.family
     noted = compiling("a loop with Triton", family, {"GPU": str(gpu), **spec.traits})
     with noted, torch.cuda.device(gpu), tolerant_cache():
-        binary = compile_loop(spec)
-        load_binary(binary)
+        try:
+            load_binary(binary := compile_loop(spec))
+        except OutOfResources:  # views in different layouts take shared memory too
+            if not isinstance(spec.shape, Rows):
+                raise
+            load_binary(binary := compile_loop(spec._replace(shape=spec.shape.in_one_stage())))
     return binary
 
 

@@ -113,8 +113,10 @@ class _Printer:
             yield from self._loads(at, ragged)
         for at in self._sums:
             yield from (f"sum{at}_{x} = tl.full({self._dims}, 0, tl.{self._types[at].dtype})" for x in self._chunks)
-        yield f"for turn in tl.range(task, (span + {tile.rows - 1}) // {tile.rows}, tasks, num_stages={tile.stages}):"
-        yield from _indented(self._rows_of("turn", "first + "))
+        yield f"turns = (span + {tile.rows - 1}) // {tile.rows}"
+        yield f"for turn in tl.range(task, turns, tasks, num_stages={tile.stages}):"
+        # From the end, where the kernel before this one has left some rows in the cache.
+        yield from _indented(self._rows_of("(turns - 1 - turn)", "first + "))
         yield from _indented(self._one_tile(ragged))
         yield from self._offsets("first", self._sums, "group")
         for at in self._sums:
@@ -138,7 +140,8 @@ class _Printer:
         yield f"{name}_index{rank - 1} = {name}_rest" if rank else "pass"
         for at in tensors:
             offset = " + ".join(f"{name}_index{dim} * geometry[2][{at}][{2 + dim}]" for dim in range(rank))
-            if self._accesses[at].columns == "across":  # a hint for the layout; with no alignment it gives no vectors
+            # A hint for the layout, which with no alignment gives no vectors. Triton 3.6 fails on one for a single row.
+            if self._accesses[at].columns == "across" and self._tile.rows > 1:
                 yield f"{name}{at} = tl.max_contiguous({offset}, [{self._tile.rows}, 1])"
             else:
                 yield f"{name}{at} = ({offset}) * {self._accesses[at].vector}"
