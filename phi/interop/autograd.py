@@ -55,8 +55,10 @@ class Bridge:
         self._as_given = (
             partial(_as_result, call, outputs) if len(call.op.outputs) > 1 or call.result_kind is DenseTensor else None
         )
+        gives_all = len(outputs) == len(call.op.outputs) > 1 and call.result_kind is torch.Tensor
+        self._whole_result = call.op.result_type if gives_all else None
         self._apply = _apply_of(call.op.name)
-        self.has_row_values = call.op.grad_names.get(ROW_VALUES) is not None and call.op.outputs[-1] == ROW_VALUES
+        self.has_row_values = call.op.math is not None and ROW_VALUES in call.op.grad_names
 
         # What the gradient op is given: saved tensors, stand-ins for unread ones, numbers, constants and gradients.
         metas = {name: call.metas[name] for name in form.tensor_names} | outputs
@@ -105,6 +107,8 @@ class Bridge:
         """The result of a call that has run, with a history."""
         if self._as_given is None:
             return self._apply((self, numbers, (result,)), *tensors)[0]
+        if self._whole_result is not None:
+            return tuple.__new__(self._whole_result, self._apply((self, numbers, result[:]), *tensors))
         outputs = self._pick_outputs(result if isinstance(result, tuple) else (result,))
         return self._as_given(self._apply((self, numbers, tuple(map(_as_torch, outputs))), *tensors))
 

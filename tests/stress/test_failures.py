@@ -117,7 +117,7 @@ def test_ctrl_c_does_not_stop_llvmlite_between_its_lines():
 def test_a_copy_that_runs_out_of_memory_is_no_reason_to_give_up_the_loops(place):
     x = values(place, 8, 4).T
     with phi.flags(use_stride_kernel=False), warnings.catch_warnings(action="error"):
-        launch = "LoopLaunch._launch" if phi.DenseTensor(x).place != "cpu" else "_prepare_pass.<locals>.launch"
+        launch = "LoopLaunch._launch" if phi.DenseTensor(x).place != "cpu" else "prepare_pass.<locals>.launch"
         with raising_at(launch, torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
             phi.run("add", x, x)
         assert_equal([phi.run("add", x, x)], [x + x])

@@ -49,7 +49,7 @@ def prepare_generated(call: FunctorCall, isa: InstructionSet, flush: FlushRule |
 
 def prepare_program(program: Graph, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
     work = Passes([program], binding, choose_tiling)
-    return work.scratch.around(in_sequence([_prepare_pass(each, binding, isa, flush) for each in work.passes]))
+    return work.scratch.around(in_sequence([prepare_pass(each, binding, isa, flush) for each in work.passes]))
 
 
 def memory_hints(numel: int, inputs: int, tiled: bool) -> tuple[bool, bool]:
@@ -58,7 +58,7 @@ def memory_hints(numel: int, inputs: int, tiled: bool) -> tuple[bool, bool]:
     return large and (on_intel or tiled or inputs >= _MANY_INPUTS), large and on_intel and not tiled
 
 
-def _prepare_pass(work: Pass, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
+def prepare_pass(work: Pass, binding: Binding, isa: InstructionSet, flush: FlushRule | None) -> Launch:
     with loading_a_compiler(), llvm_lock:
         from phi.kernels.cpu.jit.kernel import compile_kernel  # imports llvmlite
 

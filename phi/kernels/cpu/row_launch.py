@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.compiler.graph import Graph
 from phi.core.errors import InvalidArgumentError
 from phi.core.sizes import per_size
 from phi.core.support.picking import picker
-from phi.kernels.cpu.generated import THREADED_FROM
+from phi.kernels.cpu.generated import THREADED_FROM, prepare_pass
 from phi.kernels.cpu.isa import InstructionSet, can_run, llvm_lock
 from phi.kernels.cpu.loop_spec import fixed_slots
-from phi.kernels.cpu.row_reference import with_requirements
+from phi.kernels.cpu.requirements import with_requirements
 from phi.kernels.cpu.row_spec import ROW_BYTES, RowCounts, RowMemory, RowSpec
 from phi.kernels.cpu.threads import OpenMP, openmp, thread_count
+from phi.kernels.cpu.tile_geometry import choose_tiling
+from phi.kernels.lowering.passes import Passes, Stream
 from phi.kernels.lowering.row_call import RowCall, RowStream
 from phi.kernels.lowering.row_passes import RowPass, RowPasses, RowWork
 from phi.kernels.lowering.tiling import ceil_div
@@ -23,8 +26,7 @@ from phi.registry.define.prepared import Launch, in_sequence
 from phi.registry.observe.compiles import loading_a_compiler
 
 _TASK_ELEMENTS = 1 << 12
-# Each task of a sum over rows leaves a row of its own, which is added up one element at a time.
-_MOST_SUMS, _FEWEST_TERMS = 64, 32
+_MOST_SUMS, _FEWEST_TERMS = 128, 16  # each task of a sum over rows leaves a row of its own
 
 
 class _Tile(NamedTuple):
@@ -48,8 +50,19 @@ def prepare_generated_rows(call: RowCall, isa: InstructionSet) -> Launch:
     if isinstance(objection := can_run(isa), str):  # a direct call has not been through `when`
         raise InvalidArgumentError(objection)
     work = RowPasses(call, _choose_tile)
+    sums = Passes([], call.binding, choose_tiling)  # the tile loop reads columns a vector at a time
+    sums.scratch = work.scratch
+    for each in work.sums:
+        for name, terms in each.inputs.items():
+            program = Graph((each.program.inputs[name],), ((name, 0),))
+            sums.add(program, (*each.sizes, each.width), {name: _stream(terms)}, {name: _stream(each.outputs[name])})
     launches = [_prepare_pass(each, call, isa) for each in work.passes]
+    launches += [prepare_pass(each, call.binding, isa, None) for each in sums.passes]
     return with_requirements(call, work.scratch.around(in_sequence(launches)))
+
+
+def _stream(stream: RowStream) -> Stream:
+    return Stream(stream.position, stream.dtype, (*stream.strides, stream.column))
 
 
 def _prepare_pass(row_pass: RowPass[_Tile], call: RowCall, isa: InstructionSet) -> Launch:

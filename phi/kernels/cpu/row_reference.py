@@ -10,12 +10,12 @@ from phi.compiler.graph import Graph
 from phi.compiler.rows import COLUMN, WIDTH, partner_name
 from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
-from phi.core.errors import UnmetRequirementError
 from phi.core.memory.iteration import own_sizes
 from phi.core.sizes import require_fixed_sizes
 from phi.core.strides import Dims
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.reference import CHUNK, Box, boxes, part_of
+from phi.kernels.cpu.requirements import with_requirements
 from phi.kernels.cpu.storage import Array, store, view_at, widened
 from phi.kernels.lowering.philox import draws_at
 from phi.kernels.lowering.row_call import RowCall, RowStream
@@ -27,8 +27,7 @@ _REDUCED: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def partners_of(columns: Any, distance: int) -> Any:
-    """For NumPy's arrays or torch's."""
+def _partners_of(columns: Array, distance: int) -> Array:
     return columns + distance - 2 * distance * (columns // distance % 2)
 
 
@@ -37,7 +36,7 @@ def prepare_row_reference(call: RowCall) -> Launch:
     leading, width, program = (1, *call.leading), call.width, call.program
     passes, inputs = schedule(program, early=program.output_names), program.inputs
     indices: dict[str, Any] = {COLUMN: np.arange(width, dtype=np.int32), WIDTH: np.int64(width)}
-    indices[partner_name(COLUMN)] = partners_of(indices[COLUMN], call.distance or 1)
+    indices[partner_name(COLUMN)] = _partners_of(indices[COLUMN], call.distance or 1)
 
     def read(stream: RowStream, address: int, box: Box, dtype: DataType) -> Array:
         if stream.drawn:
@@ -95,31 +94,3 @@ def _view(stream: RowStream, address: int, leading: Dims, width: int) -> Array:
 
 def _rows_in(array: Array, box: Box) -> Array:
     return part_of(array, (*box, slice(None)))
-
-
-def with_requirements(call: RowCall, launch: Launch) -> Launch:
-    """It first raises for any row that does not meet them."""
-    tests = call.requirements
-    if not tests.outputs:
-        return launch
-    require_fixed_sizes()
-    function, leading = numpy_function(tests), (1, *call.leading)
-    streams = {name: (call.inputs[name], node.dtype) for name, node in tests.inputs.items() if name in call.inputs}
-
-    def checked(tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
-        given = {
-            name: widened(_view(stream, addresses[stream.position], leading, 1), stream.dtype, dtype)
-            for name, (stream, dtype) in streams.items()
-        }
-        known = given | {name: numbers[at] for name, at in call.binding.numbers.items()} | {WIDTH: np.int64(call.width)}
-        for message, factor in zip(
-            tests.output_names, function([known[name] for name in tests.inputs])[1], strict=True
-        ):
-            if np.isnan(factor).any():
-                row = tuple(np.argwhere(np.isnan(np.broadcast_to(factor, (*leading, 1))))[0].tolist())
-                found = "".join(f", {name} is {np.broadcast_to(x, (*leading, 1))[row]}" for name, x in given.items())
-                where = f"in row {list(row[1:-1])} of width {call.width}{found}"
-                raise UnmetRequirementError(f"{message.partition(' ')[2]}; but {where}")
-        launch(tensors, addresses, numbers)
-
-    return checked

@@ -104,7 +104,9 @@ class DerivedGradient:
                 known[value.index] = tracer.record(
                     value.instruction._replace(operation="input", operands=(), text=name)
                 )
-        values = tracer.copy(list(tracer.indices), lambda at, _: known.get(at))
+        nodes = list(tracer.indices)
+        # The forward pass has checked the requirements.
+        values = tracer.copy(nodes, lambda at, given: given[0] if nodes[at].operation == "require" else known.get(at))
         found = {name: values[value.index] for name, value in found.items()}
         if needed := self.unread.intersection(tracer.graph(found).inputs):
             raise UntraceableError(f"its gradient needs {min(needed)} itself, so no output can be saved in its place")

@@ -19,6 +19,7 @@ _LONGEST_VECTOR = 8
 
 def prepare_rows_on_gpu(call: RowCall) -> Launch:
     work = RowPasses(call, partial(choose_row_tile, limits_of(call.binding.lead.place)))
+    work.add_sums()
     return LoopLaunch([_loop_pass(each, call) for each in work.passes], work.scratch).launch
 
 

@@ -15,6 +15,7 @@ from phi.kernels.lowering.tiling import ceil_div
 # In float32 elements: the widest row that a block holds, the same if it is transposed, and a part of a wider one.
 WIDEST, WIDEST_ACROSS, PART = 16384, 1024, 4096
 _WARP_OF_VECTORS = 256
+_BYTES_ON_THEIR_WAY = 48 << 10  # to one multiprocessor. With more, memory serves them more slowly
 
 
 class Limits(NamedTuple):
@@ -51,14 +52,24 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
         return RowTile(PART // registers, 1, 1, 4 * (1 + bool(sums)), blocks // 2)
 
     chunk, chunks = _chunks(work.width, _WARP_OF_VECTORS)
-    rows = _rows_for((2048 if sums else 4096) // registers, chunk * chunks)
-    held = rows * chunk * chunks * registers
+    columns = chunk * chunks
     if not sums:
-        return RowTile(chunk, chunks, rows, min(max(_power_of_two(held // 1280), 4), limits.warps), hoists=False)
-    warps, hoists = 4 if held <= 3072 or (sums > 1 and held <= 5120) else 8 if held <= 8192 else 16, held <= 8192
-    staged = rows * chunk * chunks * sum(each.dtype.itemsize for each in (moving if hoists else dense))
-    stages = 3 if 2 * staged < 0.9 * limits.shared_bytes else 1
-    return RowTile(chunk, chunks, rows, warps, limits.multiprocessors * 16 // warps, stages, hoists)
+        rows = _rows_for((4096 if reduces else 2048) // registers, columns)
+        held = rows * columns * registers
+        warps = min(max(_power_of_two(held // 1280), 4), limits.warps)
+        return RowTile(chunk, chunks, rows, warps, hoists=held <= 8192)
+
+    is_full = columns == work.width and chunks == 1 and columns >= 4096
+    rows = _rows_for((8192 if is_full else 2048) // registers, columns)
+    held = rows * columns * registers
+    warps = 16 if held > 6144 else 8 if held > 3072 and (sums == 1 or chunks == 1) else 4
+    tile_bytes = rows * columns * max(sum(each.dtype.itemsize for each in moving), 1)
+    blocks = limits.multiprocessors * min(max(round(_BYTES_ON_THEIR_WAY / (2 * tile_bytes)), 1, 8 // warps), 3)
+    if held <= 8192:
+        return RowTile(chunk, chunks, rows, warps, blocks, 3, hoists=is_full or held <= 2048)
+    if sums == 1 or 2 * columns * sum(each.dtype.itemsize for each in dense) > limits.shared_bytes:
+        return RowTile(chunk, chunks, rows, warps, blocks, hoists=False)
+    return RowTile(chunk, chunks, rows, 8, blocks, 3, hoists=False, repacks=True)  # the sums take half of the registers
 
 
 def _chunks(width: int, shortest: int) -> tuple[int, int]:

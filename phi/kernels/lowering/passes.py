@@ -102,9 +102,9 @@ class Passes:
         self._tiler, self._folder = tiler, folder
         self.scratch = ScratchMemory(binding.lead.place)
         for program in programs:
-            self._add(program, *streams_of(program, binding))
+            self.add(program, *streams_of(program, binding))
 
-    def _add(self, program: Graph, dims: Dims, inputs: Streams, outputs: Streams) -> None:
+    def add(self, program: Graph, dims: Dims, inputs: Streams, outputs: Streams) -> None:
         iteration, inputs, outputs = planned(dims, inputs, outputs)
         if _fits_flat_loop(iteration, inputs):
             self.passes.append(Pass(program, inputs, outputs, iteration, None))
@@ -140,14 +140,14 @@ class Passes:
         strides = tuple(stream.strides for stream in (*written.values(), *inputs.values()))
         self.passes.append(Pass(program, inputs, written, iteration._replace(strides=strides), tiling))
         for finish in later:
-            self._add(*finish)
+            self.add(*finish)
 
     def _add_apart(self, program: Graph, dims: Dims, inputs: Streams, outputs: Streams, first: Set[str]) -> None:
         """For sums that one loop has too few axes for, or that together would leave too many partial sums."""
         for names in (first, set(program.output_names) - first):
             part = program.only(names)
             read = {name: stream for name, stream in inputs.items() if name in part.inputs}
-            self._add(part, dims, read, {name: stream for name, stream in outputs.items() if name in names})
+            self.add(part, dims, read, {name: stream for name, stream in outputs.items() if name in names})
 
     def _partial_sums(
         self, kept: Dims, output: Stream, tasks: Dims, dtype: DataType

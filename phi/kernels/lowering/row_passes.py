@@ -1,7 +1,7 @@
 """The passes over memory that run a program over rows, on any backend.
 
 In each pass a task holds some rows, or one part of them, and reduces what it holds. That one loop also combines the
-results of the parts, and adds up the partial sums over rows: both are programs over the rows of a scratch buffer.
+results of the parts, as a program over the rows of a scratch buffer.
 """
 
 import math
@@ -22,7 +22,7 @@ _PADDING = 32
 
 
 class RowWork(NamedTuple):
-    """Sizes and strides list the fastest dimension first. No size is 1."""
+    """Sizes and strides list the fastest dimension first."""
 
     program: Graph
     sizes: Dims
@@ -38,6 +38,14 @@ class RowWork(NamedTuple):
     def accumulated(self) -> list[str]:
         """The outputs whose elements are summed over rows."""
         return [name for name, each in self.outputs.items() if 0 in each.strides and self.varies_along_rows(name)]
+
+
+def may_fuse(program: Graph, accumulates: bool) -> bool:
+    """Whether a product and a sum may be one instruction. A pass that sums over rows is short of those.
+
+    But a fused product could exceed its own row's largest, and so overflow an `exp` or fail a comparison.
+    """
+    return accumulates and not program.nodes_of("max", "exp", "eq")
 
 
 class RowTile(Protocol):
@@ -70,9 +78,15 @@ class RowPasses(Generic[Tile]):
     def __init__(self, call: RowCall, tiler: Callable[[RowWork, bool], Tile]) -> None:
         """The `tiler` is also told whether the rows are to be taken in parts."""
         self.passes: list[RowPass[Tile]] = []
+        self.sums: list[RowWork] = []  # left to do: each adds up the partial sums of outputs that lack some rows
         self.scratch = ScratchMemory(call.binding.lead.place)
         self._tiler = tiler
         self._add(_merged(call.program, call.leading, call.width, call.inputs, call.outputs))
+
+    def add_sums(self) -> None:
+        """As further passes of the same loop."""
+        for work in self.sums:
+            self._add(_merged(work.program, work.sizes[::-1], work.width, *map(_reversed, (work.inputs, work.outputs))))
 
     def _add(self, work: RowWork) -> None:
         while work.width > (tile := self._tiler(work, False)).columns and work.program.nodes_of(*REDUCTIONS):
@@ -100,7 +114,7 @@ class RowPasses(Generic[Tile]):
         return RowStream(position, dtype, packed(dims, range(len(dims)))[1:], 1)
 
     def _add_pass(self, work: RowWork, tile: Tile) -> None:
-        """A task keeps its sums over the dimensions that all of them lack. The next pass adds up the rest."""
+        """A task keeps its sums over the dimensions that all of them lack. One of the `sums` adds up the rest."""
         accumulated, rank = work.accumulated, len(work.sizes)
         inner = [dim for dim in range(rank) if all(work.outputs[name].strides[dim] == 0 for name in accumulated)]
         keeps_sums, inner = bool(accumulated and inner), inner or list(range(rank))
@@ -108,17 +122,15 @@ class RowPasses(Generic[Tile]):
         parts = 1 if work.width <= tile.columns else ceil_div(work.width, tile.columns)
         tasks = tile.tasks(span, parts * math.prod(work.sizes[dim] for dim in range(rank) if dim not in inner))
 
-        outputs, later = dict(work.outputs), list[RowWork]()
+        outputs = dict(work.outputs)
         for name, total in work.outputs.items():
             if 0 in total.strides:
                 within = inner if keeps_sums and name in accumulated else []
                 outputs[name], finish = self._partial_sums(work, name, within, tasks)
-                _add_or_join(later, finish)
+                _add_or_join(self.sums, finish)
 
         order = [*inner, *(dim for dim in range(rank) if dim not in inner)]
         self.passes.append(RowPass(_reordered(work._replace(outputs=outputs), order), tile, span, tasks, parts))
-        for finish in later:
-            self._add(_merged(finish.program, finish.sizes[::-1], finish.width, *map(_reversed, finish[3:])))
 
     def _partial_sums(self, work: RowWork, name: str, within: list[int], tasks: int) -> tuple[RowStream, RowWork]:
         """A buffer for the terms of an output, and the work that sums it. Each task sums those `within` itself."""
@@ -171,7 +183,8 @@ def _reordered(work: RowWork, order: Sequence[int]) -> RowWork:
 def _with_strides(work: RowWork, sizes: Dims, strides: Iterable[Dims]) -> RowWork:
     """Of the outputs, and then of the inputs."""
     given = iter(strides)
-    outputs, inputs = ({name: x._replace(strides=next(given)) for name, x in each.items()} for each in work[:2:-1])
+    outputs = {name: stream._replace(strides=next(given)) for name, stream in work.outputs.items()}
+    inputs = {name: stream._replace(strides=next(given)) for name, stream in work.inputs.items()}
     return work._replace(sizes=sizes, inputs=inputs, outputs=outputs)
 
 

@@ -13,6 +13,7 @@ from phi.kernels.gpu.loops.rows import row_loop
 from phi.kernels.gpu.loops.tiles import tile_loop
 from phi.kernels.gpu.loops.triton_internals import can_overlap, compile_kernel, current_target, has_ptx
 from phi.kernels.gpu.row_spec import Rows
+from phi.kernels.lowering.row_passes import may_fuse
 
 _POINTEE = {
     DataType.BOOL: "i1",
@@ -37,14 +38,6 @@ def functor_of(spec: LoopSpec, has_ptx: bool = False) -> Any:
     return 0 if isinstance(spec.shape, Rows) else device_function(spec.program, spec.inputs, has_ptx)
 
 
-def _may_fuse(spec: LoopSpec) -> bool:
-    """A sum over rows has no fixed bits anyway, and is short of instructions. But a fused product could miss its own
-    largest, and so overflow an `exp` or fail a comparison.
-    """
-    sums_rows = isinstance(spec.shape, Rows) and any(each.accumulated for each in spec.shape.writes)
-    return sums_rows and not spec.program.nodes_of("max", "exp", "eq")
-
-
 def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
     target = target or current_target()
     pointers = (tuple(f"*{_POINTEE[dtype]}" for dtype in dtypes) for dtypes in spec.pointer_groups.values())
@@ -52,4 +45,5 @@ def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
     alignments = dict.fromkeys(spec.vectorized if spec.alignment > 1 else (), spec.alignment)
     loop, functor = loop_of(spec, has_ptx(target)), functor_of(spec, has_ptx(target))
     overlap = NEVER if not can_overlap(target) else LEADS if spec.leads else WAITS
-    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target, _may_fuse(spec))
+    fuses = isinstance(spec.shape, Rows) and may_fuse(spec.program, any(x.accumulated for x in spec.shape.writes))
+    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target, fuses)
