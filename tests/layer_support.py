@@ -91,6 +91,7 @@ LAYERS = {
         "xxxx",
     ),
 }
+LAYER_OPS = {{"add_layer_norm": "dropout_add_layer_norm", "geglu_tanh": "geglu"}.get(name, name) for name in LAYERS}
 OVER_ANY_WIDTH = ["rms_norm", "layer_norm", "add_rms_norm", "softmax", "log_softmax", "cross_entropy"]
 
 
@@ -99,7 +100,7 @@ def as_tuple(result):
 
 
 def both_ways(function, tensors, dtype=None):
-    """The results, and then the gradients for upstream ones that every float type holds. With a `dtype`, on the host."""
+    """The results, and then the gradients for upstream ones that any float holds. With a `dtype`, on the host."""
     leaves = [(x.detach() if dtype is None else x.detach().to("cpu", dtype)).requires_grad_() for x in tensors]
     results, generator = as_tuple(function(*leaves)), torch.Generator().manual_seed(1)
     upstream = [(torch.randint(-32, 32, x.shape, generator=generator) / 16).to(x) for x in results]

@@ -1,8 +1,8 @@
 """Reverse mode. It adds nodes to the functor that is being traced, so a gradient can be derived in its turn.
 
 Cotangents flow backwards from the outputs, from one *joint* to the next. Between two of those each slope is worked out
-forwards. That keeps an inf or NaN on the side that `where` does not take out of the gradient, and lets a tiny slope meet
-a huge one before either overflows.
+forwards. That keeps an inf or NaN on the side that `where` does not take out of the gradient, and lets a tiny slope
+meet a huge one before either overflows.
 
 The joints are the steps that join elements. In a function over rows they are also the per-row values that elements use,
 and all values that only plain arithmetic follows: there the care would double a kernel's work, and guard nothing.
@@ -57,7 +57,7 @@ def _on_the_way(sources: Sequence[Value], results: Sequence[Value]) -> dict[int,
 
 def _joints(values: Mapping[int, Value], over_rows: bool) -> set[int]:
     joints, needing_care, used_by_elements = set(), set[int](), set[int]()
-    for at, value in reversed(values.items()):
+    for at, value in reversed([*values.items()]):
         node = value.instruction
         is_free = at not in needing_care if node.per_element else at in used_by_elements
         if node.operation in _JOINING or (over_rows and node.operands and is_free):

@@ -1,4 +1,4 @@
-"""What a program over rows has beyond its reductions. Each is an input of a fixed name, so no backend's table has it."""
+"""What a program over rows has beyond its reductions. Each is an input with a fixed name, and needs no primitive."""
 
 from enum import Enum
 from functools import lru_cache

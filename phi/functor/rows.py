@@ -16,7 +16,7 @@ PerRow = Annotated[Value, Role.PER_ROW]
 Prefix = Annotated[Value, Role.PREFIX]
 """Marks an input whose last dimension may be shorter than a row. Past its end it is 0."""
 Draws = Annotated[Value, Role.DRAWS]
-"""Marks an input that is given as two int64s, a seed and an offset. Each element sees its own draw, from 0 to 65,535."""
+"""Marks an input that is given as two int64s, a seed and an offset. Each element has its own draw, 0 to 65,535."""
 DimOrder = Annotated[tuple[int, ...] | None, ORDER_MARK]
 """Marks an attribute that may set the results' order in memory, as `Tensor.dim_order` gives one."""
 

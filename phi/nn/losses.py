@@ -57,7 +57,8 @@ def cross_entropy(
     loss, share = run("phi::cross_entropy", logits, target, weight, *numbers, ignore_index=ignore_index)
     if reduction != "mean":
         return loss if reduction == "none" else loss.sum()
-    return loss.sum() / (share.detach() if weight is None or not weight.requires_grad else share).sum()  # type: ignore[no-any-return]
+    count: Tensor = (share if weight is not None and weight.requires_grad else share.detach()).sum()
+    return loss.sum() / count
 
 
 torch.fx.wrap("cross_entropy")  # a leaf for symbolic_trace

@@ -109,6 +109,20 @@ def strided_calls():
     }
 
 
+def row_calls():
+    def meta(*dims, dtype="bfloat16"):
+        return phi.TensorMeta(dims, dtype, "gpu")
+
+    x, row, table = meta(4096, 4096), meta(4096), meta(4096, 64)
+    sums = {"x": x, "residual": x, "weight": row, "bias": row, "seed_offset": meta(2, dtype="int64")}
+    return {
+        "rms_norm": launches_of("rms_norm", {"x": x, "weight": row}),
+        "norm_grad": launches_of("dropout_add_layer_norm_grad", sums | {"dout": x, "total": x}),
+        "loss": launches_of("cross_entropy", {"logits": meta(4096, 128256), "label": meta(4096, dtype="int64")}),
+        "rope": launches_of("rope", {"x": meta(4096, 128), "cos": table, "sin": table}),
+    }
+
+
 def describe(spec, target):
     compiled = compile_loop(spec, target)
     return {
@@ -133,7 +147,7 @@ def main(target_name):
         "radam_one_block": specs_of("radam", "float64", "float64", extras=("rho",), numel=100),
         "radam_param_shaped": specs_of("radam_", "bfloat16", "float32", extras=("rho",), filled=True),
     }
-    calls |= strided_calls()
+    calls |= strided_calls() | row_calls()
     calls["merged"] = list_launches_of("merged_radam_", "bfloat16", max_grad_norm=1.0, stochastic_rounding=True)
     target = target_named(target_name)
     json.dump({name: [describe(spec, target) for spec in specs] for name, specs in calls.items()}, sys.stdout)

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 def test_compiles(target):
     calls = json.loads(python(ROOT / "tests" / "kernels" / "compile_ahead.py", target).stdout)
     launches = [launch for call in calls.values() for launch in call]
-    assert len(launches) == 35
+    assert len(launches) == 41
     assert all(launch["binary_bytes"] > 1000 and target in launch["assembly"] for launch in launches)
     assert not any(re.search(r"\b(atom|red)\.|_atomic_", launch["assembly"]) for launch in launches)
     if target == "gfx942":
@@ -60,6 +60,11 @@ def test_compiles(target):
     dropout = calls["dropout"][0]["assembly"]
     assert len(re.findall(r"st\.global\.v[24]", dropout)) == 4, "dst and the mask, for 16 elements"
     assert len(re.findall(r"mul\.(wide\.u32|lo\.s64)", dropout)) <= 2 * 20 + 4, "two Philox calls"
+
+    for name, tensors in {"rms_norm": 2, "rope": 4}.items():  # x is read once, or with its partners twice
+        ptx = calls[name][0]["assembly"]
+        assert ptx.count("ld.global") == ptx.count("ld.global.v4") == tensors * ptx.count("st.global.v4"), name
+    assert "cp.async" in calls["norm_grad"][0]["assembly"]
 
     exact = calls["compatible"][1]["assembly"]
     assert all(instruction in exact for instruction in ("div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"))

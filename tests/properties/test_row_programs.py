@@ -1,5 +1,9 @@
-"""Seeded random functions over rows, on random views, against autograd in float64."""
+"""Seeded random functions over rows, and the layers, on random views, against autograd in float64.
 
+With FUZZ_SEED they take other seeds.
+"""
+
+import os
 import random
 from contextlib import nullcontext
 
@@ -8,8 +12,10 @@ import torch
 
 import phi
 from phi import functor as fn
-from tests.layer_support import as_tuple
+from tests.layer_support import LAYERS, as_tuple, assert_matches
 from tests.view_support import GUARD, as_if_large, broadcastable, guards_are_intact, random_view
+
+FIRST = int(os.environ.get("FUZZ_SEED") or 0)
 
 
 def _swapped(x, distance):
@@ -82,13 +88,13 @@ def run(seed, device, opaque=False):
 @pytest.mark.usefixtures("restored_registry")
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.slow] * (x > 1)) for x in range(14)])
 def test_on_every_kernel(seed, device):
-    run(seed + 100 * len(phi.get_flags()["cpu_isa"]), device)
+    run(FIRST + seed + 100 * len(phi.get_flags()["cpu_isa"]), device)
 
 
 @pytest.mark.usefixtures("restored_registry")
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.slow] * (x > 1)) for x in range(14)])
 def test_in_torchs_ops(seed):
-    run(seed, "cpu", opaque=True)
+    run(FIRST + seed, "cpu", opaque=True)
 
 
 @pytest.mark.usefixtures("restored_registry")
@@ -102,3 +108,13 @@ def test_in_place_nothing_beside_the_view_is_written(seed, place):
     torch.testing.assert_close(x, expected)
     assert guards_are_intact(x, storage)
     assert storage[0] == GUARD
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_on_views(name, place):
+    rng, layer = random.Random(f"{FIRST} {name}"), LAYERS[name]
+    rows, width = rng.choice((1, 3, 20)), rng.choice((6, 16, 70, 144))
+    dims = [(rows, width) if kind == "x" else (width,) for kind in layer.inputs]
+    with as_if_large() if rng.random() < 0.5 else nullcontext(), phi.flags(forbid_copies=True):
+        assert_matches(layer.ours, layer.theirs, [random_view(rng, x, device=place, expanded=False)[0] for x in dims])

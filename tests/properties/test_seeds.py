@@ -15,6 +15,7 @@ import pytest
 import phi
 from phi.registry.define.table import registered
 from phi.testing.checker.trial import gpu_is_lost
+from tests.layer_support import LAYER_OPS
 from tests.properties.seeds import OPS, check_seed, op_of
 from tests.support import EMULATED, HOST_ISAS, ISAS, ROOT
 
@@ -31,7 +32,9 @@ _own_seeds = itertools.count(int(FIRST or 0) + WORKER, WORKERS)
 
 def test_every_built_in_op_has_a_generator():
     phi.list_kernels()  # makes the registrations that were put off
-    assert sorted(op.name for op in registered() if op.function.__module__.startswith("phi.ops.")) == OPS
+    layers = [name + ending for name in LAYER_OPS for ending in ("", "_grad")]
+    built_in = [op.name for op in registered() if op.function.__module__.startswith("phi.ops.")]
+    assert sorted(built_in) == sorted(OPS + layers)
 
 
 @pytest.mark.filterwarnings("ignore::phi.FallbackWarning", "ignore:ComplexHalf", "ignore:Casting complex")

@@ -28,7 +28,7 @@ _REDUCED: dict[str, Callable[[Array], Array]] = {
 
 
 def _partners_of(columns: Array, distance: int) -> Array:
-    return columns + distance - 2 * distance * (columns // distance % 2)
+    return np.where(columns // distance % 2 == 0, columns + distance, columns - distance)
 
 
 def prepare_row_reference(call: RowCall) -> Launch:

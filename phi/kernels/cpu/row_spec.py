@@ -32,7 +32,7 @@ class RowMemory(NamedTuple):
 
 
 class RowSpec(NamedTuple):
-    """Its integers are `RowCounts`, the sizes of the rows' dimensions, and each tensor's column, task and row strides."""
+    """Its integers are `RowCounts`, the sizes of the rows' dims, and each tensor's column, task and row strides."""
 
     program: Graph
     inputs: tuple[str, ...]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from phi.compiler.graph import Level
 from phi.compiler.rows import COLUMN, LONGEST_ROW, ROW_VALUES, Role, is_row_value, reductions_so_far, row_value_name
 from phi.compiler.tracing import current_tracer
 from phi.compiler.value import PRIMITIVES
@@ -43,7 +42,7 @@ class RowFunction(ScalarFunction):
     @property
     def labels(self) -> set[str]:
         """The inputs that it compares with the column."""
-        found = set()
+        found = set[str]()
         for nodes in (graph.instructions for graph in self.probes):
             for node in (each for each in nodes if PRIMITIVES[each.operation].is_condition):
                 sides = [

@@ -80,7 +80,7 @@ class LoopSpec(NamedTuple):
     def vectorized(self) -> list[tuple[str, int]]:
         """The group and index of each pointer whose alignment picks the binary."""
         if isinstance(self.shape, Nest | Rows):
-            accesses = {"elements": self.shape.reads, "outputs": self.shape.writes}
+            accesses: dict[str, Any] = {"elements": self.shape.reads, "outputs": self.shape.writes}
             return [
                 (name, at)
                 for name, group in accesses.items()

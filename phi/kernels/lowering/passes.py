@@ -2,22 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
-from functools import partial
-from typing import Any, NamedTuple
-
-import torch
+from typing import NamedTuple
 
 from phi.compiler.graph import Graph, Level, Node
 from phi.core.dtype import DataType
-from phi.core.memory.allocation import allocator
 from phi.core.memory.iteration import Iteration, Loop, own_sizes, plan_iteration
-from phi.core.meta import TensorMeta
-from phi.core.sizes import per_size
 from phi.core.strides import Dims, broadcast_strides
 from phi.kernels.lowering.philox import Draws
 from phi.kernels.lowering.scratch_memory import ScratchMemory
-from phi.kernels.lowering.tiling import AXES, Tiling, ceil_div, kinds_of, summed_axes
-from phi.registry.define.prepared import Binding, Launch, Slot
+from phi.kernels.lowering.tiling import AXES, Tiling, kinds_of, summed_axes
+from phi.registry.define.prepared import Binding, Slot
 
 # Partial sums may take this share of a full-size input's memory, or else so many bytes.
 _SCRATCH_SHARE, _SMALL_SCRATCH = 0.05, 1 << 16

@@ -247,7 +247,7 @@ def keep_as_built_in() -> None:
 
 
 def built_in(name: str) -> Definition:
-    """phi's own op, with the kernels that it has now. If another has taken its name or its gradient's, those that it had."""
+    """phi's own op, with the kernels that it has now. If its name or its gradient's is taken, those that it had."""
     own = _built_in[name]
     return find_definition(name) if _ops.get(name) is own.op and not own.op.grad_taken_by else own
 

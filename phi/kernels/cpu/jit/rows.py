@@ -168,13 +168,16 @@ class _RowLoop:
             if turn % 2 and each.outputs:
                 known |= self._over_elements(each, known, views, drawn, each is self._passes[-1])
             elif each.outputs:
-                for name, value in self._evaluate(each, lambda node: known[node.text], None).items():
-                    if (at := self._outputs.get(name)) is None:
-                        known[name] = value
-                    else:
-                        dtype = views[at].memory.dtype
-                        address = views[at].start.at(self._part * self._strides[at][0] * dtype.itemsize)
-                        address.store(to_memory(value, dtype, self._target))
+                self._on_scalars(each, known, views)
+
+    def _on_scalars(self, program: Graph, known: dict[str, Expr], views: list[RowView]) -> None:
+        for name, value in self._evaluate(program, lambda node: known[node.text], None).items():
+            if (at := self._outputs.get(name)) is None:
+                known[name] = value
+            else:
+                dtype = views[at].memory.dtype
+                address = views[at].start.at(self._part * self._strides[at][0] * dtype.itemsize)
+                address.store(to_memory(value, dtype, self._target))
 
     def _over_elements(
         self, program: Graph, known: dict[str, Expr], views: list[RowView], drawn: dict[int, Expr], is_last: bool

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from triton.runtime.errors import OutOfResources
 
 from phi.core.dtype import DataType
 from phi.core.errors import UnsupportedError
@@ -19,7 +18,7 @@ from phi.kernels.gpu.loops.conversions import INTERPRETED
 from phi.kernels.gpu.loops.cuda_driver import direct_launch
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
-from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, load_binary
+from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, lack_of_resources, load_binary
 from phi.kernels.gpu.row_spec import Rows
 from phi.kernels.lowering.tiling import map_leaves
 from phi.registry.observe.compiles import compiling
@@ -69,7 +68,7 @@ def _binary(spec: LoopSpec, gpu: int) -> Any:
     with noted, torch.cuda.device(gpu), tolerant_cache():
         try:
             load_binary(binary := compile_loop(spec))
-        except OutOfResources:  # views in different layouts take shared memory too
+        except lack_of_resources():  # views in different layouts take shared memory too
             if not isinstance(spec.shape, Rows):
                 raise
             load_binary(binary := compile_loop(spec._replace(shape=spec.shape.in_one_stage())))

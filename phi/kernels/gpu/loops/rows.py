@@ -169,7 +169,7 @@ class _Printer:
             for chunk in chunks if each.outputs else ():
                 arguments = "".join(f"{known[name].format(chunk)}, " for name in each.inputs)
                 yield f"_, v{turn}_{chunk} = pass{turn}(({arguments}))"
-            reduced = []
+            reduced = list[tuple[str, str]]()
             for at, name in enumerate(each.output_names):
                 value = f"v{turn}_{{}}[{at}]" if turn % 2 else f"v{turn}_0[{at}]"
                 if name in self._outputs:

@@ -114,6 +114,12 @@ def load_binary(binary: Any) -> None:
     binary[1, 1, 1]
 
 
+def lack_of_resources() -> tuple[type[Exception], ...]:
+    """What loading raises for a binary that needs more shared memory than the GPU has."""
+    kind = getattr(triton, "OutOfResources", None)
+    return (kind,) if kind else ()
+
+
 def driver_function(binary: Any) -> int | None:
     """The CUfunction of a loaded binary."""
     function = getattr(binary, "function", None)
