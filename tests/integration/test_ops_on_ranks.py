@@ -1,5 +1,7 @@
 """Ops on DTensors, and on results of collectives that have not arrived yet."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.nn.functional import gelu, silu
 import phi
 from phi import functor as fn
 from tests.integration.sharded_model import cpu_mesh
+from tests.layer_support import LAYERS, as_tuple
 
 
 def gate(x, weight):
@@ -69,6 +72,49 @@ def every_primitive():
 
 def test_every_primitive_has_a_rule_for_shards(on_two_ranks):
     on_two_ranks(every_primitive)
+
+
+def layers_on_rows():
+    mesh = cpu_mesh()
+    for name, layer in LAYERS.items():
+        torch.manual_seed(0)
+        whole, labels = layer.tensors(16, 8), torch.arange(16) % 8
+        placed = [
+            distribute_tensor(x, mesh, [Shard(0) if x.ndim == 2 else Replicate()]).requires_grad_() for x in whole
+        ]
+        ours, theirs = layer.ours, layer.theirs
+        if name == "cross_entropy":
+            ours = partial(phi.nn.cross_entropy, target=distribute_tensor(labels, mesh, [Shard(0)]), reduction="none")
+            theirs = partial(torch.nn.functional.cross_entropy, target=labels, reduction="none")
+        with CommDebugMode() as traffic:
+            results = as_tuple(ours(*placed))
+            found = *results, *torch.autograd.grad(results, placed, [torch.ones_like(x) + x.detach() for x in results])
+        assert traffic.get_total_counts() == 0 or name == "soft_cross_entropy", name  # whose mean is over all rows
+        results = as_tuple(theirs(*(each.requires_grad_() for each in whole)))
+        expected = *results, *torch.autograd.grad(results, whole, [1 + x.detach() for x in results])
+        torch.testing.assert_close([each.full_tensor() for each in found], list(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_the_layers_keep_rows_on_their_ranks(on_two_ranks):
+    on_two_ranks(layers_on_rows)
+
+
+def whole_rows(axis):
+    (x, weight, _), mesh, labels = data(), cpu_mesh(), torch.arange(16).masked_fill(torch.arange(16) < 5, -100)
+
+    def loss(x, weight, labels):
+        return phi.nn.cross_entropy(phi.nn.dropout_add_layer_norm(x, x, weight, weight)[0], labels)
+
+    placed = distribute_tensor(x, mesh, [Shard(axis)]), distribute_tensor(weight, mesh), distribute_tensor(labels, mesh)
+    torch.manual_seed(dist.get_rank())
+    found = loss(*placed)
+    torch.manual_seed(0)
+    torch.testing.assert_close(found.full_tensor(), loss(x, weight, labels))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dropout_and_a_mean_give_what_one_process_does(on_two_ranks, axis):
+    on_two_ranks(whole_rows, axis)
 
 
 def partial_sums():

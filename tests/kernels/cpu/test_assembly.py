@@ -9,7 +9,7 @@ import torch
 import phi
 from phi import functor as fn
 from phi.kernels.cpu.isa import AVX2, AVX512, BASELINE
-from phi.kernels.cpu.jit import kernel, lists, llvm
+from phi.kernels.cpu.jit import kernel, lists, llvm, rows
 from phi.registry.plan.cache import cache
 from tests.adam_support import adam_arguments
 from tests.optim_support import new_params, train
@@ -61,6 +61,23 @@ def test_the_loop_is_vector_code(target, op, dtype):
     if dtype == torch.float16 and target != "sse2":
         assert re.search("vcvtps2ph|fcvtn", loop)
     assert re.search(r"ldmxcsr|msr\s+FPCR", text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_loop_over_rows_compiles_for_any_view(target):
+    x = torch.ones(4, 6).half()
+    cache.invalidate()
+    with mock.patch.object(rows, "compile_rows") as compile_rows:
+        phi.run("softmax", x.T)
+        phi.run("rope", x, x[:, :4], x[:, :4])
+        phi.run("dropout_add_layer_norm_grad", x, x, x[0], x[0], torch.ones(2).long(), dout=x, total=x)
+    cache.invalidate()
+    for call in compile_rows.call_args_list:
+        text = llvm.assembly(rows.row_module(call.args[0], TARGETS[target]), TARGETS[target])
+        assert re.search(r"mulps|fmul\s+v", text)
+        assert not re.search(BEYOND_THE_TARGET.get(target, "$^"), text)
+        assert not re.search(r"__(extend|trunc|gnu)\w+", text)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -5,6 +5,7 @@ positions, and no text of a user's.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,6 +94,8 @@ class _Printer:
             yield f"c{chunk} = start + {chunk * tile.chunk} + tl.arange(0, {tile.chunk})[None, :]"
             if distance := shape.distance:
                 yield f"p{chunk} = c{chunk} + tl.where(c{chunk} // {distance} % 2 == 0, {distance}, -{distance})"
+                if (run := math.gcd(distance, tile.chunk)) > 1:  # which Triton 3.9 does not find out
+                    yield f"p{chunk} = tl.max_contiguous(tl.multiple_of(p{chunk}, [1, {run}]), [1, {run}])"
         if tile.blocks:
             yield from self._over_many_tiles()
         elif shape.in_parts and shape.is_ragged:  # a mask costs each element of each reduction an instruction
