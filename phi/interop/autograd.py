@@ -83,7 +83,8 @@ class Bridge:
         if set(self.gradients) != set(grad_op.outputs):
             self._constants["outputs"] = self.gradients
         self._incoming = [(output, wiring.incoming.get(output), meta) for output, meta in outputs.items()]
-        self._may_lack_one = len(outputs) > 1 and any(not grad_op.inputs[x].optional for x in wiring.incoming.values())
+        needs_each = any(not grad_op.inputs[name].optional for name in wiring.incoming.values())
+        self._may_lack_one = needs_each and len(outputs.keys() & wiring.incoming.keys()) > 1
 
         self._gradient = wiring.gradient
         self.returned = [grad_op.outputs.index(name) for name in self.gradients]
@@ -100,23 +101,24 @@ class Bridge:
         arguments = dict(zip(form.positions, values))  # noqa: B905  (strict= costs time)
         if "outputs" in arguments:
             arguments["outputs"] = (*self._wanted, ROW_VALUES)
-        *results, _ = dispatch(form.definition.saving, (), arguments)
-        return results[0] if len(results) == 1 else form.op.result_type._make(results)
+        results = dispatch(form.definition.saving, (), arguments)
+        return results[0] if len(results) == 2 else tuple.__new__(form.op.result_type, results[:-1])
 
     def record(self, result: Any, numbers: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
         """The result of a call that has run, with a history."""
         if self._as_given is None:
             return self._apply((self, numbers, (result,)), *tensors)[0]
         if self._whole_result is not None:
-            return tuple.__new__(self._whole_result, self._apply((self, numbers, result[:]), *tensors))
+            return tuple.__new__(self._whole_result, self.record_outputs(result[:], numbers, tensors))
         outputs = self._pick_outputs(result if isinstance(result, tuple) else (result,))
-        return self._as_given(self._apply((self, numbers, tuple(map(_as_torch, outputs))), *tensors))
+        return self._as_given(self.record_outputs(tuple(map(_as_torch, outputs)), numbers, tensors))
 
     def record_outputs(
         self, outputs: tuple[torch.Tensor, ...], numbers: tuple[Any, ...], tensors: Sequence[Any]
     ) -> Any:
         """The same for the bare tensors of those outputs that the plan has."""
-        return self._apply((self, numbers, outputs), *tensors)
+        recorded = self._apply((self, numbers, outputs), *tensors)
+        return recorded + outputs[-1:] if self.has_row_values else recorded
 
     def kept(self, tensors: tuple[Any, ...], keeps_leaves: bool = True) -> tuple[tuple[Any, ...], Any]:
         """Of the inputs and then the outputs: those to save, and what is noted of others."""
@@ -340,9 +342,7 @@ class _Recorded(torch.autograd.Function):
         context.save_for_backward(*saved)
         context.call = bridge, noted, numbers
         context.set_materialize_grads(False)
-        if bridge.has_row_values:
-            context.mark_non_differentiable(outputs[-1])
-        return outputs
+        return outputs[:-1] if bridge.has_row_values else outputs  # those are saved, and have no history
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:

@@ -177,12 +177,13 @@ def _compiles(device: torch.device) -> Fact:
 
 
 def cpu_suite(settings: Settings) -> Iterator[Race]:
-    for dtype in (torch.float32, torch.bfloat16):
-        for elements in (settings.elements // 32, settings.elements // 2):
+    sizes = (settings.elements // 2, "Layers, forward and backward"), (settings.elements // 32, "Layers at a mid size")
+    for elements, table in sizes:
+        for dtype in (torch.float32, torch.bfloat16):
             layers = Layers(elements, dtype, settings.device)
             loss = layers.cross_entropy(max(elements // 32_000, 1), min(32_000, elements))
             for layer in (layers.rms_norm(1024), layers.layer_norm(1024), loss, layers.softmax(1024)):
                 contestants = {EAGER: _both_ways(layer.theirs, layer), "phi": _both_ways(layer.ours, layer)}
                 timings = race(contestants, cpu_clock(max(min((1 << 22) // elements, 4), 1)), settings.rounds)
                 title = f"{layer.title}, {str(dtype).removeprefix('torch.')}"
-                yield Race(title=title, timings=timings, table="Layers, forward and backward")
+                yield Race(title=title, timings=timings, table=table)

@@ -52,6 +52,9 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
         return RowTile(PART // registers, 1, 1, 4 * (1 + bool(sums)), blocks // 2)
 
     chunk, chunks = _chunks(work.width, _WARP_OF_VECTORS)
+    distance = max((each.swapped for each in dense), default=0)
+    if distance >= 16 and chunks == 1 and chunk == work.width and chunk // distance in (2, 4) and not chunk % distance:
+        chunk, chunks = distance, chunk // distance  # partners are then in one thread
     columns = chunk * chunks
     if not sums:
         rows = _rows_for((4096 if reduces else 2048) // registers, columns)
@@ -59,14 +62,13 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
         warps = min(max(_power_of_two(held // 1280), 4), limits.warps)
         return RowTile(chunk, chunks, rows, warps, hoists=held <= 8192)
 
-    is_full = columns == work.width and chunks == 1 and columns >= 4096
-    rows = _rows_for((8192 if is_full else 2048) // registers, columns)
+    rows = _rows_for(2048 // registers, columns)
     held = rows * columns * registers
-    warps = 16 if held > 6144 else 8 if held > 3072 and (sums == 1 or chunks == 1) else 4
+    warps = 16 if held > 6144 else 8 if held > 3072 and (sums == 1 or len(moving) > 2 or held > 5120) else 4
     tile_bytes = rows * columns * max(sum(each.dtype.itemsize for each in moving), 1)
     blocks = limits.multiprocessors * min(max(round(_BYTES_ON_THEIR_WAY / (2 * tile_bytes)), 1, 8 // warps), 3)
     if held <= 8192:
-        return RowTile(chunk, chunks, rows, warps, blocks, 3, hoists=is_full or held <= 2048)
+        return RowTile(chunk, chunks, rows, warps, blocks, 3)
     if sums == 1 or 2 * columns * sum(each.dtype.itemsize for each in dense) > limits.shared_bytes:
         return RowTile(chunk, chunks, rows, warps, blocks, hoists=False)
     return RowTile(chunk, chunks, rows, 8, blocks, 3, hoists=False, repacks=True)  # the sums take half of the registers

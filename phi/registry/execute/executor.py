@@ -70,7 +70,8 @@ class Executor:
         self.minds_gradients = call.op.grad is not False
         self.checks_finite = flags.check_nan_inf
         self._host_state = host_state(call, plan) if on_real_gpu else None
-        self.has_call_checks = bool(self._host_state or (call.op.check_number and form.number_names))
+        takes_any = call.op.math is not None and plan.key.dtype.is_floating and form.has_only_floats
+        self.has_call_checks = bool(self._host_state or (call.op.check_number and form.number_names and not takes_any))
         self._buffers = [None] * (len(route.metas) - len(operands))
         self._versioned = sorted(at for at in self.memory.targets if not operands[at].foreign)
         self._pick_versioned = picker(self._versioned)

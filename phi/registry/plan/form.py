@@ -150,6 +150,7 @@ class CallForm:
             else:
                 static.append(name)
         self.number_names = (*self._number_types, *defaults)
+        self.has_only_floats = all(given[name] is float for name in self._number_types)
         self._pick_numbers = picker(self.positions[name] for name in self._number_types)
         self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(self._number_types.values())))
         self._default_numbers = tuple(defaults.values())

@@ -71,6 +71,7 @@ class _Printer:
             for at, access in enumerate(shape.reads)
             if self._tile.blocks and self._tile.hoists and not (access.moves or access.drawn)
         ]
+        self._pairs_chunks = shape.distance == self._tile.chunk and self._tile.chunks % 2 == 0 and not shape.is_ragged
         self._repacks = has_ptx and self._tile.repacks
         self._passes = schedule(program, early=program.output_names)
         self.functions = {
@@ -92,7 +93,10 @@ class _Printer:
         yield f"lanes = tl.arange(0, {tile.rows})[:, None]"
         for chunk in self._chunks:
             yield f"c{chunk} = start + {chunk * tile.chunk} + tl.arange(0, {tile.chunk})[None, :]"
-            if distance := shape.distance:
+        for chunk in self._chunks if (distance := shape.distance) else ():
+            if self._pairs_chunks:
+                yield f"p{chunk} = c{chunk ^ 1}"
+            else:
                 yield f"p{chunk} = c{chunk} + tl.where(c{chunk} // {distance} % 2 == 0, {distance}, -{distance})"
                 if (run := math.gcd(distance, tile.chunk)) > 1:  # which Triton 3.9 does not find out
                     yield f"p{chunk} = tl.max_contiguous(tl.multiple_of(p{chunk}, [1, {run}]), [1, {run}])"
@@ -257,4 +261,5 @@ class _Printer:
         column = column or f"c{chunk}"
         if access.length is not None:
             return [f"({column} < {access.length})"]
-        return [f"({column} < width)"] * (column[0] == "p" or (ragged and chunk == self._chunks[-1]))
+        may_lack_partner = column.startswith("p") and not self._pairs_chunks
+        return [f"({column} < width)"] * (may_lack_partner or (ragged and chunk == self._chunks[-1]))
