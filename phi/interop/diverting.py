@@ -50,8 +50,9 @@ def way_of(form: CallForm, values: tuple[Any, ...]) -> Way | None:
     if opaque := _why_opaque(form, tensors):
         if not has_torch_ops:
             raise InvalidArgumentError(
-                f"{form.name}: {opaque}, so no kernel can read it. Define the op with @phi.elementwise, which can "
-                "also run as torch's own ops; or call it on plain tensors, such as each sample or each local shard"
+                f"{form.name}: {opaque}, so no kernel can read it. Define the op with @phi.elementwise or "
+                "@phi.rowwise, which can also run as torch's own ops; or call it on plain tensors, such as each "
+                "sample or each local shard"
             )
         return Way(opaque)
     if has_torch_ops and (func_transform_is_on() or with_tangent(tensors) is not None):
