@@ -88,15 +88,43 @@ def _behind(joint: Value, cotangent: Value, values: Mapping[int, Value]) -> tupl
 
 def _cotangent(source: Value, values: Mapping[int, Value], joints: Container[int], results: Results) -> Value | None:
     slopes, level = _slopes(source, values, joints), source.instruction.level
+    flat_in_places = {at for at, slope in slopes.items() if at != source.index and _may_be_flat(values[at], slope)}
     terms = []
     for result, cotangent in results:
         if (slope := slopes.get(result.index)) is not None:
-            term = cotangent if not isinstance(slope, Value) and slope == 1 else cotangent * slope
-            if source.tracer.over_rows and isinstance(slope, Value) and not term.instruction.per_element:
-                term = where((term != term) & (slope == 0), 0, term)  # such as an ignored row, in a mean over none
+            if not isinstance(slope, Value) or not source.tracer.over_rows:
+                term = cotangent if not isinstance(slope, Value) and slope == 1 else cotangent * slope
+            elif flat_in_places == {result.index} and result.instruction.operation == "where":
+                term = _on_its_side(cotangent, slope)
+            else:
+                term = cotangent * slope
+                if flat_in_places or not term.instruction.per_element:
+                    term = where((term != term) & ((slope == 0) | (cotangent == 0)), 0, term)
             is_summed = level < Level.ELEMENT and (result.instruction.per_element or term.instruction.per_element)
             terms.append(summed(term, level) if is_summed else term)
     return reduce(operator.add, terms) if terms else None
+
+
+def _sides(slope: Value) -> list[Value]:
+    """Of the slope of a `where`: the test, and its two sides."""
+    nodes = list(slope.tracer.indices)
+    return [Value(slope.tracer, nodes[at], at) for at in slope.instruction.operands]
+
+
+def _is_zero(value: Value) -> bool:
+    return value.instruction.operation == "constant" and value.instruction.number == 0
+
+
+def _may_be_flat(value: Value, slope: Slope) -> bool:
+    """Whether it is a choice that may leave the source out. A row that is all masked then sends inf or NaN to a 0."""
+    operation = value.instruction.operation
+    is_one_sided = operation == "where" and isinstance(slope, Value) and any(map(_is_zero, _sides(slope)))
+    return is_one_sided or operation in ("maximum", "minimum")
+
+
+def _on_its_side(cotangent: Value, slope: Value) -> Value:
+    test, *sides = _sides(slope)
+    return where(test, *(0 if _is_zero(side) else cotangent * side for side in sides))
 
 
 def _slopes(source: Value, values: Mapping[int, Value], joints: Container[int]) -> dict[int, Slope]:

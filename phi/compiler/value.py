@@ -20,6 +20,14 @@ class UntraceableError(InvalidArgumentError):
     """A functor does what the language cannot follow, whatever its inputs' dtypes."""
 
 
+class NoConditionError(InvalidArgumentError):
+    """A value that is no condition is used as one."""
+
+    def __init__(self, input_name: str | None = None) -> None:
+        super().__init__("expected a condition on a functor's values, such as x > 0")
+        self.input_name = input_name
+
+
 class Tracer:
     """Collects the nodes of one functor. A node that is already there is reused."""
 
@@ -143,7 +151,7 @@ PRIMITIVES: dict[str, Primitive] = {}
 
 def condition(operand: Numeric) -> "Value":
     if not isinstance(operand, Value) or operand.instruction.dtype is not DataType.BOOL:
-        raise InvalidArgumentError("expected a condition on a functor's values, such as x > 0")
+        raise NoConditionError(operand.instruction.text if isinstance(operand, Value) else None)
     return operand
 
 
@@ -172,6 +180,7 @@ class Value:
         self.index = index
         self.stored_as = instruction.dtype  # for an input, its dtype in memory
         self.is_input = False
+        self.stands_for_input = False  # it was passed to another op's math
         self.length: int | None = None  # for a `Prefix`
 
     __add__, __radd__ = _operator("add"), _reflected("add")

@@ -129,9 +129,11 @@ def round_to(value: Numeric, x: Value | tuple[Value, ...] | torch.dtype | str) -
         tracer, dtype = tracer_of("round_to", value), DataType(x)  # type: ignore[arg-type]
     else:
         inputs = x if isinstance(x, tuple) and x else (x,)
-        given = [each for each in inputs if isinstance(each, Value) and each.is_input]
+        given = [each for each in inputs if isinstance(each, Value) and (each.is_input or each.stands_for_input)]
         if len(given) < len(inputs):
             raise UntraceableError("phi.functor.round_to takes one of the function's inputs second, for its dtype")
+        if any(each.stands_for_input for each in given):
+            return given[0].tracer.as_value(value)
         tensors = [each for each in given if each.instruction.level is not Level.CALL] or given
         promoted = functools.reduce(torch.promote_types, (each.stored_as.torch_dtype for each in tensors))
         tracer, dtype = given[0].tracer, dtype_of(promoted)

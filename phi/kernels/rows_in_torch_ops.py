@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from phi.compiler.graph import Graph, Level
-from phi.compiler.primitives import expanded
+from phi.compiler.primitives import expanded, requirement
 from phi.compiler.rows import COLUMN, ROW_VALUES, WIDTH, Role
 from phi.core.dtensor import replicated_like, whole_of
 from phi.functor import Functor
@@ -23,7 +23,7 @@ def prepare_rows_in_torch_ops(functor: Functor, view: Align | None, given: Bindi
     binding = view(given) if view else given
     binding = replace(binding, inputs={**binding.inputs, ROW_VALUES: None}, signs={})
     dims, compute_type = binding.lead.dims, binding.lead.dtype.arithmetic_type
-    graph = trace_rows(functor, binding, OWN_PRIMITIVES).only(binding.outputs)
+    graph = trace_rows(functor, binding, OWN_PRIMITIVES | {requirement.name}).only(binding.outputs)
     nodes = graph.instructions
     fixed = {at: f"scalar {at}" for at, x in enumerate(nodes) if x.level is Level.CALL and x.operation != "constant"}
     rows = graph.with_inputs(fixed)

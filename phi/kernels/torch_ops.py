@@ -11,7 +11,9 @@ from phi.compiler.graph import Graph, Level, Node
 from phi.compiler.primitives import expanded
 from phi.compiler.schedule import schedule
 from phi.compiler.tracing import Input, Output, second_part
+from phi.core.dtensor import is_dtensor
 from phi.core.dtype import HALF_TYPES, DataType
+from phi.core.errors import UnmetRequirementError
 from phi.core.strides import Dims
 from phi.core.torch_internals import tensors_are_faked
 from phi.functor.tracing import Functor
@@ -64,6 +66,8 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device, widt
                 values.append(operands[0].sum())
             case "sum" | "max" | "swap":
                 values.append(_along_rows(node, operands[0].expand(*operands[0].shape[:-1], width)))
+            case "require":
+                values.append(_required(operands[0], node.text))
             case "sigmoid" if has_bell:  # so that a compiler computes one exponential for both
                 tail = _lower_tail(operands[0])
                 values.append(torch.where(operands[0] < 0, tail, 1 - tail))
@@ -131,6 +135,16 @@ def padded_to(rows: torch.Tensor, width: int) -> torch.Tensor:
         return rows
     zeros = torch.zeros_like(rows.sum(-1, keepdim=True), dtype=rows.dtype)
     return torch.cat((rows, zeros.expand(*rows.shape[:-1], width - rows.shape[-1])), -1)
+
+
+def _required(factor: torch.Tensor, message: str) -> torch.Tensor:
+    """No `if` can look at a tensor of torch.func, but an index can. One rank of a DTensor must not raise alone."""
+    if factor.is_cpu and not is_dtensor(factor):
+        try:
+            torch.zeros(1, device="cpu")[factor.isnan().long().reshape(-1)]
+        except IndexError:
+            raise UnmetRequirementError(message) from None
+    return factor
 
 
 def _along_rows(node: Node, rows: torch.Tensor) -> torch.Tensor:

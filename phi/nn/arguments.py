@@ -30,6 +30,11 @@ def check_device(layer: str, name: str, tensor: torch.Tensor, first: torch.Tenso
         raise InvalidArgumentError(f"{layer}: {name} is on {tensor.device}, but the first input is on {first.device}")
 
 
+def as_number(value: Any) -> Any:
+    """torch also takes a tensor without dimensions for a float."""
+    return value.item() if isinstance(value, torch.Tensor) and not value.ndim else value
+
+
 def checked_rate(p: float) -> float:
     if not isinstance(p, (float, int, numbers.Real)) or not 0 <= p <= 1:
         raise InvalidArgumentError(f"p is {p!r:.100}; expected a dropout probability from 0 to 1")

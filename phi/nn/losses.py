@@ -6,7 +6,7 @@ import numbers
 import torch
 
 from phi.core.errors import InvalidArgumentError
-from phi.nn.arguments import check_beside, check_device, check_floats
+from phi.nn.arguments import as_number, check_beside, check_device, check_floats
 from phi.registry.run import run
 
 Tensor = torch.Tensor
@@ -32,17 +32,17 @@ def cross_entropy(
     token that is not ignored.
     """
     if size_average is not None or reduce is not None:
-        reduction = (
-            "none" if reduce is not None and not reduce else "mean" if size_average or size_average is None else "sum"
-        )
-    _check_options(reduction, label_smoothing, softcap, z_loss)
+        averages, reduces = size_average is None or size_average, reduce is None or reduce
+        reduction = ("mean" if averages else "sum") if reduces else "none"
+    label_smoothing = as_number(label_smoothing)
+    _check_options(reduction, ignore_index, label_smoothing, softcap, z_loss)
     check_floats(_LAYER, "input", input)
     if not input.ndim:
         raise InvalidArgumentError(f"{_LAYER}: input has no dimensions; expected (classes,) or (batch, classes, ...)")
     logits = _classes_last(input)
     if weight is not None:
         check_beside(_LAYER, "weight", weight, input, logits.shape[-1:])
-    numbers = label_smoothing or None, softcap, z_loss or None
+    options = label_smoothing or None, softcap, z_loss or None
 
     if isinstance(target, Tensor) and target.is_floating_point():
         check_beside(_LAYER, "a target of probabilities", target, input, input.shape)
@@ -50,14 +50,17 @@ def cross_entropy(
             raise InvalidArgumentError(
                 f"{_LAYER}: ignore_index is {ignore_index}, but a target of probabilities has no labels"
             )
-        loss: Tensor = run("phi::soft_cross_entropy", logits, _classes_last(target), weight, *numbers)
+        loss: Tensor = run("phi::soft_cross_entropy", logits, _classes_last(target), weight, *options)
         return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
 
+    if isinstance(target, Tensor) and input.ndim == 1 and target.shape == (1,):
+        target = target[0]
     _check_labels(target, logits)
-    loss, share = run("phi::cross_entropy", logits, target, weight, *numbers, ignore_index=ignore_index)
+    rows: tuple[Tensor, Tensor] = run("phi::cross_entropy", logits, target, weight, *options, ignore_index=ignore_index)
+    loss, share = rows
     if reduction != "mean":
         return loss if reduction == "none" else loss.sum()
-    count: Tensor = (share if weight is not None and weight.requires_grad else share.detach()).sum()
+    count = (share if weight is not None and weight.requires_grad else share.detach()).sum()
     return loss.sum() / count
 
 
@@ -80,7 +83,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         z_loss: float = 0.0,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        _check_options(self.reduction, label_smoothing, softcap, z_loss)
+        _check_options(self.reduction, ignore_index, as_number(label_smoothing), softcap, z_loss)
         self.softcap, self.z_loss = softcap, z_loss
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -100,13 +103,19 @@ def _classes_last(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim <= 2 else tensor.movedim(1, -1)
 
 
-def _check_options(reduction: str, label_smoothing: float, softcap: float | None, z_loss: float) -> None:
+def _check_options(
+    reduction: str, ignore_index: int, label_smoothing: float, softcap: float | None, z_loss: float
+) -> None:
     if reduction not in ("none", "mean", "sum"):
         raise InvalidArgumentError(f"{_LAYER}: reduction is {reduction!r:.100}; expected 'none', 'mean' or 'sum'")
+    if not isinstance(ignore_index, (int, numbers.Integral)):
+        raise InvalidArgumentError(f"{_LAYER}: ignore_index is {ignore_index!r:.100}; expected an integer")
     if not _is_number(label_smoothing) or not 0 <= label_smoothing <= 1:
         raise InvalidArgumentError(f"{_LAYER}: label_smoothing is {label_smoothing!r:.100}; expected 0 to 1")
-    if softcap is not None and (not _is_number(softcap) or not 0 < softcap < math.inf):
-        raise InvalidArgumentError(f"{_LAYER}: softcap is {softcap!r:.100}; expected None, or a finite number above 0")
+    if softcap is not None and (not _is_number(softcap) or not 1e-30 <= softcap <= 1e30):
+        raise InvalidArgumentError(
+            f"{_LAYER}: softcap is {softcap!r:.100}; expected None, or a number from 1e-30 to 1e30"
+        )
     if not _is_number(z_loss) or not 0 <= z_loss < math.inf:
         raise InvalidArgumentError(f"{_LAYER}: z_loss is {z_loss!r:.100}; expected a finite number of at least 0")
 

@@ -10,7 +10,7 @@ from phi.core.dtensor import as_on_first_rank
 from phi.core.errors import InvalidArgumentError
 from phi.core.torch_internals import AUTOCAST_WIDENS_RMS_NORM, has_memory_budget
 from phi.kernels.lowering.seeds import DRAWN_BELOW
-from phi.nn.arguments import check_beside, check_floats, checked_rate, is_widened_by_autocast
+from phi.nn.arguments import as_number, check_beside, check_floats, checked_rate, is_widened_by_autocast
 from phi.registry.run import run
 
 Tensor = torch.Tensor
@@ -111,7 +111,7 @@ def _norm(
         assert rows is not None
         return _norm(layer, rows, rows.shape[-1], weight, bias, eps, widens).view(x.shape)
 
-    options: dict[str, Any] = {"epsilon": eps}
+    options: dict[str, Any] = {"epsilon": eps if type(eps) is float else as_number(eps)}
     if widens:
         options["dtype"] = "float32"
     if not x.is_contiguous():  # torch's result is, and callers take views of it

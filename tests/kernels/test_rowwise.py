@@ -7,8 +7,9 @@ import torch
 
 import phi
 from phi import functor as fn
+from phi.ops.layers.softmax import softmax
 from tests.layer_support import assert_matches, both_ways
-from tests.support import GPU_DEVICE
+from tests.support import GPU_DEVICE, HOST_ISAS
 from tests.view_support import as_if_large
 
 pytestmark = pytest.mark.usefixtures("restored_registry")
@@ -67,6 +68,52 @@ def test_the_side_that_where_does_not_take_stays_out_of_the_gradient():
     op = phi.rowwise("entropy", grad=True)(lambda p: fn.sum(fn.where(p > 0, p * fn.log(p / fn.sum(p)), 0)))
     _, gradient = both_ways(op, [torch.tensor([[0.0, 0.5, 0.5]])])
     assert gradient.isfinite().all()
+
+
+def masked_softmax(x, mask, scale):
+    z = fn.where(mask, x * scale, -math.inf)
+    powers = fn.exp(z - fn.stop_gradient(fn.amax(z)))
+    return fn.where(mask, powers / fn.sum(powers), 0)
+
+
+MASKED = {
+    "softmax": masked_softmax,
+    "mean": lambda x, mask, scale: fn.sum(fn.where(mask, x * scale, 0)) / fn.sum(mask),
+    "logsumexp": lambda x, mask, scale: fn.logsumexp(fn.where(mask, x * scale, -math.inf)),
+    "length": lambda x, mask, scale: fn.sqrt(fn.sum(fn.maximum(x * scale - 9 * ~mask, 0) ** 2)),
+    "unit": lambda x, mask, scale: fn.where(fn.sum(mask) > 0, x * scale / fn.sqrt(fn.sum(x * x * mask)), 0),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_row_that_is_all_masked_has_no_gradient_and_spoils_no_other(name):
+    op, mask = phi.rowwise("masked", grad=True, replace=True)(MASKED[name]), torch.tensor([[1, 1, 0], [0, 0, 0]]).bool()
+    x, scale = torch.rand(2, 3) + 1, torch.tensor(0.5)
+    (_, dx, dscale), alone = (both_ways(lambda x, s, n=n: op(x[:n], mask[:n], s), [x, scale]) for n in (2, 1))
+    torch.testing.assert_close([dx, dscale], alone[1:])
+
+
+@pytest.mark.slow
+def test_a_function_with_a_mask_has_its_outputs_found_and_is_checked():
+    @phi.rowwise(grad=True)
+    def counted(x, mask):
+        return {"total": fn.sum(fn.where(mask, x, 0)), "twice": 2 * x}
+
+    assert counted(torch.ones(1, 3), torch.tensor([True, False, True])).total.tolist() == [2]
+    for name in (counted.name, counted.grad):
+        kernel = next(each for each in phi.list_kernels(name) if each.name.endswith("strided_reference"))
+        assert phi.testing.check(kernel, thorough=False).cases > 20
+
+
+@pytest.mark.slow
+def test_a_norms_gradient_passes_its_check_where_it_cancels():
+    name = f"{phi.rowwise(grad=True, dtypes='float32')(my_norm).grad}_strided_{HOST_ISAS[0]}"
+    assert phi.testing.check(next(each for each in phi.list_kernels() if each.name == name)).ok
+
+
+def test_a_built_in_layer_takes_a_computed_value_inside_a_function():
+    op, (x, scale) = phi.rowwise("scaled_softmax")(lambda x, s: softmax(x * s)), torch.randn(2, 3, 4).half()
+    torch.testing.assert_close(op(x, scale), (x.float() * scale).softmax(-1).half())
 
 
 @pytest.mark.parametrize("in_parts", [False, True])

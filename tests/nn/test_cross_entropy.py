@@ -82,6 +82,18 @@ def test_a_label_out_of_range_raises_on_a_cpu(label, cpu_isa):
     assert isinstance(caught.value, phi.InvalidArgumentError)
 
 
+def test_a_label_out_of_range_raises_under_torch_func():
+    for transformed in (torch.func.grad(nn.cross_entropy), torch.vmap(nn.cross_entropy)):
+        with pytest.raises(IndexError, match="a label is out of bounds"):
+            transformed(torch.zeros(2, 3), torch.tensor([1, 7]))
+
+
+def test_spellings_that_torch_takes():
+    x, label, smoothing = torch.randn(4), torch.tensor([2]), torch.tensor(0.25)
+    torch.testing.assert_close(nn.cross_entropy(x, label), functional.cross_entropy(x, label))
+    torch.testing.assert_close(*(f.cross_entropy(x, label[0], label_smoothing=smoothing) for f in (nn, functional)))
+
+
 @pytest.mark.parametrize("label", [5, 7, -1, 2**32 + 1])
 def test_a_label_out_of_range_is_nan_on_a_gpu(label, gpu):
     labels = torch.tensor([0, label, 1], device=gpu)

@@ -34,6 +34,7 @@ CALLS = {
     "reduction is 'avg'": lambda: nn.cross_entropy(X, LABELS, reduction="avg"),
     "label_smoothing is 2": lambda: nn.cross_entropy(X, LABELS, label_smoothing=2),
     "softcap is 0": lambda: nn.CrossEntropyLoss(softcap=0),
+    "ignore_index is None": lambda: nn.cross_entropy(X, X, ignore_index=None),
     "z_loss is -1": lambda: nn.cross_entropy(X, LABELS, z_loss=-1),
     "ignore_index is 1": lambda: nn.cross_entropy(X, X, ignore_index=1),
 }

@@ -177,6 +177,13 @@ def test_a_programs_own_op_takes_a_layers_name(taken, restored_registry):
     torch.testing.assert_close(*(both_ways(lambda x, f=f: f.softmax(x, -1), [x]) for f in (nn, functional)))
 
 
+def test_an_op_that_takes_a_layers_name_does_not_get_its_gradient(restored_registry):
+    phi.register_op("softmax", grad="softmax_grad")(lambda x: x)
+    phi.register_kernel("softmax", backend="CPU", dtypes="float32")(lambda x, out: out.data.copy_(x.data.softmax(0)))
+    with pytest.raises(phi.NotFoundError, match="gradient op is not registered"):
+        phi.run("softmax", torch.ones(2, 2, requires_grad=True))
+
+
 def test_a_kernel_of_ones_own_serves_a_layer_under_autograd_too():
     def doubled(x, weight, *, epsilon, dtype, dim_order, out):
         out.data.copy_(2 * functional.rms_norm(x.data, x.dims[-1:], None, epsilon))

@@ -1,5 +1,6 @@
 """Register the op of a user's function, with its kernels and its gradient."""
 
+import copy
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,7 +11,7 @@ from phi.compiler.rows import ROW_VALUES
 from phi.core.dtype import DataType, check_computable
 from phi.core.errors import InvalidArgumentError, naming
 from phi.core.meta import TensorMeta
-from phi.functor import Functor
+from phi.functor import Functor, Value
 from phi.kernels.define.family import register_family
 from phi.kernels.define.gradient import DerivedGradient
 from phi.kernels.define.inference import check_integer_fits, declared
@@ -84,7 +85,7 @@ def _register_forward(
         return results if len(results) > 1 else results[0]
 
     def inlined(*args: Any, **kwargs: Any) -> Any:
-        result = math.function(*args, **kwargs)
+        result = math.function(*map(_passed_on, args), **{key: _passed_on(each) for key, each in kwargs.items()})
         if not isinstance(result, Mapping):
             return result
         return op.result_type._make(map(result.get, op.outputs)) if len(op.outputs) > 1 else result[op.outputs[0]]
@@ -100,6 +101,15 @@ def _register_forward(
     op.inlined, op.twins, op.math = inlined, math.twins, math
     op.__doc__ = f"{name}{inspect.signature(math.function)}\n\n{inspect.getdoc(math.function) or ''}".strip()
     return op
+
+
+def _passed_on(argument: Any) -> Any:
+    """The other op may round to its input's dtype, which a computed value does not have."""
+    if not isinstance(argument, Value) or argument.is_input:
+        return argument
+    passed = copy.copy(argument)
+    passed.stands_for_input = True
+    return passed
 
 
 def _register_gradient(

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from phi.compiler.graph import Graph, Level, Node
 from phi.compiler.rows import Role, is_row_value
 from phi.compiler.tracing import Body, FirstTraces, Input
-from phi.compiler.value import UntraceableError
+from phi.compiler.value import NoConditionError, UntraceableError
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
@@ -56,6 +56,7 @@ class ScalarFunction:
         self.roles = {name: self._role(parameters[name].annotation) for name in self.inputs}
         self.key = tuple(name for name, role in self.roles.items() if role in (Role.ELEMENTS, Role.PREFIX))
         self._check_roles()
+        self.masks: set[str] = set()  # the inputs that it uses as conditions
         self.probes = list(self._probe(dtype, annotations))
         probed = [name for graph in self.probes for name in graph.output_names if not is_row_value(name)]
         self.outputs = as_names([*dict.fromkeys(probed)] or "out" if outputs is None else outputs)
@@ -124,9 +125,15 @@ class ScalarFunction:
         guesses = {name: _some_value(annotation) for name, annotation in annotations.items()}
         is_guessed = any(name not in self.defaults and name not in self.numbers for name in annotations)
         arguments = dict.fromkeys(self.inputs, TensorMeta((2,), dtype)) | guesses | self.defaults
-        for left_out in dict.fromkeys(((), self.optional)):
+        trials = list(dict.fromkeys(((), self.optional)))
+        for left_out in trials:
+            masks = dict.fromkeys(self.masks, TensorMeta((2,), DataType.BOOL))
             try:
-                yield self.trace(self._functor(None), arguments | dict.fromkeys(left_out), dtype)
+                yield self.trace(self._functor(None), arguments | masks | dict.fromkeys(left_out), dtype)
+            except NoConditionError as error:
+                if error.input_name in self.inputs and error.input_name not in self.masks:
+                    self.masks.add(error.input_name)
+                    trials.append(left_out)
             except UntraceableError:
                 if not (is_guessed or left_out):
                     raise

@@ -80,7 +80,8 @@ def register_op(
         with _lock:
             old = _ops.get(name)
             if old is not None and old.yields and not same_definition(old.function, function):
-                unregister(old)
+                for each in [old, *(other for other in _ops.values() if other.gradient_of is old)]:
+                    unregister(each)
                 for other in _ops.values():
                     if other.grad == name and other.yields:  # the newcomer may mean something else
                         other.grad_taken_by = op.source

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 from phi.compiler.rows import ROW_VALUES, Role
 from phi.core.dtype import DataType
+from phi.core.meta import TensorMeta
 from phi.core.strides import Dims
 from phi.kernels.define.row_function import RowFunction
 from phi.registry.define.kernel import Arg, Kernel
@@ -147,7 +148,9 @@ class Guesser:
             else:
                 arguments[name] = self._sample(name, role, dims, dtype)
         if self._op is not (own := self._kernel.schema):
-            for output, meta in self._results(self._op, arguments).items():
+            # Where the forward op refuses, any gradient will do to bring that out.
+            results = self._results(self._op, arguments) or dict.fromkeys(self._op.outputs, TensorMeta(dims, dtype))
+            for output, meta in results.items():
                 names = [
                     name for name in (output, f"d{output}") if meta and meta.dtype.is_floating and name in own.inputs
                 ]
@@ -168,7 +171,8 @@ class Guesser:
             return list(_roles())
         shapes = {Role.PER_ROW: _PER_ROW, Role.DRAWS: _SEED, Role.PREFIX: _PREFIX}
         shape = shapes.get(math.roles[name], _ROW if name in _SHARED_BY_ROWS else _FULL)
-        return [_Role(shape, DataType.INT64 if shape == _SEED or name in math.labels else None)]
+        is_integer = shape == _SEED or name in math.labels
+        return [_Role(shape, DataType.BOOL if name in math.masks else DataType.INT64 if is_integer else None)]
 
     def _sample(self, name: str, role: _Role, dims: Dims, key_dtype: DataType) -> Sample:
         listed = None if name in self._op.key else self._override(name, key_dtype).dtype

@@ -46,7 +46,11 @@ def are_equal(first: Outputs, second: Outputs) -> bool:
 class Comparison:
     """Of one call's outputs with a reference. It keeps the reference's answers, for other kernels of the op."""
 
-    def __init__(self, reference: Reference, arguments: Arguments, place: Place, rtol: float | None) -> None:
+    def __init__(
+        self, reference: Reference, arguments: Arguments, place: Place, rtol: float | None, terms: float = 0
+    ) -> None:
+        """An output may also be off by the rounding of `terms` of this size, which cancel in it."""
+        self._terms = terms
         self._reference, self._arguments, self._place, self._rtol = reference, arguments, place, rtol
         self._more = reference.answers(arguments, place)
         self._answers = [next(self._more)]
@@ -72,7 +76,7 @@ class Comparison:
             rtol = max(rtol, tolerance_of(key_dtype.torch_dtype)) if self._rtol is None else self._rtol
         elif self._answers[0][name].dtype is torch.float32:  # the reference took integers through floats
             rtol = TOLERANCES[DataType.FLOAT32] if self._rtol is None else self._rtol
-        allowed = _allowed(exact, rtol)
+        allowed = _allowed(exact, rtol) + self._terms * TOLERANCES.get(key_dtype.compute_type, 0)
         wrong = _differs(got, exact, allowed)
         if wrong.any():  # only now is it worth finding out how much rounding can do here
             if dtype_of(output.dtype).is_integer:  # it may be an index, and any of the tied ones is right

@@ -106,9 +106,18 @@ class Trial:
 
     def _compared_with(self, reference: Reference, arguments: Arguments) -> Comparison | NoAnswer:
         try:
-            return Comparison(reference, arguments, self.place, self.rtol)
+            return Comparison(reference, arguments, self.place, self.rtol, _size_of_terms(self.kernel, arguments))
         except NoAnswer as reason:
             return reason
+
+
+def _size_of_terms(kernel: Kernel, arguments: Arguments) -> float:
+    """For the gradient of an op over rows. That of a constant row, or of a row of one, is what is left of such terms."""
+    forward = kernel.schema.gradient_of
+    if forward is None or forward.saving is None:
+        return 0
+    incoming = (arguments.get(f"d{name}") for name in forward.outputs)
+    return max((each.abs().max().item() for each in incoming if each is not None and each.numel()), default=0)
 
 
 def gpu_is_lost(place: Place) -> bool:
