@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from phi.core.errors import UnmetRequirementError
 from phi.core.place import Place
 from phi.registry.define.kernel import Kernel
 from phi.registry.define.source import is_library_code
@@ -69,6 +70,8 @@ class Trial:
             return Verdict(False, gaps=verdict.gaps)
         try:
             verdict.outputs, verdict.fault = run_guarded(pinned, given)
+        except UnmetRequirementError as error:
+            return Verdict(False, gaps={"the op's own requirement refuses the values": first_line(error)})
         except Exception as error:
             if refused or (doubtful and not isinstance(answer, Comparison)):
                 return Verdict(

@@ -108,7 +108,8 @@ class _RowLoop:
         self._inputs = {name: at for at, name in enumerate(spec.inputs)}
         self._outputs = {name: count + at for at, name in enumerate(program.output_names)}
         wide = any(node.per_element and node.dtype.itemsize == 8 for node in program.instructions)
-        self._lanes = 2 * target.isa.vector_bytes // (8 if wide else 4)
+        gathers = any(memory.column is None for memory in spec.tensors)  # each lane then has code of its own
+        self._lanes = (1 if gathers else 2) * target.isa.vector_bytes // (8 if wide else 4)
         self._fuses = may_fuse(program, any(memory.accumulated for memory in spec.tensors))
         kept = _worth_keeping(program)
         # Elements are stored last, since in place a later pass would read them.
