@@ -115,7 +115,7 @@ class Trial:
 
 
 def _size_of_terms(kernel: Kernel, arguments: Arguments) -> float:
-    """For the gradient of an op over rows. That of a constant row, or of a row of one, is what is left of such terms."""
+    """For a gradient over rows. That of a constant row, or of a row of one, is what is left of such terms."""
     forward = kernel.schema.gradient_of
     if forward is None or forward.saving is None:
         return 0
