@@ -80,6 +80,16 @@ def test_every_target_finds_its_races(run, of_its_kind):
     assert [target.work for target in of_its_kind if not target.measured(results)] == []
 
 
+def test_a_run_of_some_suites_replaces_just_their_races():
+    def run(machine, **titles):
+        races = [{"title": title, "timings": [], "bytes_moved": mark} for title, mark in titles.items()]
+        return Results(machine=machine, software="", races=races)
+
+    assert run("one", a=1, b=1).updated(run("one", a=2, c=2)) == run("one", a=2, b=1, c=2)
+    with pytest.raises(ValueError, match="two with"):
+        run("one").updated(run("two"))
+
+
 def test_a_shortfall_is_marked():
     times = {"peer": 10, "phi a": 4, "phi b": 8}
     timings = [{"name": name, "median": time, "low": time, "high": time} for name, time in times.items()]

@@ -50,6 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         "--device", default="gpu" if torch.cuda.is_available() else "cpu", help="cpu or gpu; default here: %(default)s"
     )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
+    parser.add_argument("--keep", action="store_true", help="keep the races in that file that are not run again")
     parser.add_argument("--elements", type=int, help="of the large tensors; default: 2^27 on a GPU, 2^25 on a CPU")
     parser.add_argument("--rounds", type=int, default=30, help="samples of each contestant; default: %(default)s")
     parser.add_argument(
@@ -79,6 +80,8 @@ def main() -> None:
     device = arguments.device
     settings = Settings(device, arguments.elements or 1 << (27 if device.type == "cuda" else 25), arguments.rounds)
     results, console = Results.for_device(device), Console()
+    stored = Results.model_validate_json(arguments.json.read_bytes()) if arguments.keep else Results.for_device(device)
+    stored.updated(results)  # or it raises, before anything is measured
     torch.manual_seed(0)
     for name in arguments.suite or SUITES:
         with console.status(f"Measuring {name}"):
@@ -88,7 +91,7 @@ def main() -> None:
                 else:
                     results.facts.append(result)
         # After each suite, so that a run which is cut off leaves what it has.
-        arguments.json.write_text(results.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
+        stored.updated(results).write(arguments.json)
     console.print(Markdown(report.to_markdown(results)))
     if arguments.elements is None:  # the targets are for the default sizes
         console.print(Markdown(report.targets_table({"measured; bold falls short": results})))

@@ -35,6 +35,17 @@ class Results(BaseModel):
     def on_gpu(self) -> bool:
         return "Triton" in self.software
 
+    def updated(self, newer: "Results") -> "Results":
+        """With the races and facts of a run of some suites, each in place of any of its name."""
+        if (newer.machine, newer.software) != (self.machine, self.software):
+            raise ValueError(f"{newer.machine} with {newer.software} is not {self.machine} with {self.software}")
+        races = {(race.table, race.title): race for race in (*self.races, *newer.races)}
+        facts = {fact.name: fact for fact in (*self.facts, *newer.facts)}
+        return self.model_copy(update={"races": [*races.values()], "facts": [*facts.values()]})
+
+    def write(self, path: Path) -> None:
+        path.write_text(self.model_dump_json(indent=1, exclude_none=True) + "\n", encoding="utf-8")
+
     @classmethod
     def for_device(cls, device: torch.device) -> "Results":
         software = f"Python {platform.python_version()}, torch {torch.__version__}"
