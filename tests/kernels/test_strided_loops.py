@@ -14,7 +14,7 @@ import phi
 from phi import functor as fn
 from phi.kernels.cpu.jit.kernel import compile_kernel
 from phi.kernels.gpu.loop_launch import LoopLaunch
-from phi.kernels.gpu.tile_access import _divisor
+from phi.kernels.gpu.tile_access import divisor_of
 from phi.kernels.lowering.passes import Passes
 from phi.ops import transforms
 from tests.adam_support import adam_arguments, cloned
@@ -155,7 +155,7 @@ def test_new_shapes_rarely_compile():
 def test_division_by_multiplying_is_exact():
     rng = random.Random(0)
     for size in (1, 2, 3, 7, 64, 641, 2**16 + 1, 2**30, 2**31 - 1, *(rng.randrange(2, 2**31) for _ in range(100))):
-        _, multiplier, shift = _divisor(size)
+        _, multiplier, shift = divisor_of(size)
         last = (2**31 - 1) // size * size
         for index in (0, size - 1, size, last - 1, last, 2**31 - 1):
             assert ((index * (multiplier % 2**32) >> 32) + index) % 2**32 >> shift == index // size

@@ -8,6 +8,7 @@ from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec
 from phi.kernels.gpu.row_spec import Counts, RowAccess, Rows, RowTile
 from phi.kernels.gpu.row_tiles import choose_row_tile, limits_of
+from phi.kernels.gpu.tile_access import divisor_of
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
 from phi.kernels.lowering.row_call import RowCall, RowStream
 from phi.kernels.lowering.row_passes import RowPass, RowPasses
@@ -30,14 +31,15 @@ def _loop_pass(row_pass: RowPass[RowTile], call: RowCall) -> LoopPass:
     streams = (*work.inputs.values(), *work.outputs.values())
     wide = any(count > LONGEST_ROW for count in (math.prod(work.sizes), *(_reach(x, row_pass) for x in streams)))
     is_ragged, in_parts = work.width % tile.columns != 0 or work.width == 0, work.width > tile.columns
-    shape = Rows(tile, reads, writes, len(work.sizes), unit, is_ragged, in_parts, call.distance, wide)
+    distance = call.distance if work.width == call.width else 0  # or the pass combines parts
+    shape = Rows(tile, reads, writes, len(work.sizes), unit, is_ragged, in_parts, distance, wide)
 
     counts = Counts(work.width // unit, call.width, row_pass.parts, row_pass.tasks, row_pass.span)
     strides = tuple(
         (stream.column, *(stride // access.vector for stride in (stream.task, *stream.strides)))
         for stream, access in zip(streams, (*reads, *writes), strict=True)
     )
-    geometry = tuple(counts), work.sizes, strides
+    geometry = tuple(counts), tuple(map(divisor_of, work.sizes[:-1])), strides
     types = map_leaves(geometry, lambda _: "i64" if wide else "i32")
 
     numbers = {name: at for name, at in call.binding.numbers.items() if name in work.program.inputs}

@@ -46,7 +46,10 @@ class RowAccess:
 
 @dataclass(frozen=True)
 class Rows:
-    """Its integers are `Counts`, the sizes of the rows' dimensions, and each tensor's column, task and row strides."""
+    """Its integers are `Counts`, a divisor for each dimension but the last, and each tensor's strides.
+
+    Those are of its columns, its tasks and its rows.
+    """
 
     tile: RowTile
     reads: tuple[RowAccess, ...]

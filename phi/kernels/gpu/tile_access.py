@@ -67,10 +67,10 @@ def geometry_of(work: Pass, tiling: Tiling) -> Any:
     sizes = work.iteration.sizes
 
     def dimension(dim: int) -> Any:
-        return _divisor(sizes[dim]), tuple(stream.strides[dim] for stream in streams)
+        return divisor_of(sizes[dim]), tuple(stream.strides[dim] for stream in streams)
 
     axes = tuple(
-        (length(work.iteration, dims), tiles, _divisor(tasks), tuple(map(dimension, dims)))
+        (length(work.iteration, dims), tiles, divisor_of(tasks), tuple(map(dimension, dims)))
         for dims, tiles, tasks in zip(tiling.axes, tiling.tiles, tiling.tasks, strict=True)
     )
     return axes, tuple(output.task_strides for output in work.outputs.values()), tiling.steps
@@ -80,7 +80,7 @@ def _sum_type(dtype: DataType) -> str:
     return "int32" if dtype is DataType.BOOL else dtype.value
 
 
-def _divisor(size: int) -> tuple[int, int, int]:
+def divisor_of(size: int) -> tuple[int, int, int]:
     """`size`, an int32 m, and s such that `n // size == (high_word(n * m) + n) >> s` for every n below 2^31."""
     shift = (size - 1).bit_length()
     multiplier = (((1 << shift) - size) << 32) // size + 1

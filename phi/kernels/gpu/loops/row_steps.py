@@ -16,14 +16,6 @@ def larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divided(index: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """The remainder and the quotient. Without a sign they take fewer instructions."""
-    unsigned: tl.constexpr = tl.uint32 if index.dtype == tl.int32 else tl.uint64
-    quotient = (index.to(unsigned) // tl.full((), size, unsigned)).to(index.dtype)
-    return index - quotient * size, quotient
-
-
-@triton.jit
 def neighbours(values: tl.tensor) -> tl.tensor:
     """Each even column exchanged with the next, in registers."""
     even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))

@@ -20,7 +20,8 @@ from phi.kernels.gpu.loops.conversions import load_scalars, store, widened
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.draws import draw_each, draw_rows
 from phi.kernels.gpu.loops.overlap import await_turn
-from phi.kernels.gpu.loops.row_steps import divided, larger, loaded_again, neighbours, reduction
+from phi.kernels.gpu.loops.row_steps import larger, loaded_again, neighbours, reduction
+from phi.kernels.gpu.loops.tile_addresses import quotient
 from phi.kernels.gpu.row_spec import Counts, RowAccess, Rows
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
 
@@ -29,13 +30,13 @@ _CONSTANTS = "functor: tl.constexpr, shape: tl.constexpr, overlap: tl.constexpr"
 _HELPERS = {
     "tl": tl,
     "await_turn": await_turn,
-    "divided": divided,
     "draw_each": draw_each,
     "draw_rows": draw_rows,
     "larger": larger,
     "load_scalars": load_scalars,
     "loaded_again": loaded_again,
     "neighbours": neighbours,
+    "quotient": quotient,
     "store": store,
     "widened": widened,
 }
@@ -85,6 +86,8 @@ class _Printer:
         yield "await_turn(overlap)"
         yield from (f"{name} = tl.full((), geometry[0][{at}], {self._index})" for at, name in enumerate(Counts._fields))
         yield f"width *= {shape.width_unit}"
+        if self._pairs_chunks and not shape.in_parts:  # so that all tests of a column fold away
+            yield f"whole_width = tl.full((), {tile.columns}, tl.int32)"
         yield "scalars = load_scalars(cells, numbers)"
         yield f"task = tl.program_id(0).to({self._index})"
         yield "part = task % parts" if shape.in_parts else "part = 0"
@@ -143,7 +146,8 @@ class _Printer:
         rank = self._shape.rank
         yield f"{name}_rest = {row}"
         for dim in range(rank - 1):
-            yield f"{name}_index{dim}, {name}_rest = divided({name}_rest, geometry[1][{dim}])"
+            yield f"{name}_slower = quotient({name}_rest, geometry[1][{dim}], {self._shape.wide})"
+            yield f"{name}_index{dim}, {name}_rest = {name}_rest - {name}_slower * geometry[1][{dim}][0], {name}_slower"
         yield f"{name}_index{rank - 1} = {name}_rest" if rank else "pass"
         for at in tensors:
             offset = " + ".join(f"{name}_index{dim} * geometry[2][{at}][{2 + dim}]" for dim in range(rank))
