@@ -91,6 +91,8 @@ def _interpret(work: LoopPass, addresses: tuple[int, ...], numbers: tuple[Any, .
 
 def _pointer(address: int, dtype: DataType) -> torch.Tensor:
     """The interpreter takes only a tensor's address and dtype, but wants one size of storage for each address."""
+    if not address:  # of an empty tensor, which is never read
+        return torch.empty(1, dtype=dtype.torch_dtype, device="cpu")
     return torch.frombuffer((ctypes.c_char * 8).from_address(address), dtype=dtype.torch_dtype)
 
 
