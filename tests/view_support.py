@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from phi.kernels.cpu import row_launch as cpu_rows
 from phi.kernels.cpu import tile_geometry as cpu_geometry
-from phi.kernels.gpu import row_tiles as gpu_rows
+from phi.kernels.cpu.rows import launch as cpu_rows
 from phi.kernels.gpu import tile_geometry as gpu_geometry
+from phi.kernels.gpu.rows import tiles as gpu_rows
 from phi.kernels.lowering import tiling
 from phi.registry.plan.cache import cache
 

@@ -95,6 +95,7 @@ class Bridge:
         )
 
     def run_with_unasked(self, values: tuple[Any, ...]) -> Any:
+        """The call, with the outputs that only its gradient wants: the op's own, or its saving form's."""
         form = self._form
         if self.unasked:
             return run_with_outputs(form, values, self._wanted, self.unasked)

@@ -63,7 +63,8 @@ def test_compiles(target):
 
     for name, tensors in {"rms_norm": 2, "rope": 4}.items():  # x is read once, or with its partners twice
         ptx = calls[name][0]["assembly"]
-        assert ptx.count("ld.global") == ptx.count("ld.global.v4") == tensors * ptx.count("st.global.v4"), name
+        loads, stores = (len(re.findall(rf"{kind}\.global\S*\.v[24]", ptx)) for kind in ("ld", "st"))
+        assert ptx.count("ld.global") == loads == tensors * stores, name
     assert "cp.async" in calls["norm_grad"][0]["assembly"]
 
     exact = calls["compatible"][1]["assembly"]

@@ -11,10 +11,10 @@ from phi.functor import Functor
 from phi.kernels.cpu.generated import FlushRule, prepare_generated
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
 from phi.kernels.cpu.reference import prepare_reference
-from phi.kernels.cpu.row_launch import prepare_generated_rows
-from phi.kernels.cpu.row_reference import prepare_row_reference
+from phi.kernels.cpu.rows.launch import prepare_generated_rows
+from phi.kernels.cpu.rows.reference import prepare_row_reference
 from phi.kernels.gpu.functor_kernel import prepare_functor, triton_is_installed
-from phi.kernels.gpu.row_launch import prepare_rows_on_gpu
+from phi.kernels.gpu.rows.launch import prepare_rows_on_gpu
 from phi.kernels.lowering.functor_call import Align, Wrapper, named_kernel
 from phi.registry.define.kernel import Condition, Overrides
 from phi.registry.define.prepared import Aliases, Launch, prepared

@@ -9,7 +9,7 @@ from phi.kernels.cpu.jit.arithmetic.conversions import STORED_AS, from_memory, t
 from phi.kernels.cpu.jit.arithmetic.expression import I1, I32, I64, POINTER, VOID, Expr, call, constant, select
 from phi.kernels.cpu.jit.arithmetic.expression import type_suffix as suffix
 from phi.kernels.cpu.jit.llvm import Target
-from phi.kernels.cpu.row_spec import RowMemory
+from phi.kernels.cpu.rows.spec import RowMemory
 
 
 class Lanes(NamedTuple):

@@ -37,7 +37,7 @@ from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.row_access import Lanes, RowView
 from phi.kernels.cpu.jit.team import Grain, Team
 from phi.kernels.cpu.loop_spec import HEADER
-from phi.kernels.cpu.row_spec import RowCounts, RowSpec
+from phi.kernels.cpu.rows.spec import RowCounts, RowSpec
 from phi.kernels.lowering.row_passes import may_fuse
 from phi.registry.observe.compiles import compiling
 
@@ -94,7 +94,7 @@ class _RowLoop:
     def __init__(self, spec: RowSpec, block: Expr, target: Target) -> None:
         self._spec, self._target, self._builder = spec, target, block.builder
         slots = (block.at(8 * slot) for slot in itertools.count())
-        self._counts = RowCounts(*(next(slots).load(I64) for _ in RowCounts._fields))  # type: ignore[arg-type]
+        self._counts = RowCounts(*(next(slots).load(I64) for _ in RowCounts._fields))
         self._sizes = [next(slots).load(I64) for _ in range(spec.rank)]
         self._strides = [[next(slots).load(I64) for _ in range(2 + spec.rank)] for _ in spec.tensors]
         pointers = block.at(8 * (spec.integers + len(HEADER)))
@@ -102,7 +102,7 @@ class _RowLoop:
         self._given = {
             name: pointers.at(8 * (len(spec.tensors) + at)).load(F64) for at, name in enumerate(spec.numbers)
         }
-        self._given[WIDTH] = self._count("whole_width")
+        self._given[WIDTH] = self._counts.whole_width
 
         program, count = spec.program, len(spec.inputs)
         self._inputs = {name: at for at, name in enumerate(spec.inputs)}
@@ -115,20 +115,16 @@ class _RowLoop:
         # Elements are stored last, since in place a later pass would read them.
         per_row = {name for name, at in program.outputs if not program.instructions[at].per_element}
         self._passes = schedule(program, per_row, kept)
-        longest = self._count("width").intrinsic("smin", self._count("part_width")) + self._lanes
+        longest = self._counts.width.intrinsic("smin", self._counts.part_width) + self._lanes
         self._kept = stack_memory(self._builder, longest * (8 if wide else 4)) if kept else None
         drawn = (at for at, memory in enumerate(spec.tensors) if memory.drawn)
         self._draws = {at: DrawCache(self._bases[at], longest, target) for at in drawn}
 
-    def _count(self, name: str) -> Expr:
-        count: Expr = getattr(self._counts, name)
-        return count
-
     def run(self, unit: Expr) -> None:
-        parts, tasks, span = map(self._count, ("parts", "tasks", "span"))
+        parts, tasks, span = self._counts.parts, self._counts.tasks, self._counts.span
         self._part, task, group = unit % parts, unit // parts % tasks, unit // parts // tasks
-        self._start = self._part * self._count("part_width")
-        self._stop = (self._start + self._count("part_width")).intrinsic("smin", self._count("width"))
+        self._start = self._part * self._counts.part_width
+        self._stop = (self._start + self._counts.part_width).intrinsic("smin", self._counts.width)
         sums = [at for at, memory in enumerate(self._spec.tensors) if memory.accumulated]
         if sums:
             views = self._views(group * span, task)
@@ -239,7 +235,7 @@ class _RowLoop:
             draws = drawn[at].at(lanes.first * 2).load(ir.VectorType(I16, lanes.number))
             return cast(draws, COMPUTED_AS[node.dtype], unsigned=True)
         if views[at].memory.swapped:
-            return views[at].load_partners(lanes, self._spec.distance, self._count("width"), node.dtype)
+            return views[at].load_partners(lanes, self._spec.distance, self._counts.width, node.dtype)
         return views[at].load(lanes, node.dtype)
 
     def _kept_at(self, lanes: Lanes, dtype: DataType) -> Expr:

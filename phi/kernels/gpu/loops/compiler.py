@@ -9,10 +9,10 @@ from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
 from phi.kernels.gpu.loops.lists import element_loop, member_loop, total_loop
 from phi.kernels.gpu.loops.overlap import LEADS, NEVER, WAITS
-from phi.kernels.gpu.loops.rows import row_loop
+from phi.kernels.gpu.loops.rows.loop import row_loop
 from phi.kernels.gpu.loops.tiles import tile_loop
 from phi.kernels.gpu.loops.triton_internals import can_overlap, compile_kernel, current_target, has_ptx
-from phi.kernels.gpu.row_spec import Rows
+from phi.kernels.gpu.rows.spec import Rows
 from phi.kernels.lowering.row_passes import may_fuse
 
 _POINTEE = {

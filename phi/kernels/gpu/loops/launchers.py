@@ -19,7 +19,7 @@ from phi.kernels.gpu.loops.cuda_driver import direct_launch
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, lack_of_resources, load_binary
-from phi.kernels.gpu.row_spec import Rows
+from phi.kernels.gpu.rows.spec import Rows
 from phi.kernels.lowering.tiling import map_leaves
 from phi.registry.observe.compiles import compiling
 

@@ -15,7 +15,7 @@ from phi.core.sizes import require_fixed_sizes
 from phi.core.strides import Dims
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.reference import CHUNK, Box, boxes, part_of
-from phi.kernels.cpu.requirements import with_requirements
+from phi.kernels.cpu.rows.requirements import with_requirements
 from phi.kernels.cpu.storage import Array, store, view_at, widened
 from phi.kernels.lowering.philox import draws_at
 from phi.kernels.lowering.row_call import RowCall, RowStream

@@ -1,7 +1,7 @@
 """What one binary of the CPU's loop over rows is generated for."""
 
 import struct
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
@@ -10,13 +10,16 @@ from phi.kernels.cpu.threads import OpenMP
 ROW_BYTES = 1 << 17  # of one value of the part of a row that a task holds, on its stack and in its core's cache
 
 
-class RowCounts(NamedTuple):
-    width: int
-    whole_width: int  # that the function sees, also where a pass combines parts
-    part_width: int
-    parts: int
-    tasks: int
-    span: int
+_Integer = TypeVar("_Integer")
+
+
+class RowCounts(NamedTuple, Generic[_Integer]):
+    width: _Integer
+    whole_width: _Integer  # that the function sees, also where a pass combines parts
+    part_width: _Integer
+    parts: _Integer
+    tasks: _Integer
+    span: _Integer
 
 
 class RowMemory(NamedTuple):

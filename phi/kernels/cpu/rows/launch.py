@@ -14,8 +14,8 @@ from phi.core.support.picking import picker
 from phi.kernels.cpu.generated import THREADED_FROM, prepare_pass
 from phi.kernels.cpu.isa import InstructionSet, can_run, llvm_lock
 from phi.kernels.cpu.loop_spec import fixed_slots
-from phi.kernels.cpu.requirements import with_requirements
-from phi.kernels.cpu.row_spec import ROW_BYTES, RowCounts, RowMemory, RowSpec
+from phi.kernels.cpu.rows.requirements import with_requirements
+from phi.kernels.cpu.rows.spec import ROW_BYTES, RowCounts, RowMemory, RowSpec
 from phi.kernels.cpu.threads import OpenMP, openmp, thread_count
 from phi.kernels.cpu.tile_geometry import choose_tiling
 from phi.kernels.lowering.passes import Passes, Stream

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from phi.kernels.lowering.tiling import ceil_div
 
+Columns = Literal["still", "dense", "across", "strided"]  # if "across", neighbouring rows lie side by side
+
 
 class RowTile(NamedTuple):
     """A block holds so many `rows` at a time, each as `chunks` runs of `chunk` columns. Runs have a power of two."""
@@ -31,8 +33,9 @@ class RowTile(NamedTuple):
 class RowAccess:
     """How the loop reaches one tensor. All of its strides but a dense column's are passed in units of `vector`."""
 
-    columns: Literal["still", "dense", "across", "strided"]  # if "across", neighbouring rows lie side by side
+    columns: Columns
     moves: bool  # from row to row
+    repeats: bool  # it moves, but many rows share each of its own
     vector: int
     offset: int
     length: int | None

@@ -8,7 +8,8 @@ import torch
 from phi.compiler.graph import REDUCTIONS
 from phi.core.dtype import DataType
 from phi.core.place import Place
-from phi.kernels.gpu.row_spec import RowTile
+from phi.kernels.gpu.rows.spec import RowTile
+from phi.kernels.lowering.row_call import RowStream
 from phi.kernels.lowering.row_passes import RowWork
 from phi.kernels.lowering.tiling import ceil_div
 
@@ -35,43 +36,54 @@ def limits_of(place: Place) -> Limits:
 
 def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
     """It never depends on the number of rows."""
-    program, sums = work.program, len(work.accumulated)
-    registers = 2 if any(x.per_element and x.dtype is DataType.FLOAT64 for x in program.instructions) else 1  # a value
-    reduces = bool(program.nodes_of(*REDUCTIONS))
-    dense = [each for each in work.inputs.values() if not (each.is_still or each.drawn)]
-    moving = [each for each in dense if any(each.strides)]
-    blocks = 4 * limits.multiprocessors * bool(sums)
-
-    if moving and all(each.column > 1 and 1 in each.strides for each in moving):
+    registers, sums, moving = _registers_for_a_value(work), bool(work.accumulated), _moving(work)
+    reduces, blocks = bool(work.program.nodes_of(*REDUCTIONS)), 2 * limits.multiprocessors * sums
+    if moving and all(each.column > 1 and 1 in each.strides for each in moving):  # the rows are a transposed view
         fits = reduces and not in_parts and work.width <= WIDEST_ACROSS // registers
         chunk, chunks = _chunks(work.width if fits else min(work.width, WIDEST_ACROSS // 4), 32)
-        return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 8), 8, blocks)
-
+        return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 8), 8, 2 * blocks)
     widest = (2 * WIDEST if len(moving) == 1 and not sums else WIDEST) // registers
     if in_parts or work.width > (widest if reduces else PART):
-        return RowTile(PART // registers, 1, 1, 4 * (1 + bool(sums)), blocks // 2)
+        return RowTile(PART // registers, 1, 1, 8 if sums else 4, blocks)
+    return _for_many_turns(limits, work) if sums else _for_one_turn(limits, work, reduces)
 
-    chunk, chunks = _chunks(work.width, _WARP_OF_VECTORS)
-    distance = max((each.swapped for each in dense), default=0)
-    if distance >= 16 and chunks == 1 and chunk == work.width and chunk // distance in (2, 4) and not chunk % distance:
+
+def _for_one_turn(limits: Limits, work: RowWork, reduces: bool) -> RowTile:
+    registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS)
+    distance = max((each.swapped for each in work.inputs.values()), default=0)
+    if distance >= 16 and chunk == work.width and chunk in (2 * distance, 4 * distance):
         chunk, chunks = distance, chunk // distance  # partners are then in one thread
-    columns = chunk * chunks
-    if not sums:
-        rows = _rows_for((4096 if reduces else 2048) // registers, columns)
-        held = rows * columns * registers
-        warps = min(max(_power_of_two(held // 1280), 4), limits.warps)
-        return RowTile(chunk, chunks, rows, warps, hoists=held <= 8192)
+    rows = _rows_for((4096 if reduces else 1024 if distance else 2048) // registers, chunk * chunks)
+    held = rows * chunk * chunks * registers
+    return RowTile(chunk, chunks, rows, min(max(_power_of_two(held // 1280), 4), limits.warps), hoists=held <= 8192)
 
+
+def _for_many_turns(limits: Limits, work: RowWork) -> RowTile:
+    """A block keeps its sums in registers while it takes tile after tile."""
+    registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS)
+    sums, moving, columns = len(work.accumulated), _moving(work), chunk * chunks
     rows = _rows_for(2048 // registers, columns)
     held = rows * columns * registers
     warps = 16 if held > 6144 else 8 if held > 3072 and (sums == 1 or len(moving) > 2 or held > 5120) else 4
     tile_bytes = rows * columns * max(sum(each.dtype.itemsize for each in moving), 1)
     blocks = limits.multiprocessors * min(max(round(_BYTES_ON_THEIR_WAY / (2 * tile_bytes)), 1, 8 // warps), 3)
     if held <= 8192:
-        return RowTile(chunk, chunks, rows, warps, blocks, 3)
-    if sums == 1 or 2 * columns * sum(each.dtype.itemsize for each in dense) > limits.shared_bytes:
+        return RowTile(chunk, chunks, rows, warps, blocks, stages=3)
+    staged = (
+        2 * columns * sum(each.dtype.itemsize for each in work.inputs.values() if not (each.is_still or each.drawn))
+    )
+    if sums == 1 or staged > limits.shared_bytes:
         return RowTile(chunk, chunks, rows, warps, blocks, hoists=False)
     return RowTile(chunk, chunks, rows, 8, blocks, 3, hoists=False, repacks=True)  # the sums take half of the registers
+
+
+def _registers_for_a_value(work: RowWork) -> int:
+    return 2 if any(node.per_element and node.dtype is DataType.FLOAT64 for node in work.program.instructions) else 1
+
+
+def _moving(work: RowWork) -> list[RowStream]:
+    """The inputs that bring new elements from memory for each row."""
+    return [each for each in work.inputs.values() if any(each.strides) and not (each.is_still or each.drawn)]
 
 
 def _chunks(width: int, shortest: int) -> tuple[int, int]:

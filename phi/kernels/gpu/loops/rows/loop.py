@@ -20,9 +20,9 @@ from phi.kernels.gpu.loops.conversions import load_scalars, store, widened
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.draws import draw_each, draw_rows
 from phi.kernels.gpu.loops.overlap import await_turn
-from phi.kernels.gpu.loops.row_steps import larger, loaded_again, neighbours, reduction
+from phi.kernels.gpu.loops.rows.steps import larger, loaded_again, neighbours, reduction
 from phi.kernels.gpu.loops.tile_addresses import quotient
-from phi.kernels.gpu.row_spec import Counts, RowAccess, Rows
+from phi.kernels.gpu.rows.spec import Counts, RowAccess, Rows
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
 
 _PARAMETERS = "elements, cells, outputs, cell_outputs, numbers, geometry"
@@ -159,24 +159,23 @@ class _Printer:
 
     def _one_tile(self, ragged: bool) -> Lines:
         reads = self._shape.reads
-        loaded = {at for at, access in enumerate(reads) if access.moves or self._tile.hoists}
+        tensors, numbers = self._inputs[: len(reads)], self._inputs[len(reads) :]
+        # In place, the target must be loaded before any store. A single row does not move.
+        loaded = {at for at, access in enumerate(reads) if access.moves or self._tile.hoists or not self._shape.rank}
         for at in sorted(loaded.difference(self._hoisted)):
             yield from self._loads(at, ragged)
-        known = {name: f"x{at}_{{}}" for at, name in enumerate(self._inputs[: len(self._shape.reads)])}
-        known |= {name: f"scalars[{at}]" for at, name in enumerate(self._inputs[len(self._shape.reads) :])}
+        known = {name: f"x{at}_{{}}" for at, name in enumerate(tensors)}  # to be formatted with a chunk's number
+        known |= {name: f"scalars[{at}]" for at, name in enumerate(numbers)}
         known |= {COLUMN: "c{}", partner_name(COLUMN): "p{}", WIDTH: "whole_width"}
         for turn, each in enumerate(self._passes):
             chunks = self._chunks if turn % 2 else range(1)
-            for at in (self._inputs.index(name) for name in each.inputs if name in self._inputs[: len(reads)]):
+            for at in (tensors.index(name) for name in each.inputs if name in tensors):
                 if at not in loaded:
                     loaded.add(at)
                     yield from self._loads(at, ragged)
                 elif self._repacks and turn > 1 and turn % 2 and reads[at].columns == "dense" and not reads[at].drawn:
-                    yield f"if x{at}_0.dtype.primitive_bitwidth == 16:"
-                    yield from (f"    y{at}_{x} = loaded_again(x{at}_{x}, parts - 1)" for x in chunks)
-                    yield "else:"
-                    yield from (f"    y{at}_{x} = x{at}_{x}" for x in chunks)
-                    known[self._inputs[at]] = f"y{at}_{{}}"
+                    yield from self._loads_again(at)
+                    known[tensors[at]] = f"y{at}_{{}}"
             for chunk in chunks if each.outputs else ():
                 arguments = "".join(f"{known[name].format(chunk)}, " for name in each.inputs)
                 yield f"_, v{turn}_{chunk} = pass{turn}(({arguments}))"
@@ -217,9 +216,17 @@ class _Printer:
                 near = near and access.columns != "still"
                 column = f"p{chunk}" if access.swapped and not near else f"c{chunk}"
                 pointers, mask = self._addresses(at, base, column, chunk, ragged)
-                other = ", other=0" * (access.length is not None)
-                loaded = f"widened(tl.load({pointers}, mask={mask}{other}))"
+                options = ", other=0" * (access.length is not None)
+                options += ", eviction_policy='evict_last'" * (access.repeats and access.columns == "dense")
+                loaded = f"widened(tl.load({pointers}, mask={mask}{options}))"
                 yield f"{target} = neighbours({loaded})" if near else f"{target} = {loaded}"
+
+    def _loads_again(self, at: int) -> Lines:
+        """Such a tile holds whole rows, so `parts - 1` is a 0 that no compiler knows of."""
+        yield f"if x{at}_0.dtype.primitive_bitwidth == 16:"
+        yield from (f"    y{at}_{chunk} = loaded_again(x{at}_{chunk}, parts - 1)" for chunk in self._chunks)
+        yield "else:"
+        yield from (f"    y{at}_{chunk} = x{at}_{chunk}" for chunk in self._chunks)
 
     def _draws(self, at: int, chunk: int) -> str:
         access, tile = self._accesses[at], self._tile

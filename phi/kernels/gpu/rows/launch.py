@@ -6,8 +6,8 @@ from functools import partial
 from phi.compiler.rows import LONGEST_ROW
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import VECTOR_BYTES, LoopPass, LoopSpec
-from phi.kernels.gpu.row_spec import Counts, RowAccess, Rows, RowTile
-from phi.kernels.gpu.row_tiles import choose_row_tile, limits_of
+from phi.kernels.gpu.rows.spec import Columns, Counts, RowAccess, Rows, RowTile
+from phi.kernels.gpu.rows.tiles import choose_row_tile, limits_of
 from phi.kernels.gpu.tile_access import divisor_of
 from phi.kernels.lowering.philox import DRAWS_PER_BLOCK
 from phi.kernels.lowering.row_call import RowCall, RowStream
@@ -63,11 +63,12 @@ def _access(stream: RowStream, width_unit: int) -> RowAccess:
     if stream.column == 1:
         longest = DRAWS_PER_BLOCK if stream.drawn else VECTOR_BYTES // stream.dtype.itemsize
         vector = _unit(min(longest, width_unit), stream.task, *stream.strides)
-    columns = "dense" if stream.column == 1 else "still" if stream.is_still else "strided"
+    columns: Columns = "dense" if stream.column == 1 else "still" if stream.is_still else "strided"
     if columns == "strided" and stream.strides[:1] == (1,):
         columns = "across"
     moves, traits = any(stride != 0 for stride in stream.strides), (stream.offset, stream.length, stream.swapped > 0)
-    return RowAccess(columns, moves, vector, *traits, stream.drawn, stream.task != 0)  # type: ignore[arg-type]
+    repeats = moves and 0 in stream.strides
+    return RowAccess(columns, moves, repeats, vector, *traits, stream.drawn, stream.task != 0)
 
 
 def _unit(longest: int, *sizes: int) -> int:

@@ -1,0 +1,1 @@
+"""The CPU's kernels over rows. `jit/rows.py` generates their code."""
