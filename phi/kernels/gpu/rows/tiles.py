@@ -53,7 +53,8 @@ def _for_one_turn(limits: Limits, work: RowWork, reduces: bool) -> RowTile:
     distance = max((each.swapped for each in work.inputs.values()), default=0)
     if distance >= 16 and chunk == work.width and chunk in (2 * distance, 4 * distance):
         chunk, chunks = distance, chunk // distance  # partners are then in one thread
-    rows = _rows_for((4096 if reduces else 1024 if distance else 2048) // registers, chunk * chunks)
+    elements = 4096 if reduces else max(512 * chunks, 1024) if distance else 2048
+    rows = _rows_for(elements // registers, chunk * chunks)
     held = rows * chunk * chunks * registers
     return RowTile(chunk, chunks, rows, min(max(_power_of_two(held // 1280), 4), limits.warps), hoists=held <= 8192)
 
