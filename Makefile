@@ -22,7 +22,7 @@ test: $(READY)  ## The quick tests, then the GPU kernels again in Triton's inter
 	$(PYTEST) -m "not slow"
 	FLAGS_emulate_gpu=1 $(PYTEST) -m "not slow"
 
-test-slow: $(READY)  ## Long sweeps, and whole programs: the docs, the demo, the benchmark, forks and other GPUs' compilers
+test-slow: $(READY)  ## Other instruction sets, long sweeps, and whole programs such as the docs and the benchmark
 	$(PYTEST) -m slow
 	FLAGS_emulate_gpu=1 $(PYTEST) -m slow
 

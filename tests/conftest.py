@@ -20,6 +20,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _op_numbers = itertools.count()
+# Each instruction set generates every binary again, so the quick tests take only the machine's best.
+_EACH_ISA = [pytest.param(isa, marks=[pytest.mark.slow] * (isa in HOST_ISAS[1:])) for isa in ISAS]
 
 
 def pytest_configure():
@@ -64,7 +66,7 @@ def _capped_at(cap):
         yield
 
 
-@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), *ISAS, pytest.param("off", id="reference")])
+@pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), *_EACH_ISA, pytest.param("off", id="reference")])
 def device(request):
     """The torch device for each built-in kernel in turn: the GPU's, each generated one, and the reference."""
     with nullcontext() if request.param == "gpu" else _capped_at(request.param):
@@ -77,7 +79,7 @@ def place(request):
     return GPU_DEVICE if request.param == "gpu" else "cpu"
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture(params=_EACH_ISA)
 def isa(request):
     """Each instruction set in turn, forced."""
     with _capped_at(request.param):
