@@ -10,6 +10,16 @@ _PEER, _COMPILED = "`?torch(?!'s|.compile)", "torch.compile"
 _VIEWS = "Views .*bfloat16: "
 # For each run: the heading, and each row's label with the pattern of its race.
 _ROWS = {
+    "h100": (
+        "NVIDIA H100, forward and backward",
+        {
+            "RMS norm": "Layers: RMS norm.* 4,096$",
+            "layer norm": "Layers: layer norm.* 4,096$",
+            "cross-entropy": "Layers: cross",
+            "RoPE": "Layers: RoPE",
+            "SwiGLU": "Layers: SwiGLU",
+        },
+    ),
     "h200": (
         "NVIDIA H200",
         {
@@ -33,15 +43,19 @@ _ROWS = {
         },
     ),
 }
-_PEERS = {_PEER: ("#2563eb", "against torch, fused where it can be"), _COMPILED: ("#f59e0b", "against torch.compile")}
+_PEERS = {  # each one's colour, its legend and where that starts
+    _PEER: ("#2563eb", "torch, fused where it can be", 290),
+    _COMPILED: ("#f59e0b", "torch.compile", 520),
+    "Liger": ("#059669", "Liger", 660),
+}
 _WIDTH, _LEFT, _LONGEST_BAR, _BAR, _GAP = 780, 290, 430, 14, 8
 
 
 def chart(runs: Mapping[str, Results]) -> str:
     groups = {heading: dict(_speeds(runs[name], rows)) for name, (heading, rows) in _ROWS.items()}
     scale = _LONGEST_BAR / max(speed for rows in groups.values() for row in rows.values() for speed in row.values())
-    shapes = [_text(16, 26, "Speed, as a multiple of torch's", 'font-weight="bold" font-size="16"')]
-    for left, (colour, legend) in zip((_LEFT, _LEFT + 280), _PEERS.values(), strict=True):
+    shapes = [_text(16, 26, "phi's speed, against", 'font-weight="bold" font-size="16"')]
+    for colour, legend, left in _PEERS.values():
         shapes += _bar(left, 14, _BAR, colour, legend)
     y = 44
     for heading, rows in groups.items():
@@ -54,7 +68,7 @@ def chart(runs: Mapping[str, Results]) -> str:
                 y += _BAR
             y += _GAP
     shapes.append(f'<path d="M{_LEFT + scale:.0f} 58V{y}" stroke="#111" stroke-dasharray="3 3"/>')
-    shapes.append(_text(_LEFT + scale, y + _BAR, "torch", 'text-anchor="middle"'))
+    shapes.append(_text(_LEFT + scale, y + _BAR, "the peer", 'text-anchor="middle"'))
     size, font = f'width="{_WIDTH}" height="{y + 2 * _BAR}"', 'font-family="sans-serif" font-size="13" fill="#111"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>', f'<rect {size} rx="8" fill="#fff"/>'
     return "\n".join((*opening, *shapes, "</svg>\n"))
