@@ -7,6 +7,8 @@ from phi.compiler import gelu_tables
 from phi.compiler.value import PRIMITIVES, Value, where
 from phi.core.dtype import DataType
 
+BY_1_TO_4 = "by 1 to 4"
+
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant comes first, and there are at least two."""
@@ -22,18 +24,18 @@ def sign(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     small = _exp(-abs(x))  # never overflows, so the far left tail keeps its digits
-    return where(x < 0, small, 1) / (1 + small)
+    return _over_1_to_4(where(x < 0, small, 1), 1 + small)
 
 
 def bell(x: Value) -> Value:
     small = _exp(-abs(x))
-    return small / (1 + small) ** 2
+    return _over_1_to_4(small, (1 + small) ** 2)
 
 
 def tanh(x: Value) -> Value:
     """Near 0 it is a series, since the quotient would cancel there."""
     small = _exp(-2 * abs(x))
-    far = (1 - small) / (1 + small)
+    far = _over_1_to_4(1 - small, 1 + small)
     near = x * polynomial(x * x, _tanh_series(11 if _is_double(x) else 5))
     return where(abs(x) < 0.25, near, where(x < 0, -far, far))
 
@@ -43,6 +45,11 @@ def erf(x: Value) -> Value:
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in terms]
     far = 1 - 2 * normal_tail(math.sqrt(2) * abs(x))
     return where(abs(x) < 0.5, x * polynomial(x * x, series), where(x < 0, -far, far))
+
+
+def normal_cdf(x: Value) -> Value:
+    tail = normal_tail(abs(x))
+    return where(x < 0, tail, 1 - tail)
 
 
 def normal_tail(a: Value, coarse: bool = False) -> Value:
@@ -67,6 +74,12 @@ def log1p(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     series = [1 / math.factorial(n + 1) for n in range(15 if _is_double(x) else 8)]
     return where(abs(x) < 0.5, x * polynomial(x, series), _exp(x) - 1)
+
+
+def _over_1_to_4(x: Value, divisor: Value) -> Value:
+    """A plain quotient, with a note that spares a GPU its care for huge and tiny divisors."""
+    operands = x.tracer.unify((x, divisor))
+    return x.tracer.emit("div", operands, operands[0].instruction.dtype, BY_1_TO_4)
 
 
 def _exp(x: Value) -> Value:

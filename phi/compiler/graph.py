@@ -25,7 +25,7 @@ class Node(NamedTuple):
     operands: tuple[int, ...]
     dtype: DataType
     level: Level
-    text: str = ""  # an input's name, a constant's repr, the dtype of a `round`, or the distance of a `swap`
+    text: str = ""  # an input's name, a constant's repr, the dtype of a `round`, a `swap`'s distance, or a note
 
     @property
     def per_element(self) -> bool:

@@ -21,10 +21,19 @@ def _times(slope: Slope, factor: Value, scale: Callable[[Numeric, Value], Value]
 
     To divide, give `truediv`: the reciprocal of a denormal would overflow.
     """
+    if slope is None:
+        return None
     if not isinstance(slope, Value):
-        return None if slope is None else scale(slope, factor)
+        return factor if slope == 1 and scale is mul else scale(slope, factor)
     product = scale(slope, factor)
+    if _is_ordinary_constant(slope) or _is_ordinary_constant(factor):
+        return product
     return where((product != product) & (slope == slope) & (factor == factor), 0, product)
+
+
+def _is_ordinary_constant(value: Value) -> bool:
+    """Neither 0 nor infinite, even in float32."""
+    return value.instruction.operation == "constant" and 2.0**-126 <= abs(value.instruction.number) <= 2.0**127
 
 
 def _plus(first: Slope, second: Slope) -> Slope:
@@ -112,6 +121,9 @@ bell: Primitive = Primitive("bell", lambda result, x, dx: _times(dx, -result * t
 sigmoid = Primitive("sigmoid", lambda _, x, dx: _times(dx, bell(x)), expansions.sigmoid)
 tanh: Primitive = Primitive("tanh", lambda _, x, dx: _times(dx, 4 * bell(2 * x)), expansions.tanh)
 erf = Primitive("erf", lambda _, x, dx: _times(dx, 2 / math.sqrt(math.pi) * exp(-x * x)), expansions.erf)
+normal_cdf = Primitive(
+    "normal_cdf", lambda _, x, dx: _times(dx, exp(-0.5 * x * x) * (2 * math.pi) ** -0.5), expansions.normal_cdf
+)
 log1p = Primitive("log1p", lambda _, x, dx: _times(dx, 1 + x, truediv), expansions.log1p)
 expm1 = Primitive("expm1", lambda _, x, dx: _times(dx, exp(x)), expansions.expm1)
 

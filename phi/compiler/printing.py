@@ -21,8 +21,8 @@ OPERATORS = {
 def print_function(program: Graph, inputs: Sequence[str], templates: Mapping[str, str]) -> str:
     """The source of `functor(inputs) -> (skip, outputs)`, with a line for each instruction.
 
-    A template keyed "operation.dtype" goes before one keyed "operation". Names become positions, so the source
-    holds no text of a user's.
+    Templates are looked up by "operation.dtype note", then "operation.dtype", then "operation". Names become
+    positions, so the source holds no text of a user's.
     """
     lines = ["def functor(inputs):"]
     for index, step in enumerate(program.instructions):
@@ -32,7 +32,8 @@ def print_function(program: Graph, inputs: Sequence[str], templates: Mapping[str
             operands = [f"float('{step.number!r}')" if step.dtype.is_floating else repr(step.number)]
         else:
             operands = [f"v{operand}" for operand in step.operands]
-        template = templates.get(f"{step.operation}.{step.dtype}") or templates[step.operation]
+        typed = f"{step.operation}.{step.dtype}"
+        template = templates.get(f"{typed} {step.text}") or templates.get(typed) or templates[step.operation]
         lines.append(f"    v{index} = {template.format(*operands, dtype=step.dtype, to=step.text)}")
     skip = "False" if program.skip is None else f"v{program.skip}"
     lines.append(f"    return {skip}, ({''.join(f'v{index}, ' for _, index in program.outputs)})")

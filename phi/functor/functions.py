@@ -77,6 +77,11 @@ def erf(x: Value) -> Value:
     return primitives.erf(x)
 
 
+def normal_cdf(x: Value) -> Value:
+    """`(1 + erf(x / sqrt(2))) / 2`, in half the steps. In float32 it is within 2e-7, and within 0.2% down to -6."""
+    return primitives.normal_cdf(x)
+
+
 def log1p(x: Value) -> Value:
     """`log(1 + x)`, with all of its digits near 0."""
     return primitives.log1p(x)

@@ -38,6 +38,7 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda x, y, z: x * y + z,
     "multiply_add": lambda x, y, z: x * y + z,
     "fast_exp2": torch.exp2,
+    "normal_cdf": lambda x: 0.5 * torch.erfc(x * -(0.5**0.5)),
     "bell": lambda x: (tail := _lower_tail(x)) * (1 - tail),
     "power": torch.pow,
     "spread": lambda x: x,

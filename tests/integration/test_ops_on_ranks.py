@@ -56,7 +56,15 @@ def test_a_dtensor_keeps_its_placements_and_nothing_is_sent(on_two_ranks, axis, 
 
 
 def whole_language(x, y):
-    smooth = fn.erf(x) + fn.tanh(y) + fn.sin(x) * fn.cos(y) + fn.log1p(x * x) + fn.expm1(y) + fn.fast_exp2(x)
+    smooth = (
+        fn.normal_cdf(y)
+        + fn.erf(x)
+        + fn.tanh(y)
+        + fn.sin(x) * fn.cos(y)
+        + fn.log1p(x * x)
+        + fn.expm1(y)
+        + fn.fast_exp2(x)
+    )
     roots = fn.sqrt(abs(x)) + fn.log(fn.exp(y) + 1) / fn.sqrt_rounded(2 + x * x) - fn.fma(x, y, fn.sigmoid(x))
     chosen = fn.where((x <= y) & (x != 0) | ~(y >= 1), fn.maximum(x, y), fn.minimum(x, 0.5)) + fn.clamp(x, y, 1)
     return smooth + roots + chosen + fn.floor(x) * fn.sign(y) + fn.round_to(x, y) + (x == y)

@@ -91,9 +91,12 @@ def test_second_derivatives_run_in_the_loops(place):
     assert not any(event.kernel.name.endswith("torch_ops") for event in trace.events)
 
 
-@pytest.mark.parametrize("function", [fn.sigmoid, fn.tanh, fn.erf, fn.sin, fn.cos, fn.expm1, fn.log1p, fn.exp])
+@pytest.mark.parametrize(
+    "function", [fn.sigmoid, fn.tanh, fn.erf, fn.normal_cdf, fn.sin, fn.cos, fn.expm1, fn.log1p, fn.exp]
+)
 def test_a_third_derivative_also_at_zero(function):
-    op, reference = phi.elementwise("probe", grad=True)(lambda x: function(x)), getattr(torch, function.__name__)
+    op = phi.elementwise("probe", grad=True)(lambda x: function(x))
+    reference = torch.special.ndtr if function is fn.normal_cdf else getattr(torch, function.__name__)
 
     def third(f):
         y = f(x := torch.tensor([-0.5, 0, 0.3, 2], dtype=torch.float64, requires_grad=True))

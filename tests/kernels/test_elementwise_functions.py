@@ -45,6 +45,37 @@ def test_gradients_agree_with_autograd(place):
         torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-15)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_normal_cdf_keeps_digits_in_its_tail(device, dtype):
+    x = torch.cat([points(dtype), torch.linspace(-6, 6, 2001, dtype=dtype)])
+    given = x.to(device).requires_grad_()
+    got = phi.elementwise("below", grad=True)(lambda x: fn.normal_cdf(x))(given)
+    (slope,), got = torch.autograd.grad(got.sum(), given), got.detach().cpu().double()
+    x, is_single = x.detach().double(), dtype is torch.float32
+    exact, near = 0.5 * torch.erfc(-x / math.sqrt(2)), x.abs() <= 6
+    torch.testing.assert_close(got, exact, rtol=0, atol=2e-7 if is_single else 1e-15, equal_nan=True)
+    torch.testing.assert_close(got[near], exact[near], rtol=2e-3 if is_single else 1e-13, atol=0)
+    density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    torch.testing.assert_close(slope.cpu(), density.to(dtype), rtol=1e-5, atol=1e-30, equal_nan=True)
+
+
+def test_sigmoid_has_the_bits_of_its_formula(device):
+    @phi.elementwise
+    def both(x):
+        small = fn.exp(-abs(x))
+        return {"built_in": fn.sigmoid(x), "plain": fn.where(x < 0, small, 1) / (1 + small)}
+
+    x = torch.cat([points(torch.float32), torch.linspace(-105, 20, 5000)]).to(device)
+    torch.testing.assert_close(*both(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("factor", [0, 1e-60, 1e-30])
+def test_a_constant_that_is_0_in_float32_flattens_an_infinite_slope(device, factor):
+    x = torch.zeros(1, device=device, requires_grad=True)
+    phi.elementwise("scaled_root", grad=True)(lambda x: fn.sqrt(x) * factor)(x).backward()
+    assert x.grad.item() == (math.inf if factor == 1e-30 else 0)
+
+
 def test_clamp_between_tensors(place):
     op = phi.elementwise("between", grad=True)(lambda x, low=None, high=None: fn.clamp(x, low, high))
     rows = [[0.0, 1, 2, 3, 2, 2], [1, 1, 1, 1, math.nan, 3], [2.5, 2.5, 2.5, 2.5, 2.5, 1]]

@@ -18,5 +18,6 @@ def swiglu(gate: Value, up: Value) -> Value:
 def geglu(gate: Value, up: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     """`gelu(gate, approximate) * up`."""
     if approximate == "tanh":
-        return gate * fn.sigmoid(2 * math.sqrt(2 / math.pi) * gate * (1 + 0.044715 * gate * gate)) * up
-    return gate * (0.5 + 0.5 * fn.erf(gate * math.sqrt(0.5))) * up
+        linear = 2 * math.sqrt(2 / math.pi)
+        return gate * fn.sigmoid(gate * fn.multiply_add(gate * gate, 0.044715 * linear, linear)) * up
+    return gate * fn.normal_cdf(gate) * up

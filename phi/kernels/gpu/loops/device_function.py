@@ -6,6 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from phi.compiler.expansions import BY_1_TO_4
 from phi.compiler.graph import Graph
 from phi.compiler.printing import OPERATORS, print_function
 from phi.core.support.printed_code import define_function
@@ -51,6 +52,10 @@ _TEMPLATES = {
 _IN_PTX = {
     # Triton's own takes three more instructions, to keep denormal results.
     "fast_exp2.float32": "tl.inline_asm_elementwise('ex2.approx.ftz.f32 $0, $1;', '=r,r', [{0}], tl.float32, True, 1)",
+    # The bits of Triton's own, in two instructions and not nine.
+    f"div.float32 {BY_1_TO_4}": (
+        "{0} * tl.inline_asm_elementwise('rcp.approx.ftz.f32 $0, $1;', '=r,r', [{1}], tl.float32, True, 1)"
+    ),
 }
 
 
