@@ -114,7 +114,7 @@ def as_if_large():
         gpu_geometry: {"SMALL": 0, "_LONG_AXIS": 32, "_SQUARE_AXIS": 8},
         cpu_geometry: {"_TILE_ELEMENTS": 256, "_WIDEST_STAGED": 16, "_WIDEST_SUMMED": 16},
         tiling: {"TERMS": 8},
-        gpu_rows: {"WIDEST": 16, "WIDEST_ACROSS": 32, "PART": 16},
+        gpu_rows: {"WIDEST": 16, "WIDEST_ACROSS": 32, "PART": 16, "REDUCED_PART": 16},
         cpu_rows: {"ROW_BYTES": 256, "_FEWEST_TERMS": 2, "_TASK_ELEMENTS": 64},
     }
     with ExitStack() as stack:

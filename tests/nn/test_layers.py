@@ -65,6 +65,13 @@ def test_each_tile_with_many_rows_for_a_block(name, width):
     assert all(map(same_bits, both_ways(layer.ours, tensors), both_ways(layer.ours, tensors)))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_widest_layer_norm_that_is_held_in_halves(dtype):
+    layer = LAYERS["layer_norm"]
+    assert_matches(layer.ours, layer.theirs, layer.tensors(601, 16384, dtype, "cuda"), 5e-3)
+
+
 @pytest.mark.parametrize("dims", [(0, 4), (3, 0), (0, 0)], ids=str)
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "softmax"])
 def test_empty_tensors(name, dims, place):

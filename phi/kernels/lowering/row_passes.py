@@ -45,7 +45,8 @@ def may_fuse(program: Graph, accumulates: bool) -> bool:
 
     But a fused product could exceed its own row's largest, and so overflow an `exp` or fail a comparison.
     """
-    return accumulates and not program.nodes_of("max", "exp", "eq")
+    compares = any(node.per_element for node in program.nodes_of("eq").values())
+    return accumulates and not (compares or program.nodes_of("max", "exp"))
 
 
 class RowTile(Protocol):

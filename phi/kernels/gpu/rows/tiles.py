@@ -1,4 +1,4 @@
-"""Choose how many rows and columns a block holds. The numbers are the best of sweeps on an H100, in bfloat16."""
+"""Choose how many rows and columns a block holds. The numbers are the best of sweeps on Hopper, in bfloat16."""
 
 from functools import cache
 from typing import NamedTuple
@@ -13,25 +13,33 @@ from phi.kernels.lowering.row_call import RowStream
 from phi.kernels.lowering.row_passes import RowWork
 from phi.kernels.lowering.tiling import ceil_div
 
-# In float32 elements: the widest row that a block holds, the same if it is transposed, and a part of a wider one.
-WIDEST, WIDEST_ACROSS, PART = 16384, 1024, 4096
+# In float32 elements: the widest row that a block holds, and the same if it is transposed.
+WIDEST, WIDEST_ACROSS = 16384, 1024
+# A part of a wider one, and the same in a pass that reduces it.
+PART, REDUCED_PART = 4096, 1024
 _WARP_OF_VECTORS = 256
-_BYTES_ON_THEIR_WAY = 48 << 10  # to one multiprocessor. With more, memory serves them more slowly
+_REGISTERS = 1 << 16  # of a multiprocessor
+_MILLISECONDS_AHEAD = 0.002  # of memory's work that loads ask for. With more, it serves them more slowly
 
 
 class Limits(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # of one block
     warps: int  # likewise
+    bytes_on_their_way: float  # to one multiprocessor
 
 
 @cache
 def limits_of(place: Place) -> Limits:
     if place.device.type != "cuda" or not torch.cuda.is_available():  # the interpreter takes one block at a time
-        return Limits(3, 64 << 10, 16)
+        return Limits(3, 64 << 10, 16, 48 << 10)
     device = torch.cuda.get_device_properties(place.device)
     shared = getattr(device, "shared_memory_per_block_optin", 64 << 10)
-    return Limits(device.multi_processor_count, shared, 1024 // device.warp_size)
+    count, bytes_per_millisecond = (
+        device.multi_processor_count,
+        2 * device.memory_clock_rate * device.memory_bus_width / 8,
+    )
+    return Limits(count, shared, 1024 // device.warp_size, bytes_per_millisecond * _MILLISECONDS_AHEAD / count)
 
 
 def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
@@ -42,14 +50,18 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
         fits = reduces and not in_parts and work.width <= WIDEST_ACROSS // registers
         chunk, chunks = _chunks(work.width if fits else min(work.width, WIDEST_ACROSS // 4), 32)
         return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 8), 8, 2 * blocks)
+    if in_parts:  # a block of one warp waits for no other as it reduces, and loads its next rows meanwhile
+        return RowTile(
+            REDUCED_PART // registers, 1, 1, 1, 128 * limits.multiprocessors, stages=3, may_launch_fewer=True
+        )
     widest = (2 * WIDEST if len(moving) == 1 and not sums else WIDEST) // registers
-    if in_parts or work.width > (widest if reduces else PART):
+    if work.width > (widest if reduces else PART):
         return RowTile(PART // registers, 1, 1, 8 if sums else 4, blocks)
     return _for_many_turns(limits, work) if sums else _for_one_turn(limits, work, reduces)
 
 
 def _for_one_turn(limits: Limits, work: RowWork, reduces: bool) -> RowTile:
-    registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS)
+    registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS, most=7)
     distance = max((each.swapped for each in work.inputs.values()), default=0)
     if distance >= 16 and chunk == work.width and chunk in (2 * distance, 4 * distance):
         chunk, chunks = distance, chunk // distance  # partners are then in one thread
@@ -66,8 +78,10 @@ def _for_many_turns(limits: Limits, work: RowWork) -> RowTile:
     rows = _rows_for(2048 // registers, columns)
     held = rows * columns * registers
     warps = 16 if held > 6144 else 8 if held > 3072 and (sums == 1 or len(moving) > 2 or held > 5120) else 4
+    warps = 2 if held <= 1536 and rows * chunk == 2 * _WARP_OF_VECTORS else warps  # each thread loads whole vectors
     tile_bytes = rows * columns * max(sum(each.dtype.itemsize for each in moving), 1)
-    blocks = limits.multiprocessors * min(max(round(_BYTES_ON_THEIR_WAY / (2 * tile_bytes)), 1, 8 // warps), 3)
+    wanted, fitting = round(limits.bytes_on_their_way / (2 * tile_bytes)), _REGISTERS // (held * (4 + 2 * sums))
+    blocks = limits.multiprocessors * max(min(wanted, fitting, 3), 1, 8 // warps)
     if held <= 8192:
         return RowTile(chunk, chunks, rows, warps, blocks, stages=3)
     staged = (
@@ -87,11 +101,11 @@ def _moving(work: RowWork) -> list[RowStream]:
     return [each for each in work.inputs.values() if any(each.strides) and not (each.is_still or each.drawn)]
 
 
-def _chunks(width: int, shortest: int) -> tuple[int, int]:
+def _chunks(width: int, shortest: int, most: int = 5) -> tuple[int, int]:
     """Runs that hold a row with less than a quarter to spare."""
     whole = _power_of_two(width)
-    for chunks, share in ((5, 8), (3, 4)):
-        if whole // share >= shortest and ceil_div(width, whole // share) == chunks:
+    for chunks, share in ((5, 8), (3, 4), (7, 8)):
+        if chunks <= most and whole // share >= shortest and ceil_div(width, whole // share) == chunks:
             return whole // share, chunks
     return whole, 1
 

@@ -25,7 +25,12 @@ def neighbours(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def loaded_again(halves: tl.tensor, zero: tl.tensor) -> tl.tensor:
     """The same values, but no compiler can tell. So it holds them two to a register, and not all that came of them."""
-    return tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r,r", [halves, zero], halves.dtype, True, 2)
+    if halves.dtype == tl.bfloat16:  # as a part of widening them, which is due anyway
+        code: tl.constexpr = "mad.lo.u32 $0, $2, 65536, $3; prmt.b32 $1, $2, $4, 0x3244;"
+        again = tl.inline_asm_elementwise(code, "=r,=r,r,r,r", [halves, zero], tl.float32, True, 2)
+    else:
+        again = tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r,r", [halves, zero], halves.dtype, True, 2)
+    return again
 
 
 @triton.jit
