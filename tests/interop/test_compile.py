@@ -350,7 +350,8 @@ def test_the_gradients_of_two_chunks_are_written_in_one_pass(ops):
     def mlp(activation):
         return lambda x, weight: activation(*(x @ weight).chunk(2, -1))
 
-    inputs = [torch.randn(dims, device="cuda", requires_grad=True) for dims in ((2, 5, 8), (8, 64))]
+    # With odd sizes Inductor may add kernels that pad the matrix products, as its timings fall.
+    inputs = [torch.randn(dims, device="cuda", requires_grad=True) for dims in ((2, 8, 8), (8, 64))]
     torch.compiler.reset()
     function = torch.compile(mlp(ops.gated), fullgraph=True)
     _, (_, backward) = run_fw_bw_and_get_code(lambda: function(*inputs))

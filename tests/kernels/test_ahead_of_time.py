@@ -65,8 +65,7 @@ def test_compiles(target):
         ptx = calls[name][0]["assembly"]
         loads, stores = (len(re.findall(rf"{kind}\.global\S*\.v[24]", ptx)) for kind in ("ld", "st"))
         assert ptx.count("ld.global") == loads == tensors * stores, name
-    assert all(each in calls["norm_grad"][0]["assembly"] for each in ("cp.async", "fma.rn.f32"))
-    assert "cp.async" in calls["loss"][0]["assembly"]
+    assert all("cp.async" in calls[name][0]["assembly"] for name in ("norm_grad", "loss"))
 
     exact = calls["compatible"][1]["assembly"]
     assert all(instruction in exact for instruction in ("div.rn.f32", "sqrt.rn.f32", "fma.rn.f32"))

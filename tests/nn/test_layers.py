@@ -91,6 +91,12 @@ def test_a_row_far_from_zero_keeps_its_digits(name, in_parts, place):
         assert_matches(layer.ours, layer.theirs, [x + 1e4, *rest])
 
 
+def test_the_weights_gradient_alone_keeps_its_digits_too(device):
+    x, weight = (torch.randn(3, 150) + 1e4).to(device), torch.randn(150, device=device)
+    ours, theirs = (lambda w, ops=ops: ops.layer_norm(x.to(w), (150,), w) for ops in (nn, functional))
+    assert_matches(ours, theirs, [weight])
+
+
 @pytest.mark.parametrize("value", [0.0, 0.1, 12345.678])
 def test_the_layer_norm_of_a_constant_row_is_its_bias(value, place):
     bias = torch.randn(777, device=place)

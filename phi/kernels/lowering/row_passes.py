@@ -40,15 +40,6 @@ class RowWork(NamedTuple):
         return [name for name, each in self.outputs.items() if 0 in each.strides and self.varies_along_rows(name)]
 
 
-def may_fuse(program: Graph, accumulates: bool) -> bool:
-    """Whether a product and a sum may be one instruction. A pass that sums over rows is short of those.
-
-    But a fused product could exceed its own row's largest, and so overflow an `exp` or fail a comparison.
-    """
-    compares = any(node.per_element for node in program.nodes_of("eq").values())
-    return accumulates and not (compares or program.nodes_of("max", "exp"))
-
-
 class RowTile(Protocol):
     @property
     def columns(self) -> int:

@@ -38,7 +38,6 @@ from phi.kernels.cpu.jit.row_access import Lanes, RowView
 from phi.kernels.cpu.jit.team import Grain, Team
 from phi.kernels.cpu.loop_spec import HEADER
 from phi.kernels.cpu.rows.spec import RowCounts, RowSpec
-from phi.kernels.lowering.row_passes import may_fuse
 from phi.registry.observe.compiles import compiling
 
 _TASKS = Grain(share_multiple=1, smallest_share=1, chunk=1, help_from=4)
@@ -110,7 +109,6 @@ class _RowLoop:
         wide = any(node.per_element and node.dtype.itemsize == 8 for node in program.instructions)
         gathers = any(memory.column is None for memory in spec.tensors)  # each lane then has code of its own
         self._lanes = (1 if gathers else 2) * target.isa.vector_bytes // (8 if wide else 4)
-        self._fuses = may_fuse(program, any(memory.accumulated for memory in spec.tensors))
         kept = _worth_keeping(program)
         # Elements are stored last, since in place a later pass would read them.
         per_row = {name for name, at in program.outputs if not program.instructions[at].per_element}
@@ -193,17 +191,14 @@ class _RowLoop:
             for name, value in results.items():
                 if name in self._outputs:
                     view = views[self._outputs[name]]
-                    view.store(
-                        lanes,
-                        self._fusable(view.load(lanes, types[name]) + value) if view.memory.accumulated else value,
-                    )
+                    view.store(lanes, view.load(lanes, types[name]) + value if view.memory.accumulated else value)
                 elif name not in kinds:
                     self._kept_at(lanes, types[name]).store(value)
             terms = (
                 results[name] if lanes.mask is None else select(lanes.mask, results[name], _NEUTRAL[kind])
                 for name, kind in kinds.items()
             )
-            return [self._fusable(each) for each in map(_combined, kinds.values(), totals, terms)]
+            return list(map(_combined, kinds.values(), totals, terms))
 
         totals = self._over_columns([(kind, types[name]) for name, kind in kinds.items()], step)
         return dict(zip(kinds, map(_across, kinds.values(), totals), strict=True))
@@ -251,11 +246,6 @@ class _RowLoop:
                 for line in range(0, lanes.number * memory.dtype.itemsize, CACHE_LINE):
                     prefetch_line(address.at(line))
 
-    def _fusable(self, value: Expr) -> Expr:
-        if self._fuses and getattr(value.value, "opname", "") in ("fadd", "fsub", "fmul"):
-            value.value.flags = ["contract"]
-        return value
-
     def _evaluate(self, program: Graph, read: Callable[[Node], Expr], lanes: int | None) -> dict[str, Expr]:
         values: list[Expr] = []
         for node in program.instructions:
@@ -265,5 +255,5 @@ class _RowLoop:
             elif node.operation == "input":
                 values.append(cast(read(node), COMPUTED_AS[node.dtype]))
             else:
-                values.append(self._fusable(apply(node, [values[at] for at in node.operands], self._target)))
+                values.append(apply(node, [values[at] for at in node.operands], self._target))
         return {name: values[at] for name, at in program.outputs}

@@ -13,7 +13,6 @@ from phi.kernels.gpu.loops.rows.loop import row_loop
 from phi.kernels.gpu.loops.tiles import tile_loop
 from phi.kernels.gpu.loops.triton_internals import can_overlap, compile_kernel, current_target, has_ptx
 from phi.kernels.gpu.rows.spec import Rows
-from phi.kernels.lowering.row_passes import may_fuse
 
 _POINTEE = {
     DataType.BOOL: "i1",
@@ -45,5 +44,4 @@ def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
     alignments = dict.fromkeys(spec.vectorized if spec.alignment > 1 else (), spec.alignment)
     loop, functor = loop_of(spec, has_ptx(target)), functor_of(spec, has_ptx(target))
     overlap = NEVER if not can_overlap(target) else LEADS if spec.leads else WAITS
-    fuses = isinstance(spec.shape, Rows) and may_fuse(spec.program, any(x.accumulated for x in spec.shape.writes))
-    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target, fuses)
+    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target)

@@ -86,7 +86,6 @@ def compile_kernel(
     alignments: Mapping[tuple[str, int], int],
     warps: int,
     target: Any,
-    fuses: bool = False,
 ) -> Any:
     """`types` are those of the first parameters, and `constants` the rest. `alignments` are of items in tuples."""
     with _without_fallback():
@@ -97,8 +96,8 @@ def compile_kernel(
             constexprs=dict(zip(names[len(types) :], constants, strict=True)),
             attrs={(names.index(name), at): [["tt.divisibility", size]] for (name, at), size in alignments.items()},
         )
-    # Unless it `fuses`, nothing is fused or flushed but as the functor says. Every variant then gives the same bits.
-    exact = dict.fromkeys(("enable_fp_fusion", "enable_reflect_ftz")[fuses : 1 + has_ptx(target)], False)
+    # Nothing is fused or flushed unless the functor says so. Every variant of a kernel then gives the same bits.
+    exact = dict.fromkeys(("enable_fp_fusion", "enable_reflect_ftz")[: 1 + has_ptx(target)], False)
     binary = triton.compile(source, target=target, options={"num_warps": warps, **exact})
     # Triton drops an option that it does not know.
     if ignored := [name for name in exact if getattr(getattr(binary, "metadata", None), name, None) is not False]:
