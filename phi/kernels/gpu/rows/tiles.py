@@ -35,10 +35,8 @@ def limits_of(place: Place) -> Limits:
         return Limits(3, 64 << 10, 16, 48 << 10)
     device = torch.cuda.get_device_properties(place.device)
     shared = getattr(device, "shared_memory_per_block_optin", 64 << 10)
-    count, bytes_per_millisecond = (
-        device.multi_processor_count,
-        2 * device.memory_clock_rate * device.memory_bus_width / 8,
-    )
+    count = device.multi_processor_count
+    bytes_per_millisecond = 2 * device.memory_clock_rate * device.memory_bus_width / 8  # from kHz and bits
     return Limits(count, shared, 1024 // device.warp_size, bytes_per_millisecond * _MILLISECONDS_AHEAD / count)
 
 
