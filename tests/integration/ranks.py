@@ -1,5 +1,6 @@
 """Two gloo ranks on the CPU, which stay up between tests because they take seconds to start."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -62,6 +63,7 @@ class Ranks:
 
 
 def _serve(rank, address, pipe):
+    faulthandler.enable()  # or a crash would only close the pipe
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=address, rank=rank, world_size=WORLD_SIZE)
     while True:

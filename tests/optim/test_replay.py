@@ -25,6 +25,23 @@ def test_another_layout_is_not_trusted(monkeypatch):
     assert tensor_fields.tensor_fields.__wrapped__() is None
 
 
+def test_an_old_address_in_an_unset_word_is_not_taken_for_the_grad(monkeypatch):
+    fields, read, zeros_like = tensor_fields.tensor_fields(), tensor_fields._words, torch.zeros_like
+    first_grad = torch.zeros(2, 3, 4, 5, 6)
+    waiting, at = [first_grad], fields.grad // 8
+
+    def with_leftovers(address, count):
+        words = read(address, count)
+        if count > at and words[at] == first_grad._cdata:
+            words[at - 1] = first_grad._cdata
+        return words
+
+    monkeypatch.setattr(tensor_fields, "_words", with_leftovers)
+    monkeypatch.setattr(torch, "zeros_like", lambda x: waiting.pop() if waiting else zeros_like(x))
+    assert tensor_fields.tensor_fields.__wrapped__() == fields
+    assert not waiting
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_replays_give_the_bits_of_the_long_way(place, mode):

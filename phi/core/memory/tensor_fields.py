@@ -81,13 +81,18 @@ def _find() -> TensorFields:
     after = _impl_words(plain.requires_grad_())
     autograd = _only(at for at in range(2, rank) if after[at] and not before[at])
     without = _words(after[autograd], _SEARCHED)
-    plain.grad = torch.zeros_like(plain)
-    grad = _words(after[autograd], _SEARCHED).index(_impl(plain.grad))
+
+    def with_grad(given: torch.Tensor) -> tuple[list[int], int]:
+        plain.grad = given
+        return _words(after[autograd], _SEARCHED), _impl(given)
+
+    grad = _first_in_both(*map(with_grad, [torch.zeros_like(plain), torch.zeros_like(plain)]))
 
     owner = _only(at for at in range(2, rank) if words[at] & ~1 == id(probe))
-    memory = probe.untyped_storage()
-    storage, described = words.index(memory._cdata), _words(memory._cdata, _SEARCHED_IN_STORAGE)
-    data, capacity = described.index(memory.data_ptr()), described.index(memory.nbytes())
+    storage = _first_in_both(*((_impl_words(each), each.untyped_storage()._cdata) for each in (probe, plain)))
+    memories = [(_words(x._cdata, _SEARCHED_IN_STORAGE), x) for x in (probe.untyped_storage(), plain.untyped_storage())]
+    data = _first_in_both(*((described, memory.data_ptr()) for described, memory in memories))
+    capacity = _first_in_both(*((described, memory.nbytes()) for described, memory in memories))
 
     places = header.index(id(torch.Tensor)), header.index(_impl(probe)), rank, sizes, strides, kind, keys
     functions = (
@@ -123,6 +128,12 @@ def _impl_words(tensor: torch.Tensor) -> list[int]:
 
 def _words(address: int, count: int) -> list[int]:
     return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def _first_in_both(one: tuple[list[int], int], other: tuple[list[int], int]) -> int:
+    """Each is words and the value to find. One would not do: a word that torch leaves unset may hold any address."""
+    _require(one[1] != other[1])
+    return list(zip(one[0], other[0], strict=True)).index((one[1], other[1]))
 
 
 def _only(found: Any) -> int:
