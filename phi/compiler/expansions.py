@@ -47,8 +47,8 @@ def erf(x: Value) -> Value:
     return where(abs(x) < 0.5, x * polynomial(x * x, series), where(x < 0, -far, far))
 
 
-def normal_cdf(x: Value) -> Value:
-    tail = normal_tail(abs(x))
+def normal_cdf(x: Value, coarse: bool = False) -> Value:
+    tail = normal_tail(abs(x), coarse)
     return where(x < 0, tail, 1 - tail)
 
 

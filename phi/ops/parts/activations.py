@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from phi import functor as fn
 from phi.compiler import gelu_tables as tables
-from phi.compiler.expansions import normal_tail, scaled_normal_tail
+from phi.compiler.expansions import normal_cdf, scaled_normal_tail
 from phi.core.dtype import DataType
 from phi.functor import Value
 
-# The tanh form's gate is the logistic function of _LINEAR z + _CUBIC z³.
-_LINEAR = 2 * math.sqrt(2 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
+# The tanh form's gate is the logistic function of TANH_LINEAR z + TANH_CUBIC z³.
+TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
+TANH_CUBIC = 0.044715 * TANH_LINEAR
 _SATURATED = 30  # from here on it is 0 or 1, even in float64
 
 
@@ -32,7 +32,7 @@ def _mirrored(z: Value, tail: Value) -> Value:
 
 
 def _gelu(z: Value, coarse: bool) -> Value:
-    return z * _mirrored(z, normal_tail(abs(z), coarse))
+    return z * normal_cdf(z, coarse)
 
 
 def _gelu_backward(z: Value, gradient: Value, coarse: bool) -> Value:
@@ -45,7 +45,7 @@ def _gelu_backward(z: Value, gradient: Value, coarse: bool) -> Value:
 
 
 def _logistic_gate(a: Value) -> Value:
-    odds = fn.fast_exp2(a * fn.multiply_add(a * a, -_CUBIC / math.log(2), -_LINEAR / math.log(2)))
+    odds = fn.fast_exp2(a * fn.multiply_add(a * a, -TANH_CUBIC / math.log(2), -TANH_LINEAR / math.log(2)))
     return odds / (1 + odds)
 
 
@@ -55,7 +55,7 @@ def _fast_gelu(z: Value, _: bool) -> Value:
 
 def _fast_gelu_backward(z: Value, gradient: Value, _: bool) -> Value:
     a = fn.minimum(abs(z), _SATURATED)  # or a³ could overflow, and meet a gate of 0
-    gate, steepness = _logistic_gate(a), a * fn.multiply_add(a * a, 3 * _CUBIC, _LINEAR)
+    gate, steepness = _logistic_gate(a), a * fn.multiply_add(a * a, 3 * TANH_CUBIC, TANH_LINEAR)
     return gradient * _mirrored(z, gate * fn.multiply_add(gate - 1, steepness, 1))
 
 
