@@ -45,7 +45,7 @@ class RowTile(Protocol):
     def columns(self) -> int:
         """How many a task holds of a row."""
 
-    def tasks(self, rows: int, beside: int) -> int:
+    def tasks(self, rows: int, beside: int, accumulates: bool) -> int:
         """Among how many so many rows are shared, where each such task has so many beside it."""
 
 
@@ -112,7 +112,8 @@ class RowPasses(Generic[Tile]):
         keeps_sums, inner = bool(accumulated and inner), inner or list(range(rank))
         span = math.prod(work.sizes[dim] for dim in inner)
         parts = 1 if work.width <= tile.columns else ceil_div(work.width, tile.columns)
-        tasks = tile.tasks(span, parts * math.prod(work.sizes[dim] for dim in range(rank) if dim not in inner))
+        beside = parts * math.prod(work.sizes[dim] for dim in range(rank) if dim not in inner)
+        tasks = tile.tasks(span, beside, bool(accumulated))
 
         outputs = dict(work.outputs)
         for name, total in work.outputs.items():

@@ -32,18 +32,17 @@ _MOST_SUMS, _FEWEST_TERMS = 128, 16  # each task of a sum over rows leaves a row
 class _Tile(NamedTuple):
     columns: int
     width: int
-    accumulates: bool
 
-    def tasks(self, rows: int, beside: int) -> int:
+    def tasks(self, rows: int, beside: int, accumulates: bool) -> int:
         """It does not depend on the number of threads, and so neither do the results."""
-        if self.accumulates:
+        if accumulates:
             return min(ceil_div(rows, _FEWEST_TERMS), ceil_div(_MOST_SUMS, beside))
         return ceil_div(rows, max(_TASK_ELEMENTS // min(self.width + 1, self.columns), 1))
 
 
 def _choose_tile(work: RowWork, _: bool) -> _Tile:
     itemsize = max((node.dtype.itemsize for node in work.program.instructions if node.per_element), default=4)
-    return _Tile(ROW_BYTES // max(itemsize, 4), work.width, bool(work.accumulated))
+    return _Tile(ROW_BYTES // max(itemsize, 4), work.width)
 
 
 def prepare_generated_rows(call: RowCall, isa: InstructionSet) -> Launch:

@@ -19,18 +19,17 @@ class RowTile(NamedTuple):
     stages: int = 1  # how many tiles such a block has on their way
     hoists: bool = True  # it loads what all rows share at its start, and not just before each use
     repacks: bool = False  # between passes it holds the inputs as they were loaded, and nothing that came of them
-    may_launch_fewer: bool = False  # than `blocks`, if there are fewer tiles
 
     @property
     def columns(self) -> int:
         return self.chunk * self.chunks
 
-    def tasks(self, rows: int, beside: int) -> int:
+    def tasks(self, rows: int, beside: int, accumulates: bool) -> int:
         """Blocks that leave sums are as many for any number of rows, so that one binary adds those up."""
         if not self.blocks:
             return ceil_div(rows, self.rows)
         most = max(self.blocks // beside, 1)
-        return min(most, ceil_div(rows, self.rows)) if self.may_launch_fewer else most
+        return most if accumulates else min(most, ceil_div(rows, self.rows))
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,7 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
         chunk, chunks = _chunks(work.width if fits else min(work.width, WIDEST_ACROSS // 4), 32)
         return RowTile(chunk, chunks, max(_rows_for(4096 // registers, max(chunk * chunks, 16)), 8), 8, 2 * blocks)
     if in_parts:  # a block of one warp waits for no other as it reduces, and loads its next rows meanwhile
-        return RowTile(
-            REDUCED_PART // registers, 1, 1, 1, 128 * limits.multiprocessors, stages=3, may_launch_fewer=True
-        )
+        return RowTile(REDUCED_PART // registers, 1, 1, 1, 128 * limits.multiprocessors, stages=3)
     widest = (2 * WIDEST if len(moving) == 1 and not sums else WIDEST) // registers
     if work.width > (widest if reduces else PART):
         return RowTile(PART // registers, 1, 1, 8 if sums else 4, blocks)
