@@ -48,7 +48,11 @@ def erf(x: Value) -> Value:
 
 
 def normal_cdf(x: Value, coarse: bool = False) -> Value:
-    tail = normal_tail(abs(x), coarse)
+    return mirrored(x, normal_tail(abs(x), coarse))
+
+
+def mirrored(x: Value, tail: Value) -> Value:
+    """`f(x)` from `f(-abs(x))`, for a function with `f(x) + f(-x) = 1`."""
     return where(x < 0, tail, 1 - tail)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from phi import functor as fn
 from phi.compiler import gelu_tables as tables
-from phi.compiler.expansions import normal_cdf, scaled_normal_tail
+from phi.compiler.expansions import mirrored, normal_cdf, scaled_normal_tail
 from phi.core.dtype import DataType
 from phi.functor import Value
 
@@ -27,10 +27,6 @@ class Activation(NamedTuple):
     backward: Callable[[Value, Value, bool], Value]  # from z and the result's gradient
 
 
-def _mirrored(z: Value, tail: Value) -> Value:
-    return fn.where(z < 0, tail, 1 - tail)
-
-
 def _gelu(z: Value, coarse: bool) -> Value:
     return z * normal_cdf(z, coarse)
 
@@ -41,7 +37,7 @@ def _gelu_backward(z: Value, gradient: Value, coarse: bool) -> Value:
         tail = fn.exp(-0.5 * a * a) * (scaled_normal_tail(a) - a * (2 * math.pi) ** -0.5)
     else:
         tail = (tables.LOWEST_AT - a) * fn.fast_exp2(fn.polynomial(a, tables.COARSE_SLOPE if coarse else tables.SLOPE))
-    return gradient * _mirrored(z, tail)
+    return gradient * mirrored(z, tail)
 
 
 def _logistic_gate(a: Value) -> Value:
@@ -50,13 +46,13 @@ def _logistic_gate(a: Value) -> Value:
 
 
 def _fast_gelu(z: Value, _: bool) -> Value:
-    return z * _mirrored(z, _logistic_gate(abs(z)))
+    return z * mirrored(z, _logistic_gate(abs(z)))
 
 
 def _fast_gelu_backward(z: Value, gradient: Value, _: bool) -> Value:
     a = fn.minimum(abs(z), _SATURATED)  # or a³ could overflow, and meet a gate of 0
     gate, steepness = _logistic_gate(a), a * fn.multiply_add(a * a, 3 * TANH_CUBIC, TANH_LINEAR)
-    return gradient * _mirrored(z, gate * fn.multiply_add(gate - 1, steepness, 1))
+    return gradient * mirrored(z, gate * fn.multiply_add(gate - 1, steepness, 1))
 
 
 ACTIVATIONS = {
