@@ -315,6 +315,11 @@ def running_node_number() -> int | None:
     return number
 
 
+graph_is_retained: Callable[[], bool] = _private(
+    "_C._autograd._get_current_graph_task_keep_graph", lambda: True, _gives(bool)
+)
+"""Whether the running backward pass may be followed by another. In doubt it may."""
+
 _next_node_number = _private("_C._autograd._get_sequence_nr", int, _gives(int))
 
 

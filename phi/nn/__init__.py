@@ -2,6 +2,7 @@
 
 from phi.nn.activations import geglu, log_softmax, softmax, swiglu
 from phi.nn.dropout import FusedDropoutActBias, fused_dropout_act_bias
+from phi.nn.linear_loss import linear_cross_entropy
 from phi.nn.losses import CrossEntropyLoss, cross_entropy
 from phi.nn.norms import LayerNorm, RMSNorm, add_rms_norm, dropout_add_layer_norm, layer_norm, rms_norm
 from phi.nn.rotary import rope
@@ -17,6 +18,7 @@ __all__ = [
     "fused_dropout_act_bias",
     "geglu",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
     "rms_norm",
     "rope",

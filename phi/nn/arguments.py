@@ -7,6 +7,7 @@ import torch
 
 from phi.core.dtype import FLOAT_TYPES
 from phi.core.errors import InvalidArgumentError
+from phi.registry.run import run
 
 _FLOATS = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
 
@@ -44,3 +45,12 @@ def checked_rate(p: float) -> float:
 def is_widened_by_autocast(x: torch.Tensor) -> bool:
     """Whether torch's norms and softmax would now give float32 for a half tensor. On a CPU they never do."""
     return x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda")
+
+
+def flattened(tensor: torch.Tensor, first: int, last: int) -> torch.Tensor:
+    """With these dimensions as one. Where that takes a copy, a trace shows it."""
+    used = [axis for axis in range(first, last + 1) if tensor.shape[axis] != 1]
+    for slower, faster in zip(used, used[1:]):  # noqa: B905, RUF007  (for Dynamo)
+        if tensor.stride(slower) != tensor.stride(faster) * tensor.shape[faster]:
+            return run("phi::contiguous", tensor).flatten(first, last)  # type: ignore[no-any-return]
+    return tensor.flatten(first, last)

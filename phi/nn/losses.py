@@ -35,7 +35,7 @@ def cross_entropy(
         averages, reduces = size_average is None or size_average, reduce is None or reduce
         reduction = ("mean" if averages else "sum") if reduces else "none"
     label_smoothing = as_number(label_smoothing)
-    _check_options(reduction, ignore_index, label_smoothing, softcap, z_loss)
+    check_options(_LAYER, reduction, ignore_index, label_smoothing, softcap, z_loss)
     check_floats(_LAYER, "input", input)
     if not input.ndim:
         raise InvalidArgumentError(f"{_LAYER}: input has no dimensions; expected (classes,) or (batch, classes, ...)")
@@ -55,7 +55,7 @@ def cross_entropy(
 
     if isinstance(target, Tensor) and input.ndim == 1 and target.shape == (1,):
         target = target[0]
-    _check_labels(target, logits)
+    check_labels(_LAYER, target, input, logits.shape[:-1], "classes in dimension 1")
     rows: tuple[Tensor, Tensor] = run("phi::cross_entropy", logits, target, weight, *options, ignore_index=ignore_index)
     loss, share = rows
     if reduction != "mean":
@@ -83,7 +83,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         z_loss: float = 0.0,
     ) -> None:
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-        _check_options(self.reduction, ignore_index, as_number(label_smoothing), softcap, z_loss)
+        check_options(_LAYER, self.reduction, ignore_index, as_number(label_smoothing), softcap, z_loss)
         self.softcap, self.z_loss = softcap, z_loss
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
@@ -103,34 +103,32 @@ def _classes_last(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim <= 2 else tensor.movedim(1, -1)
 
 
-def _check_options(
-    reduction: str, ignore_index: int, label_smoothing: float, softcap: float | None, z_loss: float
+def check_options(
+    layer: str, reduction: str, ignore_index: int, label_smoothing: float, softcap: float | None, z_loss: float
 ) -> None:
     if reduction not in ("none", "mean", "sum"):
-        raise InvalidArgumentError(f"{_LAYER}: reduction is {reduction!r:.100}; expected 'none', 'mean' or 'sum'")
+        raise InvalidArgumentError(f"{layer}: reduction is {reduction!r:.100}; expected 'none', 'mean' or 'sum'")
     if not isinstance(ignore_index, (int, numbers.Integral)):
-        raise InvalidArgumentError(f"{_LAYER}: ignore_index is {ignore_index!r:.100}; expected an integer")
+        raise InvalidArgumentError(f"{layer}: ignore_index is {ignore_index!r:.100}; expected an integer")
     if not _is_number(label_smoothing) or not 0 <= label_smoothing <= 1:
-        raise InvalidArgumentError(f"{_LAYER}: label_smoothing is {label_smoothing!r:.100}; expected 0 to 1")
+        raise InvalidArgumentError(f"{layer}: label_smoothing is {label_smoothing!r:.100}; expected 0 to 1")
     if softcap is not None and (not _is_number(softcap) or not 1e-30 <= softcap <= 1e30):
         raise InvalidArgumentError(
-            f"{_LAYER}: softcap is {softcap!r:.100}; expected None, or a number from 1e-30 to 1e30"
+            f"{layer}: softcap is {softcap!r:.100}; expected None, or a number from 1e-30 to 1e30"
         )
     if not _is_number(z_loss) or not 0 <= z_loss < math.inf:
-        raise InvalidArgumentError(f"{_LAYER}: z_loss is {z_loss!r:.100}; expected a finite number of at least 0")
+        raise InvalidArgumentError(f"{layer}: z_loss is {z_loss!r:.100}; expected a finite number of at least 0")
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, (float, int, numbers.Real))
 
 
-def _check_labels(target: Tensor, logits: Tensor) -> None:
+def check_labels(layer: str, target: Tensor, input: Tensor, dims: tuple[int, ...], left_out: str) -> None:
     if not isinstance(target, Tensor) or target.is_complex() or target.dtype is torch.bool:
         found = target.dtype if isinstance(target, Tensor) else type(target)
-        raise InvalidArgumentError(
-            f"{_LAYER}: target is {found}; expected a torch tensor of labels or of probabilities"
-        )
-    if target.shape != logits.shape[:-1]:
-        expected = f"{tuple(logits.shape[:-1])}, the input's without its classes in dimension 1"
-        raise InvalidArgumentError(f"{_LAYER}: target has dims {tuple(target.shape)}; expected {expected}")
-    check_device(_LAYER, "target", target, logits)
+        raise InvalidArgumentError(f"{layer}: target is {found}; expected a torch tensor of labels or of probabilities")
+    if target.shape != dims:
+        expected = f"{tuple(dims)}, the input's without its {left_out}"
+        raise InvalidArgumentError(f"{layer}: target has dims {tuple(target.shape)}; expected {expected}")
+    check_device(layer, "target", target, input)

@@ -10,7 +10,7 @@ from phi.core.dtensor import as_on_first_rank
 from phi.core.errors import InvalidArgumentError
 from phi.core.torch_internals import AUTOCAST_WIDENS_RMS_NORM, has_memory_budget
 from phi.kernels.lowering.seeds import DRAWN_BELOW
-from phi.nn.arguments import as_number, check_beside, check_floats, checked_rate, is_widened_by_autocast
+from phi.nn.arguments import as_number, check_beside, check_floats, checked_rate, flattened, is_widened_by_autocast
 from phi.registry.run import run
 
 Tensor = torch.Tensor
@@ -107,7 +107,7 @@ def _norm(
     if bias is not None:
         check_beside(layer, "bias", bias, x, dims)
     if len(dims) > 1:
-        rows, weight, bias = (None if each is None else _flattened(each, len(dims)) for each in (x, weight, bias))
+        rows, weight, bias = (None if each is None else flattened(each, -len(dims), -1) for each in (x, weight, bias))
         assert rows is not None
         return _norm(layer, rows, rows.shape[-1], weight, bias, eps, widens).view(x.shape)
 
@@ -120,15 +120,6 @@ def _norm(
         run(f"phi::{layer}", x, weight, **options) if bias is None else run(f"phi::{layer}", x, weight, bias, **options)
     )
     return out
-
-
-def _flattened(tensor: Tensor, count: int) -> Tensor:
-    """With its last dimensions as one. Where that takes a copy, a trace shows it."""
-    used = [axis for axis in range(-count, 0) if tensor.shape[axis] != 1]
-    for slower, faster in zip(used, used[1:]):  # noqa: B905, RUF007  (for Dynamo)
-        if tensor.stride(slower) != tensor.stride(faster) * tensor.shape[faster]:
-            return run("phi::contiguous", tensor).flatten(-count)  # type: ignore[no-any-return]
-    return tensor.flatten(-count)
 
 
 def _check_sum(layer: str, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from phi import functor as fn
+from phi.compiler.reverse import pullback
 from phi.functor import Value
 from phi.functor.rows import PerRow
 from phi.kernels.define.rowwise import rowwise
@@ -56,6 +57,25 @@ def cross_entropy(
     loss = fn.where(counts, softmax.with_z_loss(loss, z_loss), 0)
     message = "a label is out of bounds: it must be ignore_index, or from 0 to one below the number of classes"
     return {"loss": fn.require(loss, is_valid, message), "share": fn.where(counts, share, 0)}
+
+
+@rowwise(yields=True)
+def cross_entropy_both_ways(
+    logits: Value,
+    label: PerRow,
+    dloss: PerRow,
+    weight: Value | None = None,
+    label_smoothing: PerRow | None = None,
+    softcap: PerRow | None = None,
+    z_loss: PerRow | None = None,
+    *,
+    ignore_index: int = -100,
+) -> dict[str, Value]:
+    """The logits' gradient and each row's loss at once. In place, the gradient takes the logits' memory."""
+    loss = cross_entropy(logits, label, weight, label_smoothing, softcap, z_loss, ignore_index=ignore_index).loss
+    (dlogits,) = pullback([(loss, dloss)], [logits])
+    assert dlogits is not None
+    return {"dlogits": fn.round_to(dlogits, logits), "loss": loss}
 
 
 @rowwise(grad=True, yields=True)
