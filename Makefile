@@ -51,7 +51,7 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 docs: $(READY)  ## Rewrite docs/reference.md from the registry
 	$(BIN)/python -m tools.reference
 
-bench: $(READY)  ## Time phi against torch on this machine
+bench: $(INTEGRATION_READY)  ## Time phi against torch on this machine
 	$(BIN)/python -m tools.bench $(ARGS)
 
 install-check: $(READY)  ## Install phi and the example plugin, and use them outside the checkout

@@ -20,6 +20,7 @@ from phi.core.errors import (
     InvalidArgumentError,
     NonFiniteError,
     NotFoundError,
+    PatchWarning,
     PhiError,
     PluginWarning,
     UnsupportedError,
@@ -33,6 +34,7 @@ from phi.debug.trace import trace
 from phi.functor.rows import DimOrder, Draws, PerRow, Prefix
 from phi.kernels.define.elementwise import elementwise
 from phi.kernels.define.rowwise import rowwise
+from phi.patching.patch import patch, unpatch
 from phi.registry.define.kernel import Arg, Kernel
 from phi.registry.define.key import KernelKey
 from phi.registry.define.op import UNCHANGED
@@ -85,6 +87,7 @@ __all__ = [
     "NotFoundError",
     "NumberMeta",
     "OutputTensor",
+    "PatchWarning",
     "PerRow",
     "PhiError",
     "Place",
@@ -103,6 +106,7 @@ __all__ = [
     "list_plugins",
     "nn",
     "optim",
+    "patch",
     "register_kernel",
     "register_op",
     "rowwise",
@@ -110,5 +114,6 @@ __all__ = [
     "set_flags",
     "testing",
     "trace",
+    "unpatch",
     "unregister",
 ]

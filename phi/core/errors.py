@@ -55,6 +55,10 @@ class FallbackWarning(UserWarning):
     """A GPU call ran on a CPU kernel."""
 
 
+class PatchWarning(UserWarning):
+    """A patched model has computed all of its logits after all."""
+
+
 class PluginWarning(UserWarning):
     """A plugin could not be loaded, and was skipped."""
 

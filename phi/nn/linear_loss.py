@@ -177,15 +177,15 @@ def _checked_dtype(x: Tensor, matrix: Tensor, bias: Tensor | None) -> torch.dtyp
         raise InvalidArgumentError(f"{_LAYER}: {found}; expected (..., features) and (classes, features)")
     if bias is not None:
         check_beside(_LAYER, "linear_bias", bias, x, matrix.shape[:1])
-    dtype = _after_autocast(x)
+    dtype = after_autocast(x)
     for name, each in (("linear_weight", matrix), ("linear_bias", bias)):
-        if each is not None and _after_autocast(each) is not dtype:
+        if each is not None and after_autocast(each) is not dtype:
             found = f"{name} is {each.dtype}, but input is {x.dtype}"
             raise InvalidArgumentError(f"{_LAYER}: {found}; convert one of them, or use torch.autocast")
     return dtype
 
 
-def _after_autocast(x: Tensor) -> torch.dtype:
+def after_autocast(x: Tensor) -> torch.dtype:
     kind = x.device.type
     is_cast = x.dtype is not torch.float64 and not x.is_meta and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else x.dtype

@@ -22,7 +22,7 @@ def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = Non
     """As `torch.nn.functional.rms_norm`. The weight may have another dtype than the input."""
     check_floats("rms_norm", "input", input)
     widens = AUTOCAST_WIDENS_RMS_NORM and is_widened_by_autocast(input)
-    return _norm("rms_norm", input, normalized_shape, weight, None, _rms_epsilon(eps, input), widens)
+    return _norm("rms_norm", input, normalized_shape, weight, None, rms_epsilon(eps, input.dtype), widens)
 
 
 def layer_norm(
@@ -36,7 +36,7 @@ def layer_norm(
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float | None = None) -> tuple[Tensor, Tensor]:
     """The RMS norm of `x + residual` over the last dimension, and that sum. The backward pass keeps the sum."""
     _check_sum("add_rms_norm", x, residual, weight, None)
-    options: dict[str, Any] = {"epsilon": _rms_epsilon(eps, x if x.dtype is torch.float64 else residual)}
+    options: dict[str, Any] = {"epsilon": rms_epsilon(eps, torch.promote_types(x.dtype, residual.dtype))}
     if AUTOCAST_WIDENS_RMS_NORM and is_widened_by_autocast(x) and is_widened_by_autocast(residual):
         options["dtype"] = "float32"
     out, total = run("phi::add_rms_norm", x, residual, weight, **options)
@@ -91,8 +91,8 @@ class LayerNorm(torch.nn.LayerNorm):
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
-def _rms_epsilon(eps: float | None, x: Tensor) -> float:
-    return eps if eps is not None else _FLOAT64_EPS if x.dtype is torch.float64 else _FLOAT32_EPS
+def rms_epsilon(eps: float | None, dtype: torch.dtype) -> float:
+    return eps if eps is not None else _FLOAT64_EPS if dtype is torch.float64 else _FLOAT32_EPS
 
 
 def _norm(

@@ -1,6 +1,7 @@
 """Time phi against torch and a plain copy, print the tables, and write them as JSON."""
 
 import argparse
+import importlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -28,7 +29,16 @@ from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 
 Suite = Callable[[Settings], Iterator[Race | Fact]]
+
+
+def _with_transformers(name: str) -> Suite:
+    """The other suites run without it."""
+    return lambda settings: getattr(importlib.import_module("tools.bench.training.suites"), name)(settings)
+
+
 SUITES: dict[str, dict[str, Suite]] = {
+    "training": {"cpu": _with_transformers("cpu_suite"), "cuda": _with_transformers("gpu_suite")},
+    "linear_loss": {"cpu": lambda _: iter(()), "cuda": _with_transformers("linear_loss_suite")},
     "optimizers": {"cpu": optimizers.cpu_suite, "cuda": optimizers.gpu_suite},
     "adamw": {"cpu": adamw_cpu.suite, "cuda": adamw_gpu.suite},
     "radam": {"cpu": radam.cpu_suite, "cuda": radam.gpu_suite},

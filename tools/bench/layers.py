@@ -128,7 +128,7 @@ def _both_ways(function: Function, layer: Layer) -> Work:
     return lambda: torch.autograd.grad(function(*inputs), inputs, upstream)
 
 
-def _has_liger() -> bool:
+def has_liger() -> bool:
     return importlib.util.find_spec("liger_kernel") is not None
 
 
@@ -151,7 +151,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
     for layer in gpu_layers(settings):
         torch.compiler.reset()
         ways = {"phi": layer.ours, USERS: layer.users, EAGER: layer.theirs}
-        ways |= {COMPILED: torch.compile(layer.theirs, dynamic=False), LIGER: layer.liger if _has_liger() else None}
+        ways |= {COMPILED: torch.compile(layer.theirs, dynamic=False), LIGER: layer.liger if has_liger() else None}
         moved = layer.passes * sum(each.nbytes for each in layer.sized)
         contestants = {"plain copy": copy_of(moved, settings.device)}
         contestants |= {name: _both_ways(way, layer) for name, way in ways.items() if way}
@@ -159,7 +159,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
         yield Race(title=f"Layers: {layer.title}", timings=timings, bytes_moved=moved)
 
     small = Layers(SMALL[0] * SMALL[1], torch.bfloat16, settings.device).rms_norm(SMALL[1])
-    ways = {EAGER: small.theirs, "phi": small.ours, LIGER: small.liger if _has_liger() else None}
+    ways = {EAGER: small.theirs, "phi": small.ours, LIGER: small.liger if has_liger() else None}
     contestants = {name: _both_ways(way, small) for name, way in ways.items() if way}
     title = f"Host time of a small {small.title}, forward and backward"
     yield Race(title=title, timings=race(contestants, host_clock(20), 5 * settings.rounds))

@@ -67,12 +67,14 @@ def _race_table(race: Race) -> str:
 
 
 def _row_for_each(races: Sequence[Race]) -> str:
-    """Median times, and each contestant's speed against the first's."""
-    rows = []
+    """Medians, and how many times each is less than the first."""
+    unit, rows = races[0].unit or "µs", []
+    scale, digits = {"µs": (1, 1), "ms": (1e-3, 1), "GiB": (1, 2)}[unit]
     for race in races:
-        first, *others = (each.median for each in race.timings)
-        rows.append([race.title, f"{first:,.1f}", *(f"{each:,.1f} ({first / each:.2f}x)" for each in others)])
-    return _table(["", *(f"{each.name}, µs" for each in races[0].timings)], rows)
+        first, *others = (scale * each.median for each in race.timings)
+        cells = (f"{each:,.{digits}f} ({first / each:.2f}x)" for each in others)
+        rows.append([race.title, f"{first:,.{digits}f}", *cells])
+    return _table(["", *(f"{each.name}, {unit}" for each in races[0].timings)], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -4,11 +4,14 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import BaseModel
 
 from phi.testing.timer.timing import Timing
+
+Unit = Literal["ms", "GiB"]
 
 
 class Race(BaseModel):
@@ -18,6 +21,7 @@ class Race(BaseModel):
     timings: list[Timing]
     bytes_moved: int | None = None  # what the work must read and write; the yardstick copies as much
     table: str | None = None  # races that name the same one are its rows
+    unit: Unit | None = None  # in which a table shows them. Times are stored in µs
 
 
 class Fact(BaseModel):

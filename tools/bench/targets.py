@@ -24,23 +24,24 @@ class Ratio(NamedTuple):
 
 class Target(NamedTuple):
     work: str
-    kind: Literal["speed", "share", "time"]  # as a multiple of the peer's, or a share of it
+    kind: Literal["speed", "share", "time", "memory"]  # as a multiple of the peer's, or a share of it
     bound: float
     ratio: Ratio
 
     @property
     def wanted(self) -> str:
         number = f"{self.bound:.0%}" if self.kind == "share" else f"{self.bound:g}x"
-        return {"speed": number, "share": f"{number} of a copy", "time": f"at most {number} the time"}[self.kind]
+        return {"speed": number, "share": f"{number} of a copy"}.get(self.kind, f"at most {number} the {self.kind}")
 
     def measured(self, results: Results) -> str:
         """The range over its races; bold if the worst falls short, and empty if none ran."""
-        figures = [1 / speed if self.kind == "time" else speed for speed in self.ratio.speeds(results)]
+        is_a_cost = self.kind in ("time", "memory")
+        figures = [1 / speed if is_a_cost else speed for speed in self.ratio.speeds(results)]
         if not figures:
             return ""
         low, high = min(figures), max(figures)
         text = " to ".join(dict.fromkeys(f"{x:.1%}" if self.kind == "share" else f"{x:.2f}x" for x in (low, high)))
-        return text if (high <= self.bound if self.kind == "time" else low >= self.bound) else f"**{text}**"
+        return text if (high <= self.bound if is_a_cost else low >= self.bound) else f"**{text}**"
 
 
 STEP, CLIPPED, RADAM = "A step of `AdamW`: ", "A step of `AdamW` with clipping: ", "A step of `RAdam`: "
@@ -49,8 +50,23 @@ _VIEWS, _BOTH_WAYS = "Views .*: ", "Dropout, forward and backward: "
 _CPU_ADAMW, _CPU_LAYERS = "`adamw_`: ", "Layers, .*: "
 _RMS, _OTHER_NORMS = "Layers: RMS.* (128|1,024|4,096)$", "Layers: .* norm.* (768|2,560|3,584|5,120|16,384)$"
 _PEERS = "torch|Liger"
+TRAINING, _PEAK, _LONG = "A training step: ", "Its peak memory: ", ".*, 4 x 2,048$"
+_LLAMA, _QWEN = (f"{TRAINING}{model}{_LONG}" for model in ("Llama", "Qwen"))
 
 ON_GPU = (
+    Target("a step of Llama-1B at 4 x 2,048, against eager", "speed", 1.5, Ratio(_LLAMA, _EAGER)),
+    Target("against Liger", "speed", 1.15, Ratio(_LLAMA, "Liger")),
+    Target("against compiled", "speed", 1.05, Ratio(_LLAMA, _COMPILED)),
+    Target("a step of Qwen3-0.6B at 4 x 2,048, against eager", "speed", 2.3, Ratio(_QWEN, _EAGER)),
+    Target("against Liger", "speed", 2, Ratio(_QWEN, "Liger")),
+    Target("against compiled", "speed", 1.05, Ratio(_QWEN, _COMPILED)),
+    Target("their peaks, against compiled", "memory", 1, Ratio(_PEAK + _LONG, _COMPILED)),
+    Target("against Liger", "memory", 1.1, Ratio(_PEAK + _LONG, "Liger")),
+    Target("outside products and attention, against both", "time", 0.75, Ratio("The rest" + _LONG, "torch.c|Liger")),
+    Target("both models at 1 x 512, against eager", "speed", 1.3, Ratio(TRAINING + ".*1 x 512", _EAGER)),
+    Target("in a CUDA graph, against compiled in one", "speed", 1, Ratio("A captured", _COMPILED)),
+    Target("`patch`, and a first step, against compiled's", "time", 1, Ratio("Starting", _COMPILED)),
+    Target("`linear_cross_entropy`, against compiled", "time", 1.03, Ratio("A head and", _COMPILED)),
     Target("`adamw_` and `radam_`, 2^27 elements", "share", 0.96, Ratio("`(adamw|radam)_`, [0-9]", _COPY)),
     Target("`AdamW`, GPT-2, against fused", "speed", 1.4, Ratio(STEP + "GPT", _FUSED)),
     Target("its kernels", "share", 0.94, Ratio("GPU time of `AdamW` on GPT-2, float32$", _COPY)),
@@ -96,6 +112,8 @@ ON_GPU = (
     Target("the same, against Liger's", "time", 0.5, Ratio("Host time of a small RMS", "Liger")),
 )
 ON_CPU = (
+    Target("a step of SmolLM2-135M at 1 x 1,024, against eager", "speed", 1, Ratio(TRAINING, _EAGER)),
+    Target("its peak", "memory", 1, Ratio(_PEAK, _EAGER)),
     Target("`adamw_`, 2^25 float32, against fused", "speed", 1, Ratio(_CPU_ADAMW + "2.25, float32", _FUSED)),
     Target("the same in bfloat16", "speed", 1.3, Ratio(_CPU_ADAMW + "2.25, all bfloat16", _FUSED)),
     Target("2^16 and 2^20 float32", "speed", 1.15, Ratio(_CPU_ADAMW + "2.(16|20), float32, [0-9]", _FUSED)),

@@ -13,8 +13,9 @@ from phi.kernels.define.rowwise import rowwise
 _DRAW_VALUES = 1 << 16
 
 
-def _affine(normed: Value, weight: Value | None, bias: Value | None = None) -> Value:
-    scaled = normed if weight is None else normed * weight
+def _affine(normed: Value, weight: Value | None, bias: Value | None, zero_centered: bool) -> Value:
+    """A weight that is `zero_centered` is stored as its distance from 1."""
+    scaled = normed if weight is None else normed * (1 + weight if zero_centered else weight)
     return scaled if bias is None else scaled + bias
 
 
@@ -37,9 +38,10 @@ def rms_norm(
     epsilon: float = 1e-6,
     dtype: DataTypeName | None = None,
     dim_order: DimOrder = None,
+    zero_centered: bool = False,
 ) -> Value:
     """`x / sqrt(mean(x²) + epsilon) * weight`, in `x`'s dtype or the given one."""
-    return fn.round_to(_affine(_by_rms(x, epsilon), weight), dtype or x)
+    return fn.round_to(_affine(_by_rms(x, epsilon), weight, None, zero_centered), dtype or x)
 
 
 @rowwise(grad=True, yields=True)
@@ -51,18 +53,26 @@ def layer_norm(
     epsilon: float = 1e-5,
     dtype: DataTypeName | None = None,
     dim_order: DimOrder = None,
+    zero_centered: bool = False,
 ) -> Value:
     """`(x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias`, in `x`'s dtype or the given one."""
-    return fn.round_to(_affine(_standardised(x, epsilon), weight, bias), dtype or x)
+    return fn.round_to(_affine(_standardised(x, epsilon), weight, bias, zero_centered), dtype or x)
 
 
 @rowwise(grad=True, yields=True, saves={"total": ("x", "residual")})
 def add_rms_norm(
-    x: Value, residual: Value, weight: Value | None = None, *, epsilon: float = 1e-6, dtype: DataTypeName | None = None
+    x: Value,
+    residual: Value,
+    weight: Value | None = None,
+    *,
+    epsilon: float = 1e-6,
+    dtype: DataTypeName | None = None,
+    zero_centered: bool = False,
 ) -> dict[str, Value]:
     """The `rms_norm` of `x + residual`, and that sum."""
     total = fn.round_to(x + residual, (x, residual))
-    return {"out": fn.round_to(_affine(_by_rms(total, epsilon), weight), dtype or (x, residual)), "total": total}
+    normed = _affine(_by_rms(total, epsilon), weight, None, zero_centered)
+    return {"out": fn.round_to(normed, dtype or (x, residual)), "total": total}
 
 
 @rowwise(grad=True, yields=True, saves={"total": ("x", "residual")})
@@ -76,6 +86,7 @@ def dropout_add_layer_norm(
     dropout_prob: Annotated[float, Field(ge=0, le=1)] = 0.5,
     epsilon: float = 1e-5,
     dtype: DataTypeName | None = None,
+    zero_centered: bool = False,
 ) -> dict[str, Value]:
     """The `layer_norm` of `dropout(x) + residual`, and that sum. Without `seed_offset` nothing is dropped."""
     kept = x
@@ -83,5 +94,5 @@ def dropout_add_layer_norm(
         threshold = fn.floor(dropout_prob * _DRAW_VALUES + 0.5)  # type: ignore[arg-type]
         kept = x * fn.where(seed_offset >= threshold, 1 / (1 - dropout_prob), 0)
     total = fn.round_to(kept + residual, (x, residual))
-    normed = _affine(_standardised(total, epsilon), weight, bias)
+    normed = _affine(_standardised(total, epsilon), weight, bias, zero_centered)
     return {"out": fn.round_to(normed, dtype or (x, residual)), "total": total}

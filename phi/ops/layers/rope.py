@@ -4,11 +4,12 @@ from phi import functor as fn
 from phi.core.errors import InvalidArgumentError
 from phi.functor import Value
 from phi.functor.rows import Prefix
+from phi.kernels.define.inference import DataTypeName
 from phi.kernels.define.rowwise import rowwise
 
 
 @rowwise(grad=True, yields=True)
-def rope(x: Value, cos: Prefix, sin: Prefix, *, interleaved: bool = False) -> Value:
+def rope(x: Value, cos: Prefix, sin: Prefix, *, interleaved: bool = False, dtype: DataTypeName | None = None) -> Value:
     """Turns pairs among the columns that `cos` covers: neighbours, or those that lie half its length apart."""
     rotated = fn.length(cos)
     if rotated % 2 or rotated != fn.length(sin):
@@ -16,4 +17,4 @@ def rope(x: Value, cos: Prefix, sin: Prefix, *, interleaved: bool = False) -> Va
     distance = 1 if interleaved else max(rotated // 2, 1)
     is_first = fn.column() < fn.swap(fn.column(), distance)
     turned = x * cos + fn.swap(x, distance) * fn.where(is_first, -sin, sin)
-    return fn.round_to(fn.where(fn.column() < rotated, turned, x), x)
+    return fn.round_to(fn.where(fn.column() < rotated, turned, x), dtype or x)

@@ -1,0 +1,1 @@
+"""Find the layers of a model that phi can run, prove it, and swap them."""

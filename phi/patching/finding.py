@@ -1,0 +1,82 @@
+"""Decide what becomes of each module. Nothing is changed here."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from phi.patching.layers.block import find_block
+from phi.patching.layers.head import LanguageModel, check_head, find_head, run_head
+from phi.patching.layers.mlp import find_mlp
+from phi.patching.layers.norm import Norm, find_norm
+from phi.patching.report import Item
+from phi.patching.swap import Kind, Refusal, Request, Swap, own_class, swap_of
+
+Module = torch.nn.Module
+
+
+class Findings:
+    """Give it children before their parents."""
+
+    def __init__(self, request: Request, prepare: Callable[[Module], object]) -> None:
+        """`prepare` raises a refusal for a module that cannot be swapped."""
+        self._request, self._prepare = request, prepare
+        self.swaps: dict[Module, Swap | None] = {}
+        self.items: dict[tuple[Module, Kind], Item] = {}  # without their names
+
+    def examine(self, module: Module) -> None:
+        earlier, proofs = swap_of(module), self._request.proofs
+        if earlier is not None and earlier.run is run_head:
+            return  # its model decides
+        kinds = self._request.kinds | (earlier.kinds if earlier else frozenset())
+        self.swaps[module] = None
+        if "loss" in kinds and (path := find_head(module)):
+            self._take_head(module, path)
+        finders: dict[Kind, Any] = {"norm": find_norm, "mlp": find_mlp}
+        for kind, find in finders.items():
+            try:
+                if kind in kinds and self.swaps[module] is None and (layer := find(module, proofs)):
+                    self._take(module, layer, kind)
+                    self.items[module, kind] = Item("", kind, runs=layer.name)
+            except Refusal as refusal:
+                self.items[module, kind] = Item("", kind, str(refusal))
+        if self.swaps[module] is None:
+            self._take_block(module, kinds)
+
+    def _take_head(self, model: Module, path: str) -> None:
+        keep_logits, earlier = self._request.keep_logits, swap_of(model)
+        if "loss" not in self._request.kinds and earlier is not None:
+            keep_logits = earlier.request.keep_logits
+        try:
+            head = check_head(model, path)
+            self._prepare(head)
+            self._take(model, LanguageModel(model, path, keep_logits), "loss", keep_logits=keep_logits)
+            self._take(head, run_head, "loss")
+            item = Item("", "loss", runs="cross_entropy" if keep_logits else "linear_cross_entropy")
+        except Refusal as refusal:
+            item = Item("", "loss", str(refusal))
+        self.items[model.get_submodule(path), "loss"] = item
+
+    def _take_block(self, module: Module, kinds: frozenset[Kind]) -> None:
+        swaps = {name: self.swaps.get(child, swap_of(child)) for name, child in module.named_children()}
+        norms = frozenset(name for name, swap in swaps.items() if swap and isinstance(swap.run, Norm))
+        block = find_block(module, norms, "rope" in kinds, self._request.proofs)
+        refusal, rotates = block.refusal, block.rotates
+        try:
+            if block.rotates or block.fused:
+                self._take(module, block, *(["rope"] if block.rotates else ["norm"]))
+                for key in {(module.get_submodule(name), "norm") for name in block.fused} & self.items.keys():
+                    op = str(self.items[key].runs).partition(",")[0]
+                    self.items[key] = replace(self.items[key], runs=f"{op}, with a residual add")
+        except Refusal as error:
+            refusal, rotates = str(error) if rotates else refusal, False
+        if rotates or refusal:
+            self.items[module, "rope"] = Item("", "rope", runs="rope") if rotates else Item("", "rope", refusal)
+
+    def _take(self, module: Module, run: Callable[..., Any], kind: Kind, **changes: Any) -> None:
+        if "forward" in vars(module) and swap_of(module) is None:
+            raise Refusal("its forward has been replaced on the instance; patch the model before that happens")
+        self._prepare(module)
+        request = self._request._replace(**changes)
+        self.swaps[module] = Swap(own_class(module).forward, run, request, frozenset([kind]), kind == "loss")

@@ -1,0 +1,159 @@
+"""Gated MLPs. Their projections are still called, so LoRA, hooks and quantised weights work as before."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.nn import functional
+
+from phi.core.torch_internals import version_of
+from phi.patching.proving.guard import Guard
+from phi.patching.proving.probe import Draws, Probe
+from phi.patching.proving.stand_in import proved, stand_in, takes_one_argument
+from phi.patching.proving.watch import PIECES, Watch, names
+from phi.patching.swap import Proofs, Refusal
+from phi.registry.plan.form import PLAIN_TYPES
+from phi.registry.run import run
+
+Tensor, Module = torch.Tensor, torch.nn.Module
+_ALLOWED = PIECES | names("silu gelu sigmoid tanh erf")
+_F32, _BF16 = torch.float32, torch.bfloat16
+# Leading dims, a scale, whether in training, and the dtypes of the input and of the projections.
+_PROBES = (
+    ((2, 3), 1, True, _F32, _F32),
+    ((5,), 1e-2, False, _F32, _F32),
+    ((2, 1, 3), 30, True, _F32, _F32),
+    ((2, 3), 1, False, _BF16, _BF16),
+    ((2, 3), 1, True, _F32, _BF16),
+    ((2, 3), 1, True, torch.float16, torch.float16),
+)
+_ANY_WIDTH = 24
+
+
+class _Gate(NamedTuple):
+    op: str
+    options: dict[str, str]
+    activation: Callable[[Tensor], Tensor]
+
+
+_GATES = (
+    _Gate("swiglu", {}, functional.silu),
+    _Gate("geglu", {}, functional.gelu),
+    _Gate("geglu", {"approximate": "tanh"}, partial(functional.gelu, approximate="tanh")),
+)
+
+
+class _Route(NamedTuple):
+    """The children in the order of their calls: those that take the input, and those that follow the gate."""
+
+    first: tuple[str, ...]
+    then: tuple[str, ...]
+
+
+class GatedMLP:
+    """Shared by the modules for which its guard holds."""
+
+    def __init__(self, module: Module, widths: dict[str, int], guard: Guard) -> None:
+        self._guard, draw, seen = guard, Draws(), set()
+        forms = [(gate, is_first) for gate in _GATES for is_first in (True, False)]
+        for leading, scale, training, dtype, projected in _PROBES:
+            x, children, watch = draw((*leading, _ANY_WIDTH), 1, dtype), _Children(), Watch(_ALLOWED)
+            results = {name: draw((*leading, width), scale, projected) for name, width in widths.items()}
+            given = {name: partial(children.stub, name, result.clone()) for name, result in results.items()}
+            with torch.set_grad_enabled(training):
+                out = watch.run(stand_in(module, guard, given, training), x)
+            route, product = children.route(x, out)
+            seen.add((route, tuple(watch.steps)))
+            if len(seen) > 1 or product.dtype not in (dtype, projected):
+                raise Refusal("its steps depend on its dtypes or its mode")
+            if projected is _F32:
+                probe = Probe(draw, [results[name] for name in route.first], [product])
+                forms = [each for each in forms if probe.matches(partial(_formula, *each))]
+            if not forms:
+                raise Refusal("it is not silu or gelu of one projection, times another")
+        self._first, self._then = route
+        (self._gate, self._gate_is_first), self.name = forms[0], forms[0][0].op
+        self._op = f"phi::{self.name}"
+
+    def __call__(self, module: Module, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or type(x) not in PLAIN_TYPES or not self._guard.holds(module):
+            return NotImplemented
+        gate, up = _terms(self._gate_is_first, *[getattr(module, name)(x) for name in self._first])
+        if type(gate) is type(up) is Tensor and (gate.is_cuda or gate.is_cpu) and not gate.is_nested:
+            out = run(self._op, gate, up, **self._gate.options)
+        else:
+            out = self._gate.activation(gate) * up
+        del gate, up
+        for name in self._then:
+            out = getattr(module, name)(out)
+        return out
+
+
+def _terms(gate_is_first: bool, *projections: Tensor) -> Any:
+    pair = projections if len(projections) == 2 else projections[0].chunk(2, -1)
+    return pair if gate_is_first else pair[::-1]
+
+
+def _formula(gate: _Gate, gate_is_first: bool, *projections: Tensor) -> list[Tensor]:
+    first, second = _terms(gate_is_first, *projections)
+    return [gate.activation(first) * second] if first.shape == second.shape else []
+
+
+class _Children:
+    """Stubs for the children, which note what they are given, and each return a tensor of their own."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[str, Tensor, Tensor]] = []
+
+    def stub(self, name: str, result: Tensor) -> object:
+        calls = self._calls
+
+        class Stub:
+            def __call__(self, x: Tensor) -> Tensor:
+                calls.append((name, x, result))
+                return result
+
+            def __getattribute__(self, attribute: str) -> NoReturn:
+                raise Refusal(f"it reads {name}.{attribute}")
+
+        return Stub()
+
+    def route(self, x: Tensor, out: object) -> tuple[_Route, Tensor]:
+        """With what the gate has given."""
+        count = next((at for at, (_, given, _) in enumerate(self._calls) if given is not x), len(self._calls))
+        first, then = self._calls[:count], self._calls[count:]
+        taken = [*(given for _, given, _ in then), out]
+        is_chain = all(given is result for given, (_, _, result) in zip(taken[1:], then, strict=True))
+        route = _Route(*(tuple(name for name, _, _ in calls) for calls in (first, then)))
+        if count not in (1, 2) or not is_chain or not isinstance(taken[0], Tensor):
+            raise Refusal("it does more than to project its input, gate it, and pass that on")
+        if len({*route.first, *route.then}) < len(self._calls) or version_of(x):
+            raise Refusal("it calls a child twice, or overwrites its input")
+        if any(version_of(result) for _, _, result in then):
+            raise Refusal("it changes a child's result in place")
+        return route, taken[0]
+
+
+def _is_projection(module: Module) -> bool:
+    return isinstance(getattr(module, "out_features", None), int)
+
+
+def find_mlp(module: Module, proofs: Proofs) -> GatedMLP | None:
+    """Raises only for a module that looks like an MLP."""
+    children = dict(module.named_children())
+    called = {
+        name: child
+        for name, child in children.items()
+        if isinstance(child, torch.nn.Dropout | torch.nn.Identity) or next(child.parameters(), None) is not None
+    }
+    called |= {name: child for name, child in children.items() if _is_projection(child)}
+    if not called or not takes_one_argument(module) or _is_projection(module):
+        return None
+    widths = {name: getattr(child, "out_features", _ANY_WIDTH) for name, child in called.items()}
+    try:
+        return proved(proofs, ("mlp", *widths.items()), module, partial(GatedMLP, module, widths))
+    except Refusal:
+        if any(word in type(module).__name__.lower() for word in ("mlp", "feedforward", "ffn", "glu", "moe")):
+            raise
+        return None

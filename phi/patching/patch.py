@@ -1,0 +1,64 @@
+"""`phi.patch` and `phi.unpatch`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+
+from phi.core.errors import InvalidArgumentError, unknown
+from phi.patching.finding import Findings
+from phi.patching.report import Report
+from phi.patching.swap import Kind, Proofs, Request
+from phi.patching.swapping import install, subclass_for
+
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+def patch(model: torch.nn.Module, *, only: Iterable[str] | None = None, keep_logits: bool = False) -> Report:
+    """Run this one model's norms, gated MLPs, rotary embeddings, and head with its loss on phi's kernels.
+
+    A layer is swapped if it is shown to compute what phi's does; print the report to see which, and why not others.
+    `only` lists kinds, of "norm", "mlp", "rope" and "loss". In training mode and with labels, a language model then
+    returns `logits=None`, unless `keep_logits`.
+    """
+    _check_model("patch", model)
+    if not isinstance(keep_logits, bool):
+        raise InvalidArgumentError(f"patch: keep_logits is {keep_logits!r:.100}; expected True or False")
+    findings = Findings(Request(_kinds(only), keep_logits, Proofs()), subclass_for)
+    for module in reversed([*model.modules()]):
+        findings.examine(module)
+    for module, swap in findings.swaps.items():
+        install(module, swap)
+
+    items = [
+        replace(item, name=name)
+        for name, module in model.named_modules()
+        for kind in _KINDS
+        if (item := findings.items.get((module, kind)))
+    ]
+    return Report([item for item in items if not item.reason], [item for item in items if item.reason])
+
+
+def unpatch(model: torch.nn.Module) -> None:
+    """Give each of its modules its own code back."""
+    _check_model("unpatch", model)
+    for module in model.modules():
+        install(module, None)
+
+
+def _check_model(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError(f"{function}: model is {type(model)}; expected a torch.nn.Module")
+
+
+def _kinds(only: Any) -> frozenset[Kind]:
+    if only is None:
+        return frozenset(_KINDS)
+    given = only.replace(",", " ").split() if isinstance(only, str) else only
+    if not isinstance(given, Iterable):
+        raise InvalidArgumentError(f"patch: only is {only!r:.100}; expected a list of kinds")
+    kinds: Any = frozenset(str(each).strip().lower() for each in given)
+    for kind in sorted(kinds.difference(_KINDS)):
+        raise InvalidArgumentError(f"patch: {unknown('kind', kind, _KINDS)}")
+    return kinds  # type: ignore[no-any-return]

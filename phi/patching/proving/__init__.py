@@ -1,0 +1,1 @@
+"""Show what a layer's own code computes, without touching the layer."""

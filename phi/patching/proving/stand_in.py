@@ -1,0 +1,99 @@
+"""What a layer's code gets for `self` in a trial. It changes nothing, and tells a guard all that is read."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from phi.patching.internals import is_intercepted
+from phi.patching.proving.guard import MISSING, Guard, is_constant
+from phi.patching.proving.watch import apart
+from phi.patching.swap import Proofs, Refusal, own_class
+
+_Proof = TypeVar("_Proof")
+
+
+def stand_in(real: Any, guard: Guard, given: Mapping[str, Callable[[], object]], training: bool, path: str = "") -> Any:
+    """`given` makes the attributes that are not to be the real one's: its tensors, and its children with weights."""
+
+    def look_up(name: str) -> Any:
+        if name == "training":
+            return training
+        if name in given:
+            return given[name]()
+        if isinstance(static := inspect.getattr_static(real, name, None), property):
+            guard.follow(path + name, static.fget)
+            return static.__get__(proxy)
+        value = getattr(real, name, MISSING)
+        if isinstance(value, MethodType) and value.__self__ is real:
+            guard.expect(f"{path}{name}.__func__", value.__func__)
+            guard.follow(path + name, value.__func__)
+            return MethodType(value.__func__, proxy)
+        if isinstance(value, torch.Tensor | dict | set) or (isinstance(value, list) and not is_constant(value)):
+            raise Refusal(f"it keeps state in {path}{name}")
+        if isinstance(value, torch.nn.Module):
+            guard.expect_no_hooks(path + name)
+            if is_intercepted(value):
+                raise Refusal(f"{path}{name} has hooks, which would no longer run")
+        elif value is MISSING or is_constant(value) or callable(value):
+            guard.expect(path + name, list(value) if isinstance(value, list) else value)
+            if value is MISSING:
+                raise AttributeError(name)
+            if isinstance(value, list):
+                return tuple(value)
+            guard.follow(path + name, value)
+            return value
+        guard.expect(f"{path}{name}.__class__", type(value))
+        return stand_in(value, guard, {}, training, f"{path}{name}.")
+
+    class StandIn:
+        def __getattribute__(self, name: str) -> Any:
+            """With the real class's name, `super()` and `isinstance` take it."""
+            return (own_class(real) if not path else type(real)) if name == "__class__" else look_up(name)
+
+        def __setattr__(self, name: str, value: object) -> NoReturn:
+            raise Refusal(f"it sets {path}{name}")
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if path:
+                return look_up("forward")(*args, **kwargs)
+            for each in own_class(real).__mro__:  # `super()` may reach any
+                if isinstance(forward := vars(each).get("forward"), FunctionType):
+                    guard.follow("forward", forward)
+                    if "super" not in forward.__code__.co_names:
+                        break
+            return own_class(real).forward(proxy, *args, **kwargs)
+
+    proxy: Any = StandIn()
+    return proxy
+
+
+def proved(proofs: Proofs, key: object, module: torch.nn.Module, prove: Callable[[Guard], _Proof]) -> _Proof:
+    """The result, or the refusal, of any module with this key that has read the same values as this one would."""
+    known = proofs.setdefault((own_class(module), key), [])
+    outcome = next((outcome for guard, outcome in known if guard.holds(module)), None)
+    if outcome is None:
+        guard = Guard()
+        try:
+            outcome = apart(prove, guard)
+        except Refusal as refusal:
+            outcome = str(refusal)
+        if guard.holds(module):  # else it speaks of this module's hooks
+            known.append((guard, outcome))
+    if isinstance(outcome, str):
+        raise Refusal(outcome)
+    return outcome  # type: ignore[no-any-return]
+
+
+def takes_one_argument(module: torch.nn.Module) -> bool:
+    return len(required_parameters(own_class(module).forward)) == 2
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD]

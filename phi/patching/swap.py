@@ -1,0 +1,52 @@
+"""What a patched module holds, and what the recognisers share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+Kind = Literal["norm", "mlp", "rope", "loss"]
+SWAP, BASE = "phi_swap", "phi_base"  # attributes of a patched module, and of its class
+
+
+class Refusal(Exception):
+    """A layer is left alone, and the message says why."""
+
+
+class Proofs(dict[Any, Any]):
+    """What is known of each class, so that its other instances cost nothing. Copies of a model start anew."""
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+class Request(NamedTuple):
+    kinds: frozenset[Kind]
+    keep_logits: bool
+    proofs: Proofs
+
+
+@dataclass(eq=False)
+class Swap:
+    """`run` takes the place of `original`, and returns NotImplemented, with nothing done, for a call that is not its."""
+
+    original: Callable[..., Any]
+    run: Callable[..., Any]
+    request: Request
+    kinds: frozenset[Kind] = field(default_factory=frozenset)
+    compiles: bool = False  # else Dynamo gets the original, which Inductor fuses with its neighbours
+
+    def __reduce__(self) -> Any:
+        """Only the request is stored. The code may have changed by the time it is loaded, so it is proved again."""
+        return tuple, ((sorted(self.kinds), self.request.keep_logits, self.request.proofs),)
+
+
+def swap_of(module: object) -> Swap | None:
+    swap: Swap | None = getattr(module, SWAP, None) if hasattr(type(module), BASE) else None
+    return swap
+
+
+def own_class(module: torch.nn.Module) -> type[torch.nn.Module]:
+    """As it was before the patch."""
+    return getattr(type(module), BASE, type(module))

@@ -1,0 +1,1 @@
+"""A whole training step of transformers' models: eager, compiled, with Liger and with phi."""

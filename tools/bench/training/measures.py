@@ -1,0 +1,47 @@
+"""Where a step's GPU time goes, and its peak memory."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from phi.testing.timer.timing import Work
+
+_PRODUCTS_AND_ATTENTION = re.compile(r"(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitK|cudnn|flash|fmha)", re.I)
+_STEPS = 3
+
+
+def gpu_split(step: Work) -> tuple[float, float]:
+    """Microseconds in matrix products and attention, and outside them. Where kernels overlap, time counts once."""
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(_STEPS):
+            step()
+        torch.cuda.synchronize()
+    events = [each for each in profiler.events() if each.device_type.name == "CUDA" and not each.is_user_annotation]
+    spans = [(each.time_range.start, each.time_range.end, each.name) for each in events]
+    heavy = _covered(each[:2] for each in spans if _PRODUCTS_AND_ATTENTION.match(each[2]))
+    return heavy / _STEPS, (_covered(each[:2] for each in spans) - heavy) / _STEPS
+
+
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+    return total
+
+
+def extra_bytes(work: Work, device: torch.device) -> int:
+    """The most that torch's allocator has handed out during the work, beyond what it had before."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    changes = sorted((each.start_ns(), each.nbytes()) for each in profiler.profiler.kineto_results.events())
+    return max(itertools.accumulate((size for _, size in changes), initial=0))

@@ -1,0 +1,129 @@
+"""The races of a whole step, and those of the head with its loss."""
+
+import gc
+import importlib
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+import phi
+from phi.testing.timer.timing import Clock, PreparedWork, Timing, Work, race, step_clock
+from tools.bench.layers import LIGER, VOCABULARY, has_liger
+from tools.bench.results import Fact, Race, Unit
+from tools.bench.settings import Settings
+from tools.bench.strided import COMPILED, EAGER
+from tools.bench.training.measures import extra_bytes, gpu_split
+from tools.bench.training.ways import PHI, Job, Way, build
+
+Tensor = torch.Tensor
+_GIB = 1 << 30
+_JOBS = (
+    Job("Llama-1B", 4, 2048),
+    Job("Qwen3-0.6B", 4, 2048),
+    Job("Llama-1B", 4, 2048, lora=True),
+    Job("Llama-1B", 1, 512),
+    Job("Qwen3-0.6B", 1, 512),
+    Job("Llama-1B", 1, 512, in_a_graph=True),
+    Job("Qwen3-0.6B", 1, 512, in_a_graph=True),
+)
+_TINY = Job("a tiny model", 2, 16)
+
+
+def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
+    jobs = (_TINY,) if _is_small(settings) else _JOBS
+    names = [EAGER, COMPILED, *[LIGER] * has_liger(), PHI]
+    found = [each for job in jobs for each in races_of(job, [COMPILED, PHI] if job.in_a_graph else names, settings)]
+    yield from _by_table(found)
+    yield _first_steps(jobs[0])
+
+
+def cpu_suite(settings: Settings) -> Iterator[Race]:
+    job = _TINY if _is_small(settings) else Job("SmolLM2-135M", 1, 1024)
+    jobs = job, job._replace(dtype=torch.float32)
+    yield from _by_table([each for job in jobs for each in races_of(job, [EAGER, PHI], settings)])
+
+
+def _by_table(races: list[Race]) -> list[Race]:
+    tables = [race.table for race in races]
+    return sorted(races, key=lambda race: tables.index(race.table))
+
+
+def _is_small(settings: Settings) -> bool:
+    return settings.elements < 1 << 20
+
+
+def races_of(job: Job, names: list[str], settings: Settings) -> Iterator[Race]:
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.compiler.reset()
+    device, title = settings.device, str(job)
+    ways = {name: Way(name, job, build(job, device)) for name in names}
+    steps: dict[str, Work] = {name: way.captured() if job.in_a_graph else way.step for name, way in ways.items()}
+    timings = race(steps, _clock(device, 3 if device.type == "cuda" else 1), max(settings.rounds // 5, 2))
+    table = "A captured training step" if job.in_a_graph else "A training step"
+    yield Race(title=title, table=table, timings=timings, unit="ms")
+    if job.in_a_graph:
+        return
+    peaks = {name: (extra_bytes(way.step, device) + way.resident_bytes) / _GIB for name, way in ways.items()}
+    yield _row(title, "Its peak memory", peaks, "GiB")
+    if device.type == "cuda":
+        splits = {name: gpu_split(step) for name, step in steps.items()}
+        for at, table in enumerate(("Its GPU time in matrix products and attention", "The rest of its GPU time")):
+            yield _row(title, table, {name: split[at] for name, split in splits.items()}, "ms")
+
+
+def _clock(device: torch.device, calls: int) -> Clock:
+    """Of calls in a row, as in a training loop: from an idle device until it is idle again."""
+    clock = step_clock(device, 1)
+    return lambda work: clock(PreparedWork(lambda: [work() for _ in range(calls)], restore=lambda: None)) / calls
+
+
+def _row(title: str, table: str, figures: Mapping[str, float], unit: Unit) -> Race:
+    rounded = {name: round(each, 5) for name, each in figures.items()}
+    timings = [Timing(name=name, median=each, low=each, high=each) for name, each in rounded.items()]
+    return Race(title=title, table=table, timings=timings, unit=unit)
+
+
+def _first_steps(job: Job) -> Race:
+    """The races before have filled both compilers' caches on disk."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    command = [sys.executable, "-m", "tools.bench.training.first_step"]
+    (_, compiled), (patching, patched) = (
+        map(float, subprocess.check_output([*command, name, *map(str, job[:3])]).split()[-2:])
+        for name in (COMPILED, PHI)
+    )
+    seconds = {f"{COMPILED}, first step": compiled, "phi, `patch`": patching, "phi, first step": patched}
+    return _row(str(job), "Starting, with warm caches", {name: 1e6 * each for name, each in seconds.items()}, "ms")
+
+
+def _unchunked(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(functional.linear(x, weight).float(), labels)
+
+
+def linear_loss_suite(settings: Settings) -> Iterator[Race | Fact]:
+    tokens, features, classes = (64, 64, 512) if _is_small(settings) else (8192, 2048, VOCABULARY)
+    new = partial(torch.randn, dtype=torch.bfloat16, device=settings.device)
+    weight = (0.02 * new(classes, features)).requires_grad_()
+
+    def both_ways(loss: Callable[..., Tensor], tokens: int) -> Work:
+        x, labels = new(tokens, features, requires_grad=True), torch.randint(classes, (tokens,), device=weight.device)
+        return lambda: torch.autograd.grad(loss(x, weight, labels), (x, weight))[0][0, 0]
+
+    losses: dict[str, Callable[..., Tensor]] = {EAGER: _unchunked, COMPILED: torch.compile(_unchunked, dynamic=False)}
+    if has_liger():
+        losses[LIGER] = importlib.import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
+    losses[PHI] = phi.nn.linear_cross_entropy
+    works = {name: both_ways(loss, tokens) for name, loss in losses.items()}
+    title = f"{tokens:,} x {features:,} x {classes:,}"
+    timings = race(works, _clock(settings.device, 5), max(settings.rounds // 2, 2))
+    yield Race(title=title, table="A head and its loss, forward and backward", timings=timings, unit="ms")
+    extra = {name: extra_bytes(work, settings.device) / _GIB for name, work in works.items()}
+    yield _row(title, "Their extra memory, gradients included", extra, "GiB")
+    growth = extra_bytes(both_ways(losses[PHI], 10 * tokens), settings.device) / _GIB - extra[PHI]
+    value = f"{growth:.3f} GiB more, where the input's gradient grows by {9 * tokens * features * 2 / _GIB:.3f} GiB"
+    yield Fact(name="`linear_cross_entropy` on ten times the tokens", value=value)
