@@ -66,6 +66,8 @@ class Bridge:
         outgoing = {name: wiring.outgoing[twins.get(name, name)] for name in needed}
         self.gradients = tuple(dict.fromkeys(outgoing.values()))
         unread = grad_op.unread_for(self.gradients)
+        if grad_op.math is call.op.math and all(isinstance(x.function, prepared) for x in wiring.gradient.kernels):
+            unread |= call.op.unread_by(self.gradients, call.metas | call.attributes)
         kept = {name: list(metas).index(meant) for name, meant in wiring.kept.items() if meant in metas}
         foreign = {at for at, operand in enumerate(call.tensor_operands) if operand.foreign}
         saved = {name: at for name, at in kept.items() if name not in unread and at not in foreign}

@@ -185,7 +185,7 @@ def test_an_op_that_takes_a_layers_name_does_not_get_its_gradient(restored_regis
 
 
 def test_a_kernel_of_ones_own_serves_a_layer_under_autograd_too():
-    def doubled(x, weight, *, epsilon, dtype, dim_order, out):
+    def doubled(x, weight, *, epsilon, dtype, dim_order, zero_centered, out):
         out.data.copy_(2 * functional.rms_norm(x.data, x.dims[-1:], None, epsilon))
 
     x, kernel = torch.randn(2, 3), phi.register_kernel("rms_norm", backend="CPU", dtypes="float32")(doubled)

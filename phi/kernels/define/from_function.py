@@ -98,7 +98,7 @@ def _register_forward(
     options |= {"pointwise": math.functor.roles is None, "replace": given.replace, "yields": given.yields}
     inference = declared(infer, math.function, math.signature, math.annotations)
     op = _register(name, inference, math.functor, dtypes, math.view, math.key, **options)
-    op.inlined, op.twins, op.math = inlined, math.twins, math
+    op.inlined, op.twins, op.unread_by, op.math = inlined, math.twins, math.unread_by, math
     op.__doc__ = f"{name}{inspect.signature(math.function)}\n\n{inspect.getdoc(math.function) or ''}".strip()
     return op
 

@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from phi.compiler.graph import Graph
 from phi.compiler.rows import COLUMN, LONGEST_ROW, ROW_VALUES, Role, is_row_value, reductions_so_far, row_value_name
 from phi.compiler.tracing import current_tracer
 from phi.compiler.value import PRIMITIVES
@@ -84,11 +85,21 @@ class RowFunction(ScalarFunction):
         pairs = [(a, b) for at, a in enumerate(tensors) for b in list(tensors)[:at] if kinds[a] == kinds[b]]
         if not pairs or self.gradient is None:
             return {}
+        nodes = dict(self._gradient_graph(self.gradient, arguments).outputs)
+        return {a: b for a, b in reversed(pairs) if nodes.get(f"d{a}", a) == nodes.get(f"d{b}")}
+
+    def unread_by(self, gradients: Collection[str], arguments: Mapping[str, Any]) -> set[str]:
+        """Its gradient may have no use for an input, as that of a rotation has none for what was turned."""
+        if self.gradient is None:
+            return set()
+        read = self._gradient_graph(self.gradient, arguments).only(gradients).inputs
+        return {name for name in self.inputs if name not in read and self.roles[name] is Role.ELEMENTS}
+
+    def _gradient_graph(self, gradient: Functor, arguments: Mapping[str, Any]) -> Graph:
         results = self.infer(dict(arguments), lambda _: True)
         given = {prefix + name: results.get(name) for name in self.outputs for prefix in ("", "d")}
         dtype = promoted_dtype([arguments[name] for name in self.key if arguments[name]])
-        nodes = dict(self.trace(self.gradient, {**arguments, **given}, dtype).outputs)
-        return {a: b for a, b in reversed(pairs) if nodes.get(f"d{a}", a) == nodes.get(f"d{b}")}
+        return self.trace(gradient, {**arguments, **given}, dtype)
 
     def _dims(self, metas: Mapping[str, TensorMeta]) -> Dims:
         """Of the whole call."""

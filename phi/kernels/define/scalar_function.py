@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from phi.compiler.graph import Graph, Level, Node
@@ -84,6 +84,10 @@ class ScalarFunction:
     def twins(self, arguments: Mapping[str, Any]) -> dict[str, str]:
         """See `Op.twins`."""
         return {}
+
+    def unread_by(self, gradients: Collection[str], arguments: Mapping[str, Any]) -> set[str]:
+        """See `Op.unread_by`."""
+        return set()
 
     def trace(self, functor: Functor, arguments: Mapping[str, Any], dtype: DataType) -> Graph:
         """From metas and attributes."""

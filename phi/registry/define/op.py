@@ -2,7 +2,7 @@
 
 import enum
 import keyword
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Final, Literal
 
 import torch
@@ -89,6 +89,8 @@ class Op:
         self.grad_taken_by: str | None = None  # the source of an op to which its gradient op has yielded
         # For the metas and attributes of a call: inputs whose gradient is that of an earlier input.
         self.twins: Callable[[Mapping[str, Any]], Mapping[str, str]] = lambda _: {}
+        # Given some gradients' names and a call's arguments, the inputs that their generated kernels do not read.
+        self.unread_by: Callable[[Collection[str], Mapping[str, Any]], set[str]] = lambda *_: set()
         # Makes the same op with one more output, which spares its gradient op work.
         self.saving: Callable[[], Any] | None = None
         self.pointwise = pointwise
