@@ -64,11 +64,11 @@ class Findings:
         block = find_block(module, norms, "rope" in kinds, self._request.proofs)
         refusal, rotates = block.refusal, block.rotates
         try:
-            if block.rotates or block.fused:
+            if block.rotates or block.partners:
                 self._take(module, block, *(["rope"] if block.rotates else ["norm"]))
-                for key in {(module.get_submodule(name), "norm") for name in block.fused} & self.items.keys():
-                    op = str(self.items[key].runs).partition(",")[0]
-                    self.items[key] = replace(self.items[key], runs=f"{op}, with a residual add")
+                for name, partner in block.partners.items():
+                    if item := self.items.get(key := (module.get_submodule(name), "norm")):
+                        self.items[key] = replace(item, runs=f"{item.runs}, fused with {partner}")
         except Refusal as error:
             refusal, rotates = str(error) if rotates else refusal, False
         if rotates or refusal:

@@ -1,7 +1,11 @@
 """The private attributes of torch's modules and of transformers' models that a patch reads."""
 
+from typing import Any
+
 import torch
 from torch.nn.modules import module as _everyone
+
+from phi.core.torch_internals import forward_ad_may_be_on, func_transform_is_on
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
@@ -27,3 +31,14 @@ def has_own_loss_function(model: torch.nn.Module) -> bool:
 def is_in_a_custom_function() -> bool:
     """Whether the `forward` of a `torch.autograd.Function` is running. It alone turns off both modes of autograd."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def without_functorch(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply`, without the work for torch.func. It is for calls that `records_plainly` admits."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def records_plainly(x: Any) -> bool:
+    """Whether eager reverse mode, and nothing else, will want the gradient of this plain tensor."""
+    is_wanted = type(x) is torch.Tensor and x.requires_grad and torch.is_grad_enabled()
+    return is_wanted and not (torch.compiler.is_dynamo_compiling() or func_transform_is_on() or forward_ad_may_be_on())

@@ -104,6 +104,7 @@ def assert_same_step(found, expected, tolerance=2e-4):
 
 
 _KINDS = {"rms_norm": "norm", "layer_norm": "norm", "swiglu": "mlp", "geglu": "mlp", "rope": "rope"}
+_KINDS |= {"rms_norm_rope": "rope"}
 _KINDS |= {"add_rms_norm": "add", "dropout_add_layer_norm": "add"}
 _KINDS |= {"cross_entropy": "loss", "linear_cross_entropy": "loss"}
 

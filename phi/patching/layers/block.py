@@ -1,73 +1,68 @@
-"""A module whose `forward` stays its own, but calls phi for its rotation and for the adds beside its norms."""
+"""A module whose `forward` stays its own, but calls phi for its rotation and for what lies beside its norms."""
 
 import inspect
-from collections.abc import Callable
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 
+from phi.patching.layers.projections import project
 from phi.patching.layers.residual import add_and_norm, norm_and_fork
-from phi.patching.layers.residual_source import ADD_AND_NORM, NORM_AND_FORK, with_fused_adds
-from phi.patching.layers.rope import find_rotation
+from phi.patching.layers.rope import Rotation, find_rotation, norm_later
 from phi.patching.proving.guard import Guard
+from phi.patching.rewriting.attention import NORM_LATER, PROJECT, defer_norms, join_projections
+from phi.patching.rewriting.rebuilding import rebuilt
+from phi.patching.rewriting.residuals import ADD_AND_NORM, NORM_AND_FORK, fuse_residual_adds
+from phi.patching.rewriting.source import Source
 from phi.patching.swap import Proofs, Refusal, own_class
+
+Names = frozenset[str]
+_HELPERS = {ADD_AND_NORM: add_and_norm, NORM_AND_FORK: norm_and_fork, PROJECT: project, NORM_LATER: norm_later}
 
 
 class Block:
-    """The function is rebuilt over a copy of its globals, so its file and its class stay as they are."""
-
-    def __init__(self, forward: Any, norms: frozenset[str], takes_rotations: bool) -> None:
-        self._guard, self.rotates, self.refusal, self.fused = Guard(), False, "", set[str]()
+    def __init__(self, forward: Any, norms: Names, linears: Names, takes_rotations: bool) -> None:
+        self._guard, self.rotates, self.refusal = Guard(), False, ""
+        self.partners: dict[str, str] = {}  # for some of its norms, what each is fused with
         inner = inspect.unwrap(forward)
+        if not isinstance(inner, FunctionType):
+            return
         try:
-            read = self._guard.expect_globals(inner) if isinstance(inner, FunctionType) else None
+            read = self._guard.expect_globals(inner)
         except Refusal:
-            read = None
-        if read is None:
             return
-        swapped: dict[str, Any] = {}
-        for name, value in read.items() if takes_rotations else ():
-            try:
-                if rotation := find_rotation(value, self._guard):
-                    swapped[name] = rotation
-            except Refusal as refusal:
-                self.refusal = f"{name}: {refusal}"
-        code, fused = with_fused_adds(inner, norms) if norms.intersection(inner.__code__.co_names) else (None, set())
-        if not (swapped or fused):
+        rotations, partners = self._rotations(read) if takes_rotations else {}, {}
+        source = Source.of(inner) if rotations or norms.intersection(inner.__code__.co_names) else None
+        if source and rotations:
+            partners |= dict.fromkeys(defer_norms(source, norms, rotations), "the rotation")
+            join_projections(source, linears)
+        if source:
+            partners |= dict.fromkeys(fuse_residual_adds(source, norms), "a residual add")
+        if not (rotations or partners):
             return
-        scope = {**inner.__globals__, **swapped, ADD_AND_NORM: add_and_norm, NORM_AND_FORK: norm_and_fork}
-        scope.pop("__name__", None)  # or Dynamo would look the new names up in the real file
-        if rebuilt := _through_decorators(forward, _copy(inner, code or inner.__code__, scope, inner.__closure__)):
-            self._forward, self.rotates, self.fused = rebuilt, bool(swapped), fused
-        elif swapped:
+        if function := rebuilt(forward, source.compiled() if source else None, rotations | _HELPERS):
+            self._forward, self.rotates, self.partners = function, bool(rotations), partners
+        elif rotations:
             self.refusal = "a decorator of its forward cannot be rebuilt"
 
     def __call__(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return self._forward(module, *args, **kwargs) if self._guard.holds(module) else NotImplemented
 
-
-def _copy(function: FunctionType, code: Any, scope: dict[str, Any], closure: Any) -> FunctionType:
-    copy = FunctionType(code, scope, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-def _through_decorators(function: Any, innermost: FunctionType) -> Callable[..., Any] | None:
-    """A wrapper holds the function that it wraps in its closure."""
-    if (wrapped := getattr(function, "__wrapped__", None)) is None:
-        return innermost
-    cells = function.__closure__ or () if isinstance(function, FunctionType) else ()
-    holds = [cell == CellType(wrapped) for cell in cells]
-    if not any(holds) or (inner := _through_decorators(wrapped, innermost)) is None:
-        return None
-    closure = tuple(CellType(inner) if is_it else cell for cell, is_it in zip(cells, holds, strict=True))
-    return _copy(function, function.__code__, function.__globals__, closure)
+    def _rotations(self, read: dict[str, object]) -> dict[str, Rotation]:
+        found = {}
+        for name, value in read.items():
+            try:
+                if rotation := find_rotation(value, self._guard):
+                    found[name] = rotation
+            except Refusal as refusal:
+                self.refusal = f"{name}: {refusal}"
+        return found
 
 
-def find_block(module: torch.nn.Module, norms: frozenset[str], takes_rotations: bool, proofs: Proofs) -> Block:
+def find_block(module: torch.nn.Module, norms: Names, takes_rotations: bool, proofs: Proofs) -> Block:
     """`norms` names its children that are patched norms."""
-    key = own_class(module), "block", norms, takes_rotations
+    linears = frozenset(name for name, child in module.named_children() if type(child) is torch.nn.Linear)
+    key = own_class(module), "block", norms, linears, takes_rotations
     if key not in proofs:
-        proofs[key] = Block(own_class(module).forward, norms, takes_rotations)
+        proofs[key] = Block(own_class(module).forward, norms, linears, takes_rotations)
     return proofs[key]  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from phi.core.torch_internals import version_of
+from phi.patching.layers.projections import project
 from phi.patching.proving.guard import Guard
 from phi.patching.proving.probe import Draws, Probe
 from phi.patching.proving.stand_in import proved, stand_in, takes_one_argument
@@ -79,7 +80,8 @@ class GatedMLP:
     def __call__(self, module: Module, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or type(x) not in PLAIN_TYPES or not self._guard.holds(module):
             return NotImplemented
-        gate, up = _terms(self._gate_is_first, *[getattr(module, name)(x) for name in self._first])
+        first = [getattr(module, name) for name in self._first]
+        gate, up = _terms(self._gate_is_first, *(len(first) > 1 and project(x, *first)) or [each(x) for each in first])
         if type(gate) is type(up) is Tensor and (gate.is_cuda or gate.is_cpu) and not gate.is_nested:
             out = run(self._op, gate, up, **self._gate.options)
         else:

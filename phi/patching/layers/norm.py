@@ -9,11 +9,12 @@ import torch
 
 from phi.nn.arguments import flattened
 from phi.nn.norms import rms_epsilon
+from phi.patching.internals import is_intercepted
 from phi.patching.proving.guard import Guard
 from phi.patching.proving.probe import Draws, Probe, autocast_of, has_loops, under_autocast
 from phi.patching.proving.stand_in import proved, stand_in, takes_one_argument
 from phi.patching.proving.watch import Watch, apart, names
-from phi.patching.swap import Proofs, Refusal
+from phi.patching.swap import SWAP, Proofs, Refusal
 from phi.registry.plan.form import PLAIN_TYPES
 from phi.registry.run import run
 
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     """The arguments of a norm's op, after the input."""
 
     tensors: tuple[Tensor | None, ...]
+    is_centred: bool
     options: dict[str, Any]
     is_contiguous: bool
 
@@ -69,7 +71,7 @@ class Norm:
         call = None if args or kwargs or type(x) not in PLAIN_TYPES else self.call_for(module, x, x.dtype)
         if call is None:
             return NotImplemented
-        tensors, options, is_contiguous = call
+        tensors, _, options, is_contiguous = call
         rows = x
         if self.rank > 1:
             rows, *flat = (None if each is None else flattened(each, -self.rank, -1) for each in (x, *tensors))
@@ -93,7 +95,7 @@ class Norm:
             found = self._calls[key] = self._options(module, *key)
         except TypeError:  # a size is symbolic
             return None
-        return found and Call((weight, bias) if self.is_centred else (weight,), *found)
+        return found and Call((weight, bias) if self.is_centred else (weight,), self.is_centred, *found)
 
     def _options(self, module: Module, *key: Any) -> tuple[dict[str, Any], bool] | None:
         try:
@@ -140,6 +142,15 @@ class Norm:
         across = draw((3, 2, *dims)).transpose(0, 1)
         assert formulas is not None
         return _Proof(formulas[0], steps, self._layer(module, tensors.__getitem__, True)(across).is_contiguous())
+
+
+def unseen_call(module: Any, x: Tensor, dtype: torch.dtype) -> Call | None:
+    """For a norm that is to be fused. None unless nobody can tell that the module is not called."""
+    swap, base = getattr(module, SWAP, None), type(module).__base__
+    if swap is None or type(swap.run) is not Norm or getattr(base, "forward", None) is not swap.original:
+        return None
+    call = None if swap.run.rank > 1 or is_intercepted(module) else swap.run.call_for(module, x, dtype)
+    return call if call is not None and (not call.is_contiguous or x.is_contiguous()) else None
 
 
 def _traits(tensor: Any) -> object:

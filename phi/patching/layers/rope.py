@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.patching.layers.norm import Call, unseen_call
 from phi.patching.proving.guard import Guard, is_constant
 from phi.patching.proving.probe import Draws, Probe, autocast_of, has_loops, under_autocast
 from phi.patching.proving.stand_in import required_parameters
@@ -52,6 +53,35 @@ class _Served(NamedTuple):
     options: list[dict[str, Any]]  # for each turned tensor
 
 
+class _Normed(NamedTuple):
+    """An RMS norm that is yet to be computed."""
+
+    x: Tensor
+    call: Call
+    dtype: torch.dtype
+
+    def compute(self) -> Tensor:
+        return run("phi::rms_norm", self.x, *self.call.tensors, **self.call.options)  # type: ignore[no-any-return]
+
+
+def norm_later(module: Any, x: Any, *axes: int) -> Any:
+    """`module(x)`, with any two `axes` transposed. Only a `Rotation` can take the result."""
+    call = unseen_call(module, x, x.dtype) if type(x) is Tensor and x.ndim == 4 else None
+    if call is None or call.is_centred:
+        return module(x).transpose(*axes) if axes else module(x)
+    return _Normed(x.transpose(*axes) if axes else x, call, call.options.get("dtype", x.dtype))
+
+
+def _plain(x: Any) -> Any:
+    return x.x if type(x) is _Normed else x
+
+
+def _rotated(x: Any, options: dict[str, Any], cos: Tensor, sin: Tensor) -> Any:
+    if type(x) is _Normed:
+        return run("phi::rms_norm_rope", x.x, cos, sin, *x.call.tensors, **(x.call.options | options))
+    return run("phi::rope", x, cos, sin, **options)
+
+
 class Rotation:
     """It proves the function for each new kind of call, since only a call shows the widths and the options."""
 
@@ -67,24 +97,25 @@ class Rotation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors, extras = args[: self._count], args[self._count :]
         served = self._served_for(tensors, extras, kwargs) if len(tensors) == self._count else None
-        if served is None:
-            return self._function(*args, **kwargs)
-        *turned, cos, sin = tensors
-        if turned[0].shape[3 - served.form.heads_axis] != cos.shape[-2] or cos.shape != sin.shape:
-            return self._function(*args, **kwargs)
-        cos, sin = served.form.tables(cos, sin)
-        results = [run("phi::rope", x, cos, sin, **options) for x, options in zip(turned, served.options)]  # noqa: B905
-        return tuple(results) if len(results) > 1 else results[0]
+        if served is not None:
+            *turned, cos, sin = tensors
+            if _plain(turned[0]).shape[3 - served.form.heads_axis] == cos.shape[-2] and cos.shape == sin.shape:
+                cos, sin = served.form.tables(cos, sin)
+                results = tuple(map(_rotated, turned, served.options, (cos, cos), (sin, sin)))
+                return results if len(results) > 1 else results[0]
+        return self._function(*(each.compute() if type(each) is _Normed else each for each in args), **kwargs)
 
     def _served_for(self, tensors: Sequence[Any], extras: tuple[Any, ...], named: dict[str, Any]) -> _Served | None:
         if torch.compiler.is_dynamo_compiling() or ((extras or named) and not is_constant((*extras, *named.values()))):
             return None
         traits = []
         for each in tensors:
-            if type(each) is not Tensor or each.is_nested:
+            x = _plain(each) if len(traits) < self._count - 2 else each
+            if type(x) is not Tensor or x.is_nested:
                 return None
-            traits.append((each.ndim, each.shape[-1:], each.dtype, each.device))
-        key = (*traits, autocast_of(tensors[0]), extras, *named.items())
+            traits.append((x.ndim, x.shape[-1:], each.dtype, x.device))
+        autocast = autocast_of(x)
+        key = (*traits, autocast, extras, *named.items())
         try:
             return self._served[key]
         except KeyError:
@@ -92,7 +123,7 @@ class Rotation:
         except TypeError:  # a size is symbolic
             return None
         with suppress(Refusal):
-            self._served[key] = apart(self._try, traits, autocast_of(tensors[0]), named, extras)
+            self._served[key] = apart(self._try, traits, autocast, named, extras)
         return self._served[key]
 
     def _try(self, traits: list[Any], autocast: Any, named: dict[str, Any], extras: tuple[Any, ...]) -> _Served | None:
