@@ -43,7 +43,7 @@ def _subclass_of(base: type[Module]) -> type[Module]:
         return known
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        swap = self.phi_swap
+        swap = getattr(self, SWAP, None)  # someone may hold this method after the class is back
         if swap is not None and (swap.compiles or not is_dynamo_compiling()) and swap.original is base.forward:
             result = swap.run(self, *args, **kwargs)
             if result is not NotImplemented:

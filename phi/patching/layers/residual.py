@@ -50,7 +50,8 @@ class _NormAndFork(torch.autograd.Function):
             return None, dtotal, *[None] * len(tensors)
         wanted = tuple(compress(("dx", "dweight", "dbias"), context.needs_input_grad[1:]))
         op = f"{_AFTER_AN_ADD[is_centred]}_grad"
-        found = run(op, x, x, *tensors, dout=dout, dtotal=dtotal, total=x, **options, outputs=wanted)
+        terms = x.detach() if torch.is_grad_enabled() else x  # only their dims count
+        found = run(op, terms, terms, *tensors, dout=dout, dtotal=dtotal, total=x, **options, outputs=wanted)
         return None, found.dx, *found[2 : 2 + len(tensors)]
 
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -15,59 +15,78 @@ from phi.patching.swap import Proofs, Refusal, own_class
 _Proof = TypeVar("_Proof")
 
 
-def stand_in(real: Any, guard: Guard, given: Mapping[str, Callable[[], object]], training: bool, path: str = "") -> Any:
-    """`given` makes the attributes that are not to be the real one's: its tensors, and its children with weights."""
+class _Behind(NamedTuple):
+    real: Any
+    guard: Guard
+    given: Mapping[str, Callable[[], object]]
+    training: bool
+    path: str  # from the layer
 
-    def look_up(name: str) -> Any:
+
+class _StandIn:
+    def __getattribute__(self, name: str) -> Any:
+        real, guard, given, training, path = _behind(self)
+        if name == "__class__":  # so that `super()` and `isinstance` take it
+            return type(real) if path else own_class(real)
         if name == "training":
             return training
         if name in given:
             return given[name]()
         if isinstance(static := inspect.getattr_static(real, name, None), property):
             guard.follow(path + name, static.fget)
-            return static.__get__(proxy)
+            return static.__get__(self)
         value = getattr(real, name, MISSING)
         if isinstance(value, MethodType) and value.__self__ is real:
             guard.expect(f"{path}{name}.__func__", value.__func__)
             guard.follow(path + name, value.__func__)
-            return MethodType(value.__func__, proxy)
-        if isinstance(value, torch.Tensor | dict | set) or (isinstance(value, list) and not is_constant(value)):
-            raise Refusal(f"it keeps state in {path}{name}")
-        if isinstance(value, torch.nn.Module):
-            guard.expect_no_hooks(path + name)
-            if is_intercepted(value):
-                raise Refusal(f"{path}{name} has hooks, which would no longer run")
-        elif value is MISSING or is_constant(value) or callable(value):
-            guard.expect(path + name, list(value) if isinstance(value, list) else value)
-            if value is MISSING:
-                raise AttributeError(name)
-            if isinstance(value, list):
-                return tuple(value)
-            guard.follow(path + name, value)
-            return value
-        guard.expect(f"{path}{name}.__class__", type(value))
-        return stand_in(value, guard, {}, training, f"{path}{name}.")
+            return MethodType(value.__func__, self)
+        if value is MISSING:
+            guard.expect(path + name, MISSING)
+            raise AttributeError(name)
+        return _watched(value, guard, training, path + name)
 
-    class StandIn:
-        def __getattribute__(self, name: str) -> Any:
-            """With the real class's name, `super()` and `isinstance` take it."""
-            return (own_class(real) if not path else type(real)) if name == "__class__" else look_up(name)
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise Refusal(f"it sets {_behind(self).path}{name}")
 
-        def __setattr__(self, name: str, value: object) -> NoReturn:
-            raise Refusal(f"it sets {path}{name}")
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        real, guard, _, _, path = _behind(self)
+        if path:
+            return self.forward(*args, **kwargs)
+        for each in own_class(real).__mro__:  # as far as `super()` may lead
+            if isinstance(forward := vars(each).get("forward"), FunctionType):
+                guard.follow("forward", forward)
+                if "super" not in forward.__code__.co_names:
+                    break
+        return own_class(real).forward(self, *args, **kwargs)
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            if path:
-                return look_up("forward")(*args, **kwargs)
-            for each in own_class(real).__mro__:  # `super()` may reach any
-                if isinstance(forward := vars(each).get("forward"), FunctionType):
-                    guard.follow("forward", forward)
-                    if "super" not in forward.__code__.co_names:
-                        break
-            return own_class(real).forward(proxy, *args, **kwargs)
 
-    proxy: Any = StandIn()
-    return proxy
+def stand_in(real: Any, guard: Guard, given: Mapping[str, Callable[[], object]], training: bool, path: str = "") -> Any:
+    """`given` makes the attributes that are not to be the real one's: its tensors, and its children with weights."""
+    made = _StandIn()
+    object.__setattr__(made, "behind", _Behind(real, guard, given, training, path))
+    return made
+
+
+def _behind(made: _StandIn) -> _Behind:
+    return object.__getattribute__(made, "behind")  # type: ignore[no-any-return]
+
+
+def _watched(value: Any, guard: Guard, training: bool, path: str) -> Any:
+    if isinstance(value, list) and value and is_constant(value):
+        guard.expect(path, list(value))
+        return tuple(value)
+    if isinstance(value, torch.Tensor | dict | set | list):
+        raise Refusal(f"it keeps state in {path}")
+    if isinstance(value, torch.nn.Module):
+        guard.expect_no_hooks(path)
+        if is_intercepted(value):
+            raise Refusal(f"{path} has hooks, which would no longer run")
+    elif is_constant(value) or callable(value):
+        guard.expect(path, value)
+        guard.follow(path, value)
+        return value
+    guard.expect(f"{path}.__class__", type(value))
+    return stand_in(value, guard, {}, training, f"{path}.")
 
 
 def proved(proofs: Proofs, key: object, module: torch.nn.Module, prove: Callable[[Guard], _Proof]) -> _Proof:

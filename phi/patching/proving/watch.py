@@ -65,21 +65,21 @@ class Watch(TorchFunctionMode):
     def __init__(self, allowed: frozenset[str]) -> None:
         super().__init__()
         self._allowed = allowed | _ARITHMETIC | _CASTS | _VIEWS | _TRAITS
-        self._refusal: Refusal | None = None
+        self._refused: str | None = None
         self.steps: list[tuple[str, tuple[float, ...]]] = []  # all but casts and views, each with its floats
 
     def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         with self:
             result = function(*arguments)
-        if self._refusal is not None:  # the layer has caught it
-            raise self._refusal
+        if self._refused is not None:  # the layer has caught it
+            raise Refusal(self._refused)
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = self._name_of(func), kwargs or {}
         if name not in self._allowed or kwargs.get("rounding_mode"):
-            self._refusal = Refusal(f"it uses {name}")
-            raise self._refusal
+            self._refused = f"it uses {name}"
+            raise Refusal(self._refused)
         result = func(*args, **kwargs)
         if name in ("shape", "size"):
             return _with_lengths(args[0].shape, *args[1:], *kwargs.values())
@@ -110,11 +110,18 @@ def apart(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
     Whatever a layer's code raises there becomes a refusal.
     """
-    with ThreadPoolExecutor(1) as thread:
+
+    def outcome() -> tuple[Any, str | None]:
+        """Only an error's text leaves, since its traceback would keep the model alive in a cycle."""
         try:
-            return thread.submit(function, *arguments).result()
-        except Refusal:
-            raise
+            return function(*arguments), None
+        except Refusal as refusal:
+            return None, str(refusal)
         except Exception as error:
-            message = str(error).partition("\n")[0][:200]
-            raise Refusal(f"a trial call raised {type(error).__name__}: {message}") from error
+            return None, f"a trial call raised {type(error).__name__}: " + str(error).partition("\n")[0][:200]
+
+    with ThreadPoolExecutor(1) as thread:
+        result, reason = thread.submit(outcome).result()
+    if reason is not None:
+        raise Refusal(reason)
+    return result  # type: ignore[no-any-return]

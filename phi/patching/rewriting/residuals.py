@@ -31,7 +31,7 @@ def fuse_residual_adds(source: Source, norms: Container[str]) -> set[str]:
     for at, start, name, norm in reversed([*_norms_of_names(source, body, norms)]):
         aliases = {name, *map(assigned, body[start:at])}
         uses = [use for alias in aliases for use in _uses(alias, body[at:]) if use is not norm]
-        if uses and all(map(_terms, uses)):
+        if uses and all(_terms(use) or name_of(getattr(use, "func", None)) == ADD_AND_NORM for use in uses):
             body.insert(start, _hoisted(body[at], norm, name, NORM_AND_FORK, [load(name)]))
             fused.add(source.child_called(norm, norms))
     return set(filter(None, fused))
