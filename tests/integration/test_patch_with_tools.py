@@ -141,8 +141,13 @@ def test_compiled_whole(family):
 def test_layers_that_are_compiled_one_by_one_share_their_code():
     (patched, original), inputs, graphs = pair(), batch(device=DEVICE) | {"use_cache": False}, []
     torch.compiler.reset()
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
     for layer in patched.model.layers:
-        layer.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        layer.compile(fullgraph=True, backend=backend)
     assert_same_step(step(patched, inputs), step(original, inputs))
     assert len(graphs) == 1
 

@@ -153,6 +153,7 @@ def test_a_copy_is_patched_and_has_its_own_weights(clone):
     assert model(ids, ids)["loss"] == loss
 
 
+@pytest.mark.filterwarnings("ignore::phi.PatchWarning")  # its loss narrows float64 logits
 def test_a_model_is_patched_on_the_meta_device_and_then_moved(place):
     original, ids = Model().to(place, torch.float64), tokens(place)
     with torch.device("meta"), torch.no_grad():

@@ -19,8 +19,8 @@ def _affine(normed: Value, weight: Value | None, bias: Value | None, zero_center
     return scaled if bias is None else scaled + bias
 
 
-def _by_rms(x: Value, epsilon: Value | float) -> Value:
-    return x * fn.rsqrt(fn.mean(x * x) + epsilon)
+def rms_normed(x: Value, weight: Value | None, epsilon: Value | float, zero_centered: bool) -> Value:
+    return _affine(x * fn.rsqrt(fn.mean(x * x) + epsilon), weight, None, zero_centered)
 
 
 def _standardised(x: Value, epsilon: Value | float) -> Value:
@@ -41,7 +41,7 @@ def rms_norm(
     zero_centered: bool = False,
 ) -> Value:
     """`x / sqrt(mean(x²) + epsilon) * weight`, in `x`'s dtype or the given one."""
-    return fn.round_to(_affine(_by_rms(x, epsilon), weight, None, zero_centered), dtype or x)
+    return fn.round_to(rms_normed(x, weight, epsilon, zero_centered), dtype or x)
 
 
 @rowwise(grad=True, yields=True)
@@ -71,7 +71,7 @@ def add_rms_norm(
 ) -> dict[str, Value]:
     """The `rms_norm` of `x + residual`, and that sum."""
     total = fn.round_to(x + residual, (x, residual))
-    normed = _affine(_by_rms(total, epsilon), weight, None, zero_centered)
+    normed = rms_normed(total, weight, epsilon, zero_centered)
     return {"out": fn.round_to(normed, dtype or (x, residual)), "total": total}
 
 

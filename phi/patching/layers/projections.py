@@ -52,16 +52,14 @@ class _Projections(torch.autograd.Function):
     def backward(context: Any, *gradients: Any) -> Any:
         (x, *weights), needs, dx, found = context.saved_tensors, context.needs_input_grad, None, []
         rows = None if x is None else x.flatten(0, -2) if x.ndim > 1 else x[None]
+        add_product = Tensor.addmm if autocast_is_on() else Tensor.addmm_  # autocast skips ops in place
         for at, (weight, dout) in enumerate(zip(weights, gradients)):  # noqa: B905
             if dout is None:
                 found += None, None
                 continue
             outputs, features = weight.shape
             dims, dout = dout.shape[:-1], dout.reshape(-1, outputs)
-            if dx is None:
-                dx = dout.new_empty((dout.shape[0], features)).addmm_(dout, weight, beta=0)
-            else:
-                dx.addmm_(dout, weight)
+            dx = dout.mm(weight) if dx is None else add_product(dx, dout, weight)
             found += dout.t().mm(rows) if needs[2 * at + 1] else None, dout.sum(0) if needs[2 * at + 2] else None
         return None if dx is None else dx.view(*dims, features), *found
 

@@ -58,9 +58,7 @@ def choose_row_tile(limits: Limits, work: RowWork, in_parts: bool) -> RowTile:
 
 def _for_one_turn(limits: Limits, work: RowWork, reduces: bool) -> RowTile:
     registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS, most=7)
-    distance = max((each.swapped for each in work.inputs.values()), default=0)
-    if distance >= 16 and chunk == work.width and chunk in (2 * distance, 4 * distance):
-        chunk, chunks = distance, chunk // distance  # partners are then in one thread
+    (chunk, chunks), distance = _paired(work, chunk, chunks), _distance(work)
     elements = 4096 if reduces else max(512 * chunks, 1024) if distance else 2048
     rows = _rows_for(elements // registers, chunk * chunks)
     held = rows * chunk * chunks * registers
@@ -70,6 +68,7 @@ def _for_one_turn(limits: Limits, work: RowWork, reduces: bool) -> RowTile:
 def _for_many_turns(limits: Limits, work: RowWork) -> RowTile:
     """A block keeps its sums in registers while it takes tile after tile."""
     registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS)
+    chunk, chunks = _paired(work, chunk, chunks)
     sums, moving, columns = len(work.accumulated), _moving(work), chunk * chunks
     rows = _rows_for(2048 // registers, columns)
     held = rows * columns * registers
@@ -86,6 +85,17 @@ def _for_many_turns(limits: Limits, work: RowWork) -> RowTile:
     if sums == 1 or staged > limits.shared_bytes:
         return RowTile(chunk, chunks, rows, warps, blocks, hoists=False)
     return RowTile(chunk, chunks, rows, 8, blocks, 3, hoists=False, repacks=True)  # the sums take half of the registers
+
+
+def _distance(work: RowWork) -> int:
+    return max((each.swapped for each in work.inputs.values()), default=0)
+
+
+def _paired(work: RowWork, chunk: int, chunks: int) -> tuple[int, int]:
+    """Runs that put the partners of a swap into one thread, where there are such."""
+    distance = _distance(work)
+    are_runs = distance >= 16 and chunk == work.width and chunk in (2 * distance, 4 * distance)
+    return (distance, chunk // distance) if are_runs else (chunk, chunks)
 
 
 def _registers_for_a_value(work: RowWork) -> int:
