@@ -18,6 +18,7 @@ from finetuning import clock, run_command, set_up
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from rich.progress import track
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import phi
 
@@ -56,7 +57,11 @@ class Run:
 
     def train_on(self, tokens: torch.Tensor) -> None:
         """The second step is watched for its memory."""
-        start, step = clock(tokens.device), lambda: self.losses.append(self.step(tokens).item())
+
+        def step() -> None:
+            self.losses.append(self.step(tokens).item())
+
+        start = clock(tokens.device)
         if len(self.losses) == 1:
             state = [each for of_param in self.optimizer.state.values() for each in of_param.values()]
             held = sum(each.nbytes for each in (*self.model.parameters(), *state))
@@ -86,7 +91,7 @@ class Captured(Patched):
         phi.patch(self.model)
         # During a capture transformers builds a mask for "sdpa", which slows attention. For another name it builds
         # none, which is right for batches without padding.
-        transformers.AttentionInterface.register("causal_sdpa", transformers.AttentionInterface()["sdpa"])
+        transformers.AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
         self.model.set_attn_implementation("causal_sdpa")
         self.graph = torch.cuda.CUDAGraph()
         return phi.optim.AdamW(self.model.parameters(), lr=RATE, max_grad_norm=MAX_NORM, capturable=True)

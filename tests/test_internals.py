@@ -19,7 +19,12 @@ from phi.registry.observe.compiles import triton_compiles
 from tests.support import ROOT, python
 
 PLACES = {
-    "private name": {"core/torch_internals.py", "interop/torch_internals.py", "core/memory/tensor_fields.py"},
+    "private name": {
+        "core/torch_internals.py",
+        "interop/torch_internals.py",
+        "core/memory/tensor_fields.py",
+        "patching/internals.py",
+    },
     # The registry lies below the kernels, and finds Triton's listener without an import.
     "triton": {"kernels/gpu/loops/triton_internals.py", "registry/observe/compiles.py"},
     "llvmlite": {"kernels/cpu/jit/llvm.py"},

@@ -11,6 +11,7 @@ from examples import fused_mlp
 from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
 from tools import reference
 from tools.bench import optimizers, report, targets
+from tools.bench.__main__ import SUITES
 from tools.bench.results import Results
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,7 +55,7 @@ def benchmark(device, path, *options):
 
 @pytest.mark.slow
 def test_cpu_benchmark_writes_json(tmp_path):
-    results = benchmark("cpu", tmp_path / "run.json")
+    results = benchmark("cpu", tmp_path / "run.json", *(f"--suite={name}" for name in SUITES if name != "training"))
     tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32", "Mid sizes"}
     tables |= {"Dropout, 1 x 4096 float32", *optimizers.TABLES, "`@phi.elementwise`, 45 x 45 float32", None}
     tables |= {"Layers, forward and backward", "Layers at a mid size"}

@@ -61,7 +61,7 @@ def linear_cross_entropy(
         options |= {"label_smoothing": label_smoothing or None, "z_loss": z_loss or None, "chunk_size": chunk_size}
         terms = x, linear_weight, linear_bias
         needs = tuple(each is not None and each.requires_grad and torch.is_grad_enabled() for each in terms)
-        loss = _InChunks.apply(*terms, target, weight, options, reduction, dtype, needs)
+        loss = _InChunks.apply(*terms, target, weight, options, reduction, dtype, needs)  # type: ignore[no-untyped-call]
     return loss.view(dims) if reduction == "none" else loss
 
 
@@ -75,7 +75,7 @@ class _InChunks(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(  # type: ignore[override]
+    def forward(
         context: Any,
         x: Tensor,
         matrix: Tensor,
@@ -97,7 +97,7 @@ class _InChunks(torch.autograd.Function):
         return losses if reduction == "none" else _share(losses.sum(), count)
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, upstream: Tensor) -> Any:
         saved, (options, dtype, needs, is_early) = context.saved_tensors, context.call
         given, count, gradients = saved[:5], saved[5], saved[6:]
         is_compiling = torch.compiler.is_dynamo_compiling()

@@ -29,6 +29,8 @@ class Findings:
         earlier, proofs = swap_of(module), self._request.proofs
         if earlier is not None and earlier.run is run_head:
             return  # its model decides
+        if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+            return  # its code is a graph
         kinds = self._request.kinds | (earlier.kinds if earlier else frozenset())
         self.swaps[module] = None
         if "loss" in kinds and (path := find_head(module)):
@@ -65,14 +67,16 @@ class Findings:
         refusal, rotates = block.refusal, block.rotates
         try:
             if block.rotates or block.partners:
-                self._take(module, block, *(["rope"] if block.rotates else ["norm"]))
+                self._take(module, block, "rope" if block.rotates else "norm")
                 for name, partner in block.partners.items():
-                    if item := self.items.get(key := (module.get_submodule(name), "norm")):
-                        self.items[key] = replace(item, runs=f"{item.runs}, fused with {partner}")
+                    if item := self.items.get((norm := module.get_submodule(name), "norm")):
+                        self.items[norm, "norm"] = replace(item, runs=f"{item.runs}, fused with {partner}")
         except Refusal as error:
             refusal, rotates = str(error) if rotates else refusal, False
-        if rotates or refusal:
-            self.items[module, "rope"] = Item("", "rope", runs="rope") if rotates else Item("", "rope", refusal)
+        if rotates:
+            self.items[module, "rope"] = Item("", "rope", runs=f"rope, but not for {refusal}" if refusal else "rope")
+        elif refusal:
+            self.items[module, "rope"] = Item("", "rope", refusal)
 
     def _take(self, module: Module, run: Callable[..., Any], kind: Kind, **changes: Any) -> None:
         if "forward" in vars(module) and swap_of(module) is None:

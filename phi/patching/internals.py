@@ -1,11 +1,13 @@
 """The private attributes of torch's modules and of transformers' models that a patch reads."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.nn.modules import module as _everyone
 
 from phi.core.torch_internals import forward_ad_may_be_on, func_transform_is_on
+from phi.registry.plan.form import PLAIN_TYPES
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
@@ -22,6 +24,19 @@ def is_intercepted(module: torch.nn.Module) -> bool:
         or _everyone._global_backward_hooks
         or _everyone._global_backward_pre_hooks
     )
+
+
+def plain_weights(linears: Iterable[Any]) -> list[Any] | None:
+    """Each one's weight and bias, if a call of each is just torch's product with those."""
+    found: list[Any] = []
+    for linear in linears:
+        if type(linear) is not torch.nn.Linear or is_intercepted(linear):
+            return None
+        weight, bias = linear._parameters.get("weight"), linear._parameters.get("bias", False)
+        if type(weight) not in PLAIN_TYPES or not (bias is None or type(bias) in PLAIN_TYPES):
+            return None
+        found += weight, bias
+    return found
 
 
 def has_own_loss_function(model: torch.nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """What a patched module holds, and what the recognisers share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -29,13 +29,13 @@ class Request(NamedTuple):
 
 @dataclass(eq=False)
 class Swap:
-    """`run` takes the place of `original`, and returns NotImplemented, with nothing done, for a call that is not its."""
+    """`run` takes the place of `original`, and declines a call by returning NotImplemented, with nothing done."""
 
     original: Callable[..., Any]
     run: Callable[..., Any]
     request: Request
-    kinds: frozenset[Kind] = field(default_factory=frozenset)
-    compiles: bool = False  # else Dynamo gets the original, which Inductor fuses with its neighbours
+    kinds: frozenset[Kind]
+    compiles: bool  # else Dynamo gets the original, which Inductor fuses with its neighbours
 
     def __reduce__(self) -> Any:
         """Only the request is stored. The code may have changed by the time it is loaded, so it is proved again."""

@@ -6,11 +6,12 @@ Setting `module.forward` would make torch.compile compile each layer anew, and k
 import copyreg
 import functools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from phi.core.torch_internals import jit_is_tracing
 from phi.patching.finding import Findings
 from phi.patching.swap import BASE, SWAP, Proofs, Refusal, Request, Swap, own_class
 
@@ -30,8 +31,6 @@ def install(module: Module, swap: Swap | None) -> None:
 
 
 def subclass_for(module: Module) -> type[Module]:
-    if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
-        raise Refusal("it is a scripted or traced module")
     try:
         return type(module) if hasattr(type(module), BASE) else _subclass_of(type(module))
     except Exception as error:  # from its own `__init_subclass__` or metaclass
@@ -44,7 +43,9 @@ def _subclass_of(base: type[Module]) -> type[Module]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         swap = getattr(self, SWAP, None)  # someone may hold this method after the class is back
-        if swap is not None and (swap.compiles or not is_dynamo_compiling()) and swap.original is base.forward:
+        if swap is None or swap.original is not base.forward:
+            return base.forward(self, *args, **kwargs)
+        if swap.compiles if is_dynamo_compiling() else not jit_is_tracing():
             result = swap.run(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result
@@ -52,7 +53,7 @@ def _subclass_of(base: type[Module]) -> type[Module]:
 
     def reduce(self: Any, protocol: Any) -> Any:
         """pickle would look the subclass up by its name, and find the base."""
-        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
+        make, arguments, *rest = cast(Any, base.__reduce_ex__(self, max(protocol, 2)))
         if make is copyreg.__newobj__ and BASE in vars(type(self)):  # type: ignore[attr-defined]
             return blank, (base,), *rest
         return base if make is type(self) else make, arguments, *rest
@@ -64,7 +65,8 @@ def _subclass_of(base: type[Module]) -> type[Module]:
     forward.__code__ = forward.__code__.replace(co_name="forward")  # Dynamo counts its compiles for each code object
     members = {"forward": functools.wraps(base.forward)(forward), "__reduce_ex__": reduce, "__setstate__": set_state}
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    subclass = _subclasses[base] = type(base)(base.__name__, (base,), {**members, BASE: base, SWAP: None})
+    metaclass: Any = type(base)
+    subclass = _subclasses[base] = metaclass(base.__name__, (base,), {**members, BASE: base, SWAP: None})
     return subclass  # type: ignore[no-any-return]
 
 

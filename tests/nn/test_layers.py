@@ -324,3 +324,27 @@ def test_offsets_past_2_to_the_31(name, view):
     )
     assert error_of(out.detach()[ends], exact.detach().cpu()) < 4e-3
     assert error_of(gradient[ends], expected.cpu()) < 4e-3
+
+
+def test_a_rotation_keeps_its_input_only_for_the_tables_gradient(place):
+    leaf, table = torch.randn(1, 2, 3, 8, device=place, requires_grad=True), torch.randn(1, 3, 8, device=place)
+    for is_trained in (False, True):
+        q, saved = leaf * 2, []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()) or x, lambda x: x):  # noqa: B023
+            nn.rope(q, q, table.requires_grad_(is_trained), table)
+        assert (q.data_ptr() in saved) == is_trained
+
+
+@pytest.mark.parametrize(("rotated_columns", "interleaved"), [(64, False), (16, False), (64, True)])
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_a_norm_and_a_rotation_in_one(place, rotated_columns, interleaved, zero_centered):
+    def ours(x, weight, cos, sin):
+        options = {"interleaved": interleaved, "zero_centered": zero_centered}
+        return phi.run("rms_norm_rope", x.transpose(1, 2), cos[:, None], sin[:, None], weight, **options)
+
+    def theirs(x, weight, cos, sin):
+        normed = functional.rms_norm(x, (64,), weight + zero_centered, 1e-6)
+        return rotated(normed.transpose(1, 2), cos, sin, interleaved)
+
+    shapes = (2, 5, 3, 64), (64,), (1, 5, rotated_columns), (1, 5, rotated_columns)
+    assert_matches(ours, theirs, [torch.randn(dims, device=place) for dims in shapes])

@@ -273,3 +273,10 @@ def test_more_tokens_cost_only_the_inputs_gradient_and_never_a_wait():
 
     extra_bytes(8192)  # cuBLAS takes its workspace
     assert extra_bytes(81_920) - extra_bytes(8192) < 4 << 20
+
+
+def test_in_inference_mode():
+    with torch.inference_mode():
+        x, matrix, labels = head("cpu")
+        found = linear_cross_entropy(x, matrix, labels, chunk_size=4)
+        assert found.item() == pytest.approx(reference(x, matrix, labels).item())

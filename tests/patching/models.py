@@ -31,7 +31,7 @@ class Scaler(nn.Module):
 class Gated(nn.Module):
     def __init__(self, activation=None):
         super().__init__()
-        self.a, self.b, self.c = nn.Linear(WIDTH, 32), nn.Linear(WIDTH, 32, bias=False), nn.Linear(32, WIDTH)
+        self.a, self.b, self.c = (nn.Linear(*dims, bias=False) for dims in ((WIDTH, 32), (WIDTH, 32), (32, WIDTH)))
         self.activation = activation or nn.SiLU()
 
     def forward(self, x):

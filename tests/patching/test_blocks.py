@@ -17,6 +17,7 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.f, self.g = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.other = nn.LayerNorm(WIDTH)
 
     def forward(self, x):
         x = x * 1
@@ -50,11 +51,12 @@ BODIES = {
         "rope",
         "rms_norm_rope",
     ),
-    "rotated by one angle": (
-        ["cos = sin = x[:, 0, :1].detach()", "q = self.norm(x)", "q, k = turn(q, x, cos, sin)", "return q + k"],
+    "rotated by a param": (
+        ["cos = sin = nn.Parameter(x[:, 0])", "q = self.norm(x)", "q, k = turn(q, x, cos, sin)", "return q + k"],
         "rms_norm",
         "rms_norm_rope",
     ),
+    "two norms in a statement": (["x = x + self.f(x)", "return self.norm(x) + self.other(x) + x"], "layer_norm", ""),
     "projections of two values": (
         [_ROTATED, "q = self.f(x)", "x = x * 2", "k = self.g(x)", "q, k = turn(q, k, cos, sin)", "return q + k"],
         "rope",
@@ -144,3 +146,21 @@ def test_torchs_own_transformer(norm_first):
     patched, report = patched_copy(original)
     assert len(report.patched) == 4
     assert assert_as_before(patched, original, torch.randn(2, 3, WIDTH))
+
+
+def test_a_backward_pass_under_autocast_after_a_forward_pass_without():
+    def gradients(model):
+        loss = model(tokens(), tokens())["loss"]
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.cat([each.flatten() for each in torch.autograd.grad(loss, [*model.parameters()])])
+
+    found, expected = gradients(patched_copy(original := Model(blocks=1))[0]), gradients(original)
+    assert (found - expected).norm() < 3e-2 * expected.norm()
+
+
+def test_results_of_joined_projections_may_be_changed_in_place():
+    original = Model(blocks=1)
+    patched = patched_copy(original)[0]
+    for each in (original, patched):
+        each.blocks[0].mlp.register_forward_hook(lambda *given: given[2].mul_(2))
+    assert_as_before(patched, original, ids := tokens(), ids)

@@ -209,3 +209,16 @@ def test_a_whole_step_in_a_cuda_graph():
         ids.random_(VOCABULARY)
         graph.replay()
         torch.testing.assert_close(loss, step(1), rtol=1e-4, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_tracers_and_scripted_children():
+    original = nn.Sequential(Scaler(), models.Gated(), nn.LayerNorm(16), torch.jit.script(nn.LayerNorm(16)))
+    (model, report), x, other = patched_copy(original), torch.randn(3, 16), torch.randn(3, 16)
+    assert len(report.patched) == 3
+    for trace in (
+        torch.jit.trace,
+        lambda m, x: torch.export.export(m, (x,)).module(),
+        lambda m, _: torch.fx.symbolic_trace(m),
+    ):
+        torch.testing.assert_close(trace(model[:3], x)(other), original[:3](other))

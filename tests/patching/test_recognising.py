@@ -1,5 +1,6 @@
 """A layer is swapped for what it computes, and one that only looks alike is left as it is."""
 
+import math
 import random
 
 import pytest
@@ -16,7 +17,8 @@ SHIFT = 1e-3
 
 def defined(source, **names):
     """As at a prompt, with no source to read."""
-    scope = {"torch": torch, "nn": nn, "F": functional, "random": random, "CALLS": CALLS, "SHIFT": SHIFT, **names}
+    scope = {"torch": torch, "nn": nn, "F": functional, "random": random, "math": math, **names}
+    scope |= {"CALLS": CALLS, "SHIFT": SHIFT, "ONE": torch.ones((), requires_grad=True)}
     exec(source, scope)
     return scope["It"]
 
@@ -77,6 +79,9 @@ LOOK_ALIKES = {
     "its own backward": ["Halved.apply(self.w * unit(x, self.eps))"],
     "rounded to half": ["(self.w * unit(x, self.eps)).half().float()"],
     "a branch on the length": ["self.w * unit(x, self.eps) * (2 if x.shape[0] * 2 > 100_000 else 1)"],
+    "a ratio of lengths": ["self.w * unit(x, self.eps) * max(1, x.shape[0] / 4096)"],
+    "a length's logarithm": ["self.w * unit(x, self.eps) * max(1, math.log(x.size(0), 4096))"],
+    "a global tensor": ["self.w * unit(x, self.eps) * ONE"],
     "a branch on the count": ["self.w * unit(x, self.eps) * (2 if x.numel() > 100_000 else 1)"],
     "a caught refusal": ["try: x = x.clamp(max=1e9)", "except Exception: pass", "self.w * unit(x, self.eps)"],
     "an RMS norm with a bias": ["self.w * unit(x, self.eps) + self.b"],
@@ -167,12 +172,18 @@ It = SomeMLP"""
     )()
 
 
+def without_biases(module):
+    module.a.bias = module.b.bias = module.c.bias = None
+    return module
+
+
 MLPS = {
     "a module": ("swiglu", Gated),
     "gelu": ("geglu", lambda: Gated(nn.GELU())),
     "gelu with tanh": ("geglu", lambda: Gated(nn.GELU("tanh"))),
     "in place": ("swiglu", lambda: Gated(nn.SiLU(inplace=True))),
     "spelled out": ("swiglu", lambda: mlp("up, gate = self.b(x), self.a(x)", "self.c(up * gate * gate.sigmoid())")),
+    "up first": ("swiglu", lambda: without_biases(mlp("self.dropout(self.c(self.b(x) * F.silu(self.a(x))))"))),
     "packed": ("swiglu", lambda: mlp("up, gate = self.both(x).chunk(2, -1)", "self.c(F.silu(gate) * up)")),
     "with dropout": ("swiglu", lambda: mlp("self.dropout(self.c(F.silu(self.a(x)) * self.b(x)))")),
 }
@@ -274,8 +285,11 @@ def test_rotations(place, name):
         ["cos = cos.clamp(-1e9, 1e9)", _WHOLE],
         ["sin = sin if q.shape[2] < 4096 else -sin", _WHOLE],
         ["sin = torch.cat((sin[:, :, :4096], -sin[:, :, 4096:]), 2)", _WHOLE],
+        ["sin = sin[:, :, -q.shape[2] :]", _WHOLE],
+        ["q = q * ONE", _WHOLE],
+        ["CALLS.append(1)", _WHOLE],
     ],
-    ids=["backwards", "scaled", "only q", "a clamp", "a branch on the length", "late tokens"],
+    ids=lambda lines: lines[0],
 )
 def test_look_alike_rotations(lines):
     report = phi.patch(rotary(*lines))

@@ -65,6 +65,12 @@ def whole_objects():
     return {"module": module, "optimizers": [train(each, range(STEPS)) for each in optimizers]}
 
 
+def patched_model():
+    model = torch.nn.TransformerEncoderLayer(4, 1, 4, 0.0)
+    phi.patch(model)
+    return model
+
+
 def plan():
     with phi.flags(use_stride_kernel=False, cpu_isa="off"):
         return phi.explain("add", torch.ones(3, 2).T, 1.0)
@@ -84,6 +90,7 @@ if __name__ == "__main__":
     for name, recipe in CHECKPOINTS.items():
         _add(name, checkpoint, *recipe)
     _add("whole_objects", whole_objects)
+    _add("patched_model", patched_model)
     with mock.patch(
         "phi.registry.define.kernel.source_of", return_value="phi/ops/add.py:1"
     ):  # and no path of a checkout

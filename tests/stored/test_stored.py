@@ -90,6 +90,15 @@ def test_a_pickled_module_runs_and_its_weights_load(whole_objects):
     assert module.eval()(torch.ones(4)).tolist() == new.eval()(torch.ones(4)).tolist() == [0, 0, 1, 2]
 
 
+def test_a_pickled_model_is_still_patched():
+    model, x = torch.load(FOLDER / "patched_model.pt", weights_only=False), torch.randn(3, 4)
+    plain = torch.nn.TransformerEncoderLayer(4, 1, 4, 0.0)
+    plain.load_state_dict(model.state_dict())
+    with phi.trace() as trace:
+        torch.testing.assert_close(model(x), plain(x))
+    assert [event.op for event in trace.events] == ["dropout_add_layer_norm"] * 2
+
+
 def test_a_pickled_plan_can_be_read():
     plan = torch.load(FOLDER / "plan.pt", weights_only=False)
     assert (plan.kernel.name, plan.outputs["out"].dims) == ("add_reference", (2, 3))

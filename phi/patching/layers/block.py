@@ -31,7 +31,7 @@ class Block:
             read = self._guard.expect_globals(inner)
         except Refusal:
             return
-        rotations, partners = self._rotations(read) if takes_rotations else {}, {}
+        rotations, partners = self._rotations(read) if takes_rotations else {}, dict[str, str]()
         source = Source.of(inner) if rotations or norms.intersection(inner.__code__.co_names) else None
         if source and rotations:
             partners |= dict.fromkeys(defer_norms(source, norms, rotations), "the rotation")

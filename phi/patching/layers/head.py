@@ -23,7 +23,7 @@ class _Current(threading.local):
 
 
 class _Call:
-    def __init__(self, head: Module, keeps: bool) -> None:
+    def __init__(self, head: Any, keeps: bool) -> None:
         self.head, self.keeps, self.records = head, keeps, torch.is_grad_enabled()
         self.projections: list[Projection] = []
 
@@ -115,7 +115,10 @@ def find_head(model: Module) -> str | None:
         return None
     if "labels" not in inspect.signature(own_class(model).forward).parameters:
         return None
-    head = model.get_output_embeddings()  # type: ignore[operator]
+    try:
+        head = model.get_output_embeddings()  # type: ignore[operator]
+    except (AttributeError, NotImplementedError):
+        return None
     return next((name for name, module in model.named_modules() if module is head and name), None)
 
 

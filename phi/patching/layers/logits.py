@@ -223,7 +223,7 @@ def _flattened(logits: Logits, args: Any, kwargs: Any) -> _Formula | None:
 def _sliced(logits: Logits, args: Any, kwargs: Any) -> _Formula | None:
     rows, dtype, inner, outer = logits.formula
     index = args[0] if isinstance(args[0], tuple) else (args[0],)
-    if not all(each is Ellipsis or isinstance(each, slice) for each in index):
+    if not index or not all(each is Ellipsis or isinstance(each, slice) for each in index):
         return None
     last, reaches_classes = index[-1], len(index) >= rows.ndim or any(each is Ellipsis for each in index)
     is_whole = last is Ellipsis or (last.start is None and last.stop is None and last.step is None)

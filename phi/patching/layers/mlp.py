@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.nn import functional
 
 from phi.core.torch_internals import version_of
-from phi.patching.layers.projections import project
+from phi.patching.layers.projections import project_gate_and_project
 from phi.patching.proving.guard import Guard
 from phi.patching.proving.probe import Draws, Probe
 from phi.patching.proving.stand_in import proved, stand_in, takes_one_argument
@@ -17,7 +18,8 @@ from phi.patching.swap import Proofs, Refusal
 from phi.registry.plan.form import PLAIN_TYPES
 from phi.registry.run import run
 
-Tensor, Module = torch.Tensor, torch.nn.Module
+Tensor = torch.Tensor
+Module = torch.nn.Module
 _ALLOWED = PIECES | names("silu gelu sigmoid tanh erf")
 _F32, _BF16 = torch.float32, torch.bfloat16
 # Leading dims, a scale, whether in training, and the dtypes of the input and of the projections.
@@ -59,9 +61,11 @@ class GatedMLP:
         self._guard, draw, seen = guard, Draws(), set()
         forms = [(gate, is_first) for gate in _GATES for is_first in (True, False)]
         for leading, scale, training, dtype, projected in _PROBES:
-            x, children, watch = draw((*leading, _ANY_WIDTH), 1, dtype), _Children(), Watch(_ALLOWED)
+            x, children = draw((*leading, _ANY_WIDTH), 1, dtype), _Children()
             results = {name: draw((*leading, width), scale, projected) for name, width in widths.items()}
-            given = {name: partial(children.stub, name, result.clone()) for name, result in results.items()}
+            copies = {name: result.clone() for name, result in results.items()}  # an activation may work in place
+            given = {name: partial(children.stub, name, copy) for name, copy in copies.items()}
+            watch = Watch(_ALLOWED, (x, *copies.values()))
             with torch.set_grad_enabled(training):
                 out = watch.run(stand_in(module, guard, given, training), x)
             route, product = children.route(x, out)
@@ -75,24 +79,28 @@ class GatedMLP:
                 raise Refusal("it is not silu or gelu of one projection, times another")
         self._first, self._then = route
         (self._gate, self._gate_is_first), self.name = forms[0], forms[0][0].op
-        self._op = f"phi::{self.name}"
+        self._op = f"phi::{self.name}", self._gate.options
+        is_usual = len(self._first) == 2 and self._then
+        self._linears = attrgetter(*_terms(self._gate_is_first, *self._first), self._then[0]) if is_usual else None
 
     def __call__(self, module: Module, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs or type(x) not in PLAIN_TYPES or not self._guard.holds(module):
             return NotImplemented
-        first = [getattr(module, name) for name in self._first]
-        gate, up = _terms(self._gate_is_first, *(len(first) > 1 and project(x, *first)) or [each(x) for each in first])
-        if type(gate) is type(up) is Tensor and (gate.is_cuda or gate.is_cpu) and not gate.is_nested:
-            out = run(self._op, gate, up, **self._gate.options)
-        else:
-            out = self._gate.activation(gate) * up
-        del gate, up
-        for name in self._then:
+        out, then = self._linears and project_gate_and_project(x, self._op, self._linears(module)), self._then[1:]
+        if out is None:
+            out, then = self._gated(*[getattr(module, name)(x) for name in self._first]), self._then
+        for name in then:
             out = getattr(module, name)(out)
         return out
 
+    def _gated(self, *projections: Any) -> Any:
+        gate, up = _terms(self._gate_is_first, *projections)
+        if type(gate) is type(up) is Tensor and (gate.is_cuda or gate.is_cpu) and not gate.is_nested:
+            return run(self._op[0], gate, up, **self._op[1])
+        return self._gate.activation(gate) * up
 
-def _terms(gate_is_first: bool, *projections: Tensor) -> Any:
+
+def _terms(gate_is_first: bool, *projections: Any) -> Any:
     pair = projections if len(projections) == 2 else projections[0].chunk(2, -1)
     return pair if gate_is_first else pair[::-1]
 
@@ -156,6 +164,8 @@ def find_mlp(module: Module, proofs: Proofs) -> GatedMLP | None:
     try:
         return proved(proofs, ("mlp", *widths.items()), module, partial(GatedMLP, module, widths))
     except Refusal:
-        if any(word in type(module).__name__.lower() for word in ("mlp", "feedforward", "ffn", "glu", "moe")):
+        if "experts" in children:
+            raise Refusal("it routes tokens to experts") from None
+        if any(word in type(module).__name__.lower() for word in ("mlp", "feedforward", "ffn", "glu")):
             raise
         return None

@@ -18,7 +18,8 @@ from phi.patching.swap import SWAP, Proofs, Refusal
 from phi.registry.plan.form import PLAIN_TYPES
 from phi.registry.run import run
 
-Tensor, Module = torch.Tensor, torch.nn.Module
+Tensor = torch.Tensor
+Module = torch.nn.Module
 Dims = tuple[int, ...]
 _ALLOWED = names("mean sum var var_mean std std_mean sqrt rsqrt reciprocal norm linalg_vector_norm layer_norm rms_norm")
 # Leading dims, a scale, and whether in training. The small scales show where an epsilon is.
@@ -33,7 +34,7 @@ class _Formula(NamedTuple):
     bias: str | None
     zero_centered: bool
 
-    def __call__(self, order: list[str], rank: int, x: Tensor, *tensors: Tensor) -> list[Tensor]:
+    def evaluate(self, order: list[str], rank: int, x: Tensor, *tensors: Tensor) -> list[Tensor]:
         axes, named = tuple(range(-rank, 0)), dict(zip(order, tensors, strict=True))
         x = x - x.mean(axes, keepdim=True) if self.is_centred else x
         out = x * (x.square().mean(axes, keepdim=True) + rms_epsilon(self.epsilon, torch.float32)).rsqrt()
@@ -110,11 +111,13 @@ class Norm:
         traits = {name: each for name, each in zip(self._formula[2:4], held, strict=True) if name}
         if not has_loops(dtype, device) or any(each is None or each[1:] != (device, dims) for each in traits.values()):
             return None
+        if len(dims) < self.rank:
+            return None
         if dims not in self._proofs:
             self._proofs[dims] = self._prove(module, dims)
-        proof, watch = self._proofs[dims], Watch(_ALLOWED)
         x = torch.ones((2,) * (rank - len(dims)) + dims, dtype=dtype, device=device)
         tensors = {name: torch.ones(dims, dtype=each[0], device=device) for name, each in traits.items()}
+        proof, watch = self._proofs[dims], Watch(_ALLOWED, (x, *tensors.values()))
         with under_autocast(device, autocast):
             out = watch.run(self._layer(module, tensors.__getitem__, True), x)
         if (proof.formula, proof.steps, out.shape, out.device) != (self._formula, watch.steps, x.shape, device):
@@ -130,13 +133,14 @@ class Norm:
         draw, formulas, steps = Draws(), None, None
         tensors, used = {name: draw(dims) for name in self._held}, dict[str, Tensor]()
         for leading, scale, training in _PROBES:
-            x, watch = draw((*leading, *dims), scale), Watch(_ALLOWED)
+            x = draw((*leading, *dims), scale)
+            watch = Watch(_ALLOWED, (x, *tensors.values()))
             layer = self._layer(module, lambda name: used.setdefault(name, tensors[name]), training)
             with torch.set_grad_enabled(scale != 1e-9):
                 out = watch.run(layer, x)
             probe, steps = Probe(draw, [x, *used.values()], [out]), steps or watch.steps
             formulas = _formulas(used, watch) if formulas is None else formulas
-            formulas = [each for each in formulas if probe.matches(partial(each, list(used), len(dims)))]
+            formulas = [each for each in formulas if probe.matches(partial(each.evaluate, list(used), len(dims)))]
             if not formulas:
                 raise Refusal("its values or gradients are not those of an RMS norm or a layer norm")
         across = draw((3, 2, *dims)).transpose(0, 1)

@@ -44,7 +44,7 @@ class _NormAndFork(torch.autograd.Function):
         return run("phi::layer_norm" if call[0] else "phi::rms_norm", x, *tensors, **call[1]), x
 
     @staticmethod
-    def backward(context: Any, dout: Tensor | None, dtotal: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(context: Any, dout: Tensor | None, dtotal: Tensor | None) -> Any:
         (is_centred, options), (x, *tensors) = context.call, context.saved_tensors
         if dout is None:
             return None, dtotal, *[None] * len(tensors)

@@ -13,7 +13,7 @@ from phi.patching.proving.guard import Guard, is_constant
 from phi.patching.proving.probe import Draws, Probe, autocast_of, has_loops, under_autocast
 from phi.patching.proving.stand_in import required_parameters
 from phi.patching.proving.watch import PIECES, Watch, apart, names
-from phi.patching.swap import Refusal
+from phi.patching.swap import Refusal, own_class
 from phi.registry.run import run
 
 Tensor = torch.Tensor
@@ -37,7 +37,7 @@ class _Form(NamedTuple):
         widen, axis = _TABLES[self.table], self.heads_axis - 4
         return widen(cos).unsqueeze(axis), widen(sin).unsqueeze(axis)
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def evaluate(self, *tensors: Tensor) -> list[Tensor]:
         cos, sin = self.tables(*tensors[-2:])
         rotated, results = cos.shape[-1], []
         for x in tensors[:-2] if rotated % 2 == 0 and all(rotated <= x.shape[-1] for x in tensors[:-2]) else ():
@@ -72,10 +72,6 @@ def norm_later(module: Any, x: Any, *axes: int) -> Any:
     return _Normed(x.transpose(*axes) if axes else x, call, call.options.get("dtype", x.dtype))
 
 
-def _plain(x: Any) -> Any:
-    return x.x if type(x) is _Normed else x
-
-
 def _rotated(x: Any, options: dict[str, Any], cos: Tensor, sin: Tensor) -> Any:
     if type(x) is _Normed:
         return run("phi::rms_norm_rope", x.x, cos, sin, *x.call.tensors, **(x.call.options | options))
@@ -85,10 +81,11 @@ def _rotated(x: Any, options: dict[str, Any], cos: Tensor, sin: Tensor) -> Any:
 class Rotation:
     """It proves the function for each new kind of call, since only a call shows the widths and the options."""
 
-    def __init__(self, function: Callable[..., Any], count: int, guard: Guard) -> None:
+    def __init__(self, function: Any, count: int, guard: Guard) -> None:
         self._function, self._count = function, count
         self._served: dict[object, _Served | None] = {}
-        guard.follow("", type(function).forward if isinstance(function, torch.nn.Module) else function, False)
+        is_wrapped = isinstance(function, torch.nn.Module)  # by the `kernels` package, which keeps state of its own
+        guard.follow("a wrapper", own_class(function).forward if is_wrapped else function, must_be_pure=not is_wrapped)
         try:
             apart(self._prove, [(4, 16)] * (count - 2) + [(3, 16)] * 2, {}, ())
         except Refusal:  # its tables may have a column for each pair
@@ -97,20 +94,18 @@ class Rotation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors, extras = args[: self._count], args[self._count :]
         served = self._served_for(tensors, extras, kwargs) if len(tensors) == self._count else None
-        if served is not None:
-            *turned, cos, sin = tensors
-            if _plain(turned[0]).shape[3 - served.form.heads_axis] == cos.shape[-2] and cos.shape == sin.shape:
-                cos, sin = served.form.tables(cos, sin)
-                results = tuple(map(_rotated, turned, served.options, (cos, cos), (sin, sin)))
-                return results if len(results) > 1 else results[0]
-        return self._function(*(each.compute() if type(each) is _Normed else each for each in args), **kwargs)
+        if served is None:
+            return self._function(*(each.compute() if type(each) is _Normed else each for each in args), **kwargs)
+        cos, sin = served.form.tables(*tensors[-2:])
+        results = tuple(map(_rotated, tensors, served.options, (cos, cos), (sin, sin)))
+        return results if len(results) > 1 else results[0]
 
     def _served_for(self, tensors: Sequence[Any], extras: tuple[Any, ...], named: dict[str, Any]) -> _Served | None:
         if torch.compiler.is_dynamo_compiling() or ((extras or named) and not is_constant((*extras, *named.values()))):
             return None
-        traits = []
+        traits: list[Any] = []
         for each in tensors:
-            x = _plain(each) if len(traits) < self._count - 2 else each
+            x = each.x if type(each) is _Normed and len(traits) < self._count - 2 else each
             if type(x) is not Tensor or x.is_nested:
                 return None
             traits.append((x.ndim, x.shape[-1:], each.dtype, x.device))
@@ -134,7 +129,7 @@ class Rotation:
         shapes = [(rank, width) for rank, (width,), _, _ in traits]
         form, steps = self._prove(shapes, named, extras)
         given = [torch.ones(_dims(*x), dtype=each[2], device=device) for x, each in zip(shapes, traits, strict=True)]
-        watch = Watch(_ALLOWED)
+        watch = Watch(_ALLOWED, given)
         with under_autocast(device, autocast):
             results = self._results(watch, given, named, extras)
         if watch.steps != steps or any(each.device != device for each in results):
@@ -148,15 +143,16 @@ class Rotation:
             raise Refusal("its inputs do not have heads")
         draw, forms = Draws(), list(itertools.starmap(_Form, itertools.product((1, 2), _TABLES, (False, True))))
         for scale in (1, 1e-3, 1e3):
-            tensors, watch = [draw(_dims(*each), scale) for each in shapes], Watch(_ALLOWED)
-            forms = list(filter(Probe(draw, tensors, self._results(watch, tensors, named, extras)).matches, forms))
+            watch = Watch(_ALLOWED, tensors := [draw(_dims(*each), scale) for each in shapes])
+            probe = Probe(draw, tensors, self._results(watch, tensors, named, extras))
+            forms = [each for each in forms if probe.matches(each.evaluate)]
             if not forms:
                 raise Refusal("its values or gradients are not those of a rotation of pairs")
         return forms[0], watch.steps
 
     def _results(self, watch: Watch, tensors: list[Tensor], named: dict[str, Any], extras: Any) -> Any:
         result = watch.run(partial(self._function, **named), *tensors, *extras)
-        return [result] if self._count == 3 or not isinstance(result, tuple) else result
+        return [result] if self._count == 3 or type(result) is not tuple else result
 
 
 def _dims(rank: int, width: int) -> tuple[int, ...]:
@@ -171,4 +167,4 @@ def find_rotation(value: object, guard: Guard) -> Rotation | None:
         return None
     if len(taken) not in (3, 4):
         raise Refusal("its rotation takes more than its inputs and two tables")
-    return Rotation(value, len(taken), guard)  # type: ignore[arg-type]
+    return Rotation(value, len(taken), guard)

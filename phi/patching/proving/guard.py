@@ -83,7 +83,8 @@ class Guard:
     def follow(self, name: str, value: object, must_be_pure: bool = True) -> None:
         """Take in something that the code calls or reads from outside, with all that this does in turn.
 
-        A side effect would be lost with the code, so all must be constants, torch, or functions of those.
+        A side effect would be lost with the code, so all must be constants, torch, or functions of those. Unless it
+        `must_be_pure`, the function itself may read any global.
         """
         owner = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
         package = str(owner).partition(".")[0]
@@ -93,7 +94,7 @@ class Guard:
             return
         if isinstance(value, partial):
             for each in (value.func, *value.args, *value.keywords.values()):
-                self.follow(name, each, must_be_pure)
+                self.follow(name, each)
         elif isinstance(value, FunctionType):
             self._follow_function(value, must_be_pure)
         elif must_be_pure and not (isinstance(value, type) and issubclass(value, torch.nn.Module)):
@@ -105,11 +106,11 @@ class Guard:
         self._functions.add(function)
         for name, value in self.expect_globals(function).items():
             if value is not MISSING or name in _IMPURE_BUILT_INS or not hasattr(builtins, name):
-                self.follow(name, value, must_be_pure)
+                self.follow(name, value, must_be_pure or isinstance(value, FunctionType))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__":
                 self._outside.append((partial(getattr, cell, "cell_contents"), cell.cell_contents))
-                self.follow(name, cell.cell_contents, must_be_pure)
+                self.follow(name, cell.cell_contents)
 
 
 def _has(read: Callable[[Any], Any], module: object) -> bool:

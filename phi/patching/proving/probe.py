@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from phi.core.torch_internals import version_of
+from phi.core.torch_internals import autocast_is_on, version_of
 from phi.patching.swap import Refusal
 
 Tensor = torch.Tensor
@@ -56,6 +56,8 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
 
 
 def autocast_of(x: Tensor) -> torch.dtype | None:
+    if not autocast_is_on():
+        return None
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 

@@ -103,7 +103,7 @@ def proved(proofs: Proofs, key: object, module: torch.nn.Module, prove: Callable
             known.append((guard, outcome))
     if isinstance(outcome, str):
         raise Refusal(outcome)
-    return outcome  # type: ignore[no-any-return]
+    return outcome
 
 
 def takes_one_argument(module: torch.nn.Module) -> bool:

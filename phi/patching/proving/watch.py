@@ -5,7 +5,7 @@ Probing alone would miss a clamp that only large values reach, or a rare dropout
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
@@ -28,43 +28,33 @@ _TRAITS = names("shape size dim ndim dtype device is_floating_point is_contiguou
 PIECES = names("getitem chunk split unbind narrow")
 
 
-class _Length(int):
-    """A size that varies from call to call, so nothing may branch on it."""
+class _Length:
+    """A size that varies from call to call. It may go into a view, and into nothing that could branch on it."""
 
-    __hash__ = int.__hash__
+    def __init__(self, value: int) -> None:
+        self._value = value
+
+    def __index__(self) -> int:
+        return self._value
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise Refusal("it branches on its input's length")
+        raise Refusal("it depends on its input's length")
 
-    def __eq__(self, other: object) -> bool:
-        return int(self) == int(other) if isinstance(other, _Length) else self._refuse()
+    def __mul__(self, other: Any) -> "_Length":
+        return _Length(self._value * operator.index(other)) if isinstance(other, int | _Length) else self._refuse()
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse
-
-
-def _as_a_length(operation: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[int, Any], Any]:
-    def method(length: int, other: Any) -> Any:
-        if not isinstance(other, int):
-            return NotImplemented
-        return _Length(operation(int(other), int(length)) if is_reflected else operation(int(length), int(other)))
-
-    return method
-
-
-for _name in ("add", "sub", "mul", "floordiv", "mod"):
-    setattr(_Length, f"__{_name}__", _as_a_length(getattr(operator, _name), False))
-    setattr(_Length, f"__r{_name}__", _as_a_length(getattr(operator, _name), True))
+    __rmul__ = __mul__
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __int__ = __float__ = _refuse
 
 
 class Watch(TorchFunctionMode):
     """All dimensions but the last count as lengths."""
 
-    def __init__(self, allowed: frozenset[str]) -> None:
+    def __init__(self, allowed: frozenset[str], tensors: Iterable[torch.Tensor]) -> None:
+        """The code may use those `tensors`, and what it makes of them."""
         super().__init__()
         self._allowed = allowed | _ARITHMETIC | _CASTS | _VIEWS | _TRAITS
+        self._known = {id(each): each for each in tensors}
         self._refused: str | None = None
         self.steps: list[tuple[str, tuple[float, ...]]] = []  # all but casts and views, each with its floats
 
@@ -76,33 +66,48 @@ class Watch(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = self._name_of(func), kwargs or {}
+        name, kwargs = _name_of(func), kwargs or {}
+        given = list(_leaves((*args, *kwargs.values())))
         if name not in self._allowed or kwargs.get("rounding_mode"):
-            self._refused = f"it uses {name}"
-            raise Refusal(self._refused)
+            self._refuse(f"it uses {name}")
+        if any(isinstance(each, torch.Tensor) and id(each) not in self._known for each in given):
+            self._refuse("it uses a tensor from elsewhere")
+        if name not in _VIEWS and any(isinstance(each, _Length) for each in given):
+            self._refuse("it depends on its input's length")
         result = func(*args, **kwargs)
         if name in ("shape", "size"):
             return _with_lengths(args[0].shape, *args[1:], *kwargs.values())
         if name not in _CASTS | _VIEWS | _TRAITS:
-            self.steps.append((name, tuple(each for each in (*args, *kwargs.values()) if isinstance(each, float))))
-        for each in _tensors_in(result):
-            if 0 in each.shape[:-1]:
-                raise Refusal("it treats long inputs differently")
+            self.steps.append((name, tuple(each for each in given if isinstance(each, float))))
+        made = {id(each): each for each in _leaves(result) if isinstance(each, torch.Tensor)}
+        if any(0 in each.shape[:-1] for each in made.values()):
+            self._refuse("it treats long inputs differently")
+        self._known |= made
         return result
 
-    def _name_of(self, func: Any) -> str:
-        """`mul_`, `__rmul__` and `__imul__` are all `mul`."""
-        name = str(getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)).strip("_")
-        return name[1:] if name[0] in "ri" and name[1:] in _ARITHMETIC else name
+    def _refuse(self, reason: str) -> NoReturn:
+        self._refused = reason
+        raise Refusal(reason)
+
+
+def _name_of(func: Any) -> str:
+    """`mul_`, `__rmul__` and `__imul__` are all `mul`."""
+    name = str(getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", func)).strip("_")
+    return name[1:] if name[0] in "ri" and name[1:] in _ARITHMETIC else name
 
 
 def _with_lengths(shape: torch.Size, axis: int | None = None) -> Any:
-    sizes = torch.Size([*map(_Length, shape[:-1]), *shape[-1:]])
+    sizes = (*map(_Length, shape[:-1]), *shape[-1:])
     return sizes if axis is None else sizes[axis]
 
 
-def _tensors_in(result: object) -> Iterator[torch.Tensor]:
-    return (each for each in (result if isinstance(result, Sequence) else [result]) if isinstance(each, torch.Tensor))
+def _leaves(value: object) -> Iterator[object]:
+    parts = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+    if isinstance(parts, tuple | list):
+        for each in parts:
+            yield from _leaves(each)
+    else:
+        yield value
 
 
 def apart(function: Callable[..., _Result], *arguments: Any) -> _Result:

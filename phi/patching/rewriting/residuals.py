@@ -6,7 +6,7 @@ from typing import Any
 
 from phi.patching.rewriting.source import Source, assigned, call, effects, load, name_of, replace
 
-ADD_AND_NORM, NORM_AND_FORK, _NORMED = "<add and norm>", "<norm and fork>", "<normed>"  # no program has such names
+ADD_AND_NORM, NORM_AND_FORK = "<add and norm>", "<norm and fork>"  # no program has such names
 
 
 def fuse_residual_adds(source: Source, norms: Container[str]) -> set[str]:
@@ -56,8 +56,9 @@ def _norms_of_names(source: Source, block: list[Any], norms: Container[str]) -> 
 
 def _hoisted(user: ast.stmt, norm: ast.Call, name: str, helper: str, arguments: list[ast.expr]) -> ast.stmt:
     """A statement that sets `name` and the norm's result, which `user` then reads."""
-    replace(user, norm, load(_NORMED))
-    targets = ast.Tuple([ast.Name(_NORMED, ast.Store()), ast.Name(name, ast.Store())], ast.Store())
+    normed = f"<normed at {norm.lineno}:{norm.col_offset}>"
+    replace(user, norm, load(normed))
+    targets = ast.Tuple([ast.Name(normed, ast.Store()), ast.Name(name, ast.Store())], ast.Store())
     return ast.copy_location(ast.Assign([targets], call(helper, [norm.func, *arguments], norm)), user)
 
 

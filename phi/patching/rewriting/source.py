@@ -25,7 +25,7 @@ class Source:
         except (SyntaxError, ValueError):
             return None
         for node in ast.walk(file) if code.co_argcount else ():
-            if isinstance(node, ast.FunctionDef) and (*node.decorator_list, node)[0].lineno == code.co_firstlineno:
+            if isinstance(node, ast.FunctionDef) and _first_line(node) == code.co_firstlineno:
                 source = cls(file, node, code)
                 return source if source.compiled() == code else None
         return None
@@ -46,6 +46,10 @@ class Source:
                 is_own = owner == self._code.co_varnames[0] and not isinstance(argument, ast.Starred)
                 return child if is_own and child in among else None
         return None
+
+
+def _first_line(definition: ast.FunctionDef) -> int:
+    return min([definition.lineno, *(each.lineno for each in definition.decorator_list)])
 
 
 def name_of(node: ast.AST | None) -> str | None:

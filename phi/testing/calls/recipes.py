@@ -1,5 +1,6 @@
 """Arguments for the built-in ops, whose values must be in range and whose options must agree."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -129,12 +130,22 @@ def _merged(dims: Dims, dtype: DataType) -> dict[str, Arguments]:
     return _varied(plain, **changes, clipped={"max_grad_norm": 1.0, "grad_scale": 2.0, "maximize": True})
 
 
+def _linear_loss(dims: Dims, dtype: DataType) -> dict[str, Arguments]:
+    tokens, features, classes = math.prod(dims[:-1]), math.prod(dims[-1:]), 5
+    bound, wide = 1 / max(features, 1), dtype.compute_type
+    plain = {"x": Sample((tokens, features), dtype), "linear_weight": Sample((classes, features), dtype, -bound, bound)}
+    plain |= {"label": Sample((tokens,), "int64", 0, classes - 1), "dloss": Sample((tokens,), wide)}
+    extras = {"linear_bias": Sample((classes,), dtype), "weight": Sample((classes,), wide, 0.5, 2), "softcap": 3.0}
+    return _varied({**plain, "chunk_size": tokens // 3 + 1}, the_loss_alone={"dloss": None}, extras=extras)
+
+
 _RECIPES: dict[str, Recipe] = {
     **dict.fromkeys(("add", "subtract", "multiply"), _binary),
     **dict.fromkeys(("add_grad", "subtract_grad", "multiply_grad"), _binary_grad),
     **dict.fromkeys(("adam", "adamw"), _adam),
     **dict.fromkeys(("merged_adam", "merged_adamw", "merged_radam"), _merged),
     "radam": _radam,
+    "linear_cross_entropy": _linear_loss,
     "merged_norm": lambda dims, dtype: _varied({"x": _items(dims, dtype)}),
     "sum": _sum,
     "sum_grad": _sum_grad,

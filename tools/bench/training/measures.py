@@ -16,6 +16,8 @@ _STEPS = 3
 
 def gpu_split(step: Work) -> tuple[float, float]:
     """Microseconds in matrix products and attention, and outside them. Where kernels overlap, time counts once."""
+    for _ in range(_STEPS):
+        step()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(_STEPS):

@@ -25,18 +25,22 @@ _JOBS = (
     Job("Llama-1B", 4, 2048),
     Job("Qwen3-0.6B", 4, 2048),
     Job("Llama-1B", 4, 2048, lora=True),
+    Job("Qwen3-0.6B", 4, 2048, has_mask_logic=False),
     Job("Llama-1B", 1, 512),
     Job("Qwen3-0.6B", 1, 512),
     Job("Llama-1B", 1, 512, in_a_graph=True),
     Job("Qwen3-0.6B", 1, 512, in_a_graph=True),
 )
+_PROFILED = 3  # the first ones
 _TINY = Job("a tiny model", 2, 16)
 
 
 def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
     jobs = (_TINY,) if _is_small(settings) else _JOBS
     names = [EAGER, COMPILED, *[LIGER] * has_liger(), PHI]
-    found = [each for job in jobs for each in races_of(job, [COMPILED, PHI] if job.in_a_graph else names, settings)]
+    found = [each for job in jobs for each in _races(job, [COMPILED, PHI] if job.in_a_graph else names, settings)]
+    # After all timings, since the profiler leaves every later launch slower.
+    found += [each for job in jobs[:_PROFILED] for each in _splits(job, names, settings.device)]
     yield from _by_table(found)
     yield _first_steps(jobs[0])
 
@@ -44,7 +48,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
 def cpu_suite(settings: Settings) -> Iterator[Race]:
     job = _TINY if _is_small(settings) else Job("SmolLM2-135M", 1, 1024)
     jobs = job, job._replace(dtype=torch.float32)
-    yield from _by_table([each for job in jobs for each in races_of(job, [EAGER, PHI], settings)])
+    yield from _by_table([each for job in jobs for each in _races(job, [EAGER, PHI], settings)])
 
 
 def _by_table(races: list[Race]) -> list[Race]:
@@ -56,24 +60,28 @@ def _is_small(settings: Settings) -> bool:
     return settings.elements < 1 << 20
 
 
-def races_of(job: Job, names: list[str], settings: Settings) -> Iterator[Race]:
+def _ways(job: Job, names: list[str], device: torch.device) -> dict[str, Way]:
     gc.collect()
     torch.cuda.empty_cache()
     torch.compiler.reset()
-    device, title = settings.device, str(job)
-    ways = {name: Way(name, job, build(job, device)) for name in names}
+    return {name: Way(name, job, build(job, device)) for name in names}
+
+
+def _races(job: Job, names: list[str], settings: Settings) -> Iterator[Race]:
+    device, ways = settings.device, _ways(job, names, settings.device)
     steps: dict[str, Work] = {name: way.captured() if job.in_a_graph else way.step for name, way in ways.items()}
     timings = race(steps, _clock(device, 3 if device.type == "cuda" else 1), max(settings.rounds // 5, 2))
     table = "A captured training step" if job.in_a_graph else "A training step"
-    yield Race(title=title, table=table, timings=timings, unit="ms")
-    if job.in_a_graph:
-        return
-    peaks = {name: (extra_bytes(way.step, device) + way.resident_bytes) / _GIB for name, way in ways.items()}
-    yield _row(title, "Its peak memory", peaks, "GiB")
-    if device.type == "cuda":
-        splits = {name: gpu_split(step) for name, step in steps.items()}
-        for at, table in enumerate(("Its GPU time in matrix products and attention", "The rest of its GPU time")):
-            yield _row(title, table, {name: split[at] for name, split in splits.items()}, "ms")
+    yield Race(title=str(job), table=table, timings=timings, unit="ms")
+    if not job.in_a_graph:
+        peaks = {name: (extra_bytes(way.step, device) + way.resident_bytes) / _GIB for name, way in ways.items()}
+        yield _row(str(job), "Its peak memory", peaks, "GiB")
+
+
+def _splits(job: Job, names: list[str], device: torch.device) -> Iterator[Race]:
+    splits = {name: gpu_split(way.step) for name, way in _ways(job, names, device).items()}
+    for at, table in enumerate(("Its GPU time in matrix products and attention", "The rest of its GPU time")):
+        yield _row(str(job), table, {name: split[at] for name, split in splits.items()}, "ms")
 
 
 def _clock(device: torch.device, calls: int) -> Clock:

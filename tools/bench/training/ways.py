@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import transformers
 from torch.nn import functional
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import phi
 from tools.bench.layers import LIGER
@@ -34,11 +35,12 @@ class Job(NamedTuple):
     tokens: int
     lora: bool = False
     in_a_graph: bool = False
+    has_mask_logic: bool = True  # that of transformers, which waits for the GPU at the start of each step
     dtype: torch.dtype = torch.bfloat16
 
     def __str__(self) -> str:
         traits = ["LoRA"] * self.lora + ["in a CUDA graph"] * self.in_a_graph
-        traits += ["float32"] * (self.dtype is torch.float32)
+        traits += ["no wait"] * (not self.has_mask_logic) + ["float32"] * (self.dtype is torch.float32)
         return ", ".join((self.model, f"{self.batch} x {self.tokens:,}", *traits))
 
 
@@ -47,11 +49,13 @@ def build(job: Job, device: torch.device) -> Any:
     named = dict(zip((*_SIZES, *_SIZES_OF_HEADS), sizes, strict=True))
     config = transformers.AutoConfig.for_model(str(family), **named, tie_word_embeddings=True, use_cache=False)
     # During a capture transformers builds a mask for "sdpa", which slows attention. For another name it builds none.
-    transformers.AttentionInterface.register("causal_sdpa", transformers.AttentionInterface()["sdpa"])
+    transformers.AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            config, dtype=job.dtype, attn_implementation="causal_sdpa" if job.in_a_graph else "sdpa"
+            config,
+            dtype=job.dtype,
+            attn_implementation="sdpa" if job.has_mask_logic and not job.in_a_graph else "causal_sdpa",
         )
     if job.lora:
         peft = importlib.import_module("peft")
@@ -74,7 +78,8 @@ class Way:
         options: dict[str, Any] = {"lr": 1e-5, "capturable": job.in_a_graph}
         adamw = partial(torch.optim.AdamW, fused=True) if self._clips else partial(phi.optim.AdamW, max_grad_norm=1.0)
         self._optimizer = adamw(self._params, **options)
-        {EAGER: lambda: None, COMPILED: self._compile, LIGER: self._use_liger, PHI: partial(phi.patch, model)}[name]()
+        set_ups: dict[str, Callable[[], object]] = {EAGER: lambda: None, PHI: partial(phi.patch, model)}
+        {**set_ups, COMPILED: self._compile, LIGER: self._use_liger}[name]()
 
     def step(self) -> Tensor:
         with self._scope():

@@ -74,7 +74,8 @@ def _for_many_turns(limits: Limits, work: RowWork) -> RowTile:
     held = rows * columns * registers
     warps = 16 if held > 6144 else 8 if held > 3072 and (sums == 1 or len(moving) > 2 or held > 5120) else 4
     warps = 2 if held <= 1536 and rows * chunk == 2 * _WARP_OF_VECTORS else warps  # each thread loads whole vectors
-    tile_bytes = rows * columns * max(sum(each.dtype.itemsize for each in moving), 1)
+    from_memory = [each for each in moving if all(each.strides) and not each.swapped]  # the others are in the cache
+    tile_bytes = rows * columns * max(sum(each.dtype.itemsize for each in from_memory), 1)
     wanted, fitting = round(limits.bytes_on_their_way / (2 * tile_bytes)), _REGISTERS // (held * (4 + 2 * sums))
     blocks = limits.multiprocessors * max(min(wanted, fitting, 3), 1, 8 // warps)
     if held <= 8192:
