@@ -28,8 +28,6 @@ from phi.registry.plan.form import PLAIN_TYPES, CallForm
 from phi.registry.plan.route import Plan
 from phi.registry.run import dispatch
 
-_SHORT_ROW = 2048
-
 
 class Bridge:
     """For the calls of one plan, at any sizes, whose tensors require grad as `needs` says.
@@ -228,18 +226,12 @@ def unasked_outputs(call: Call) -> tuple[str, ...]:
 
 
 def _may_save(call: Call, plan: Plan) -> bool:
-    """Whether the op's `saving` form has this very kernel, and something worth saving."""
-    if call.op.saving is None or plan.kernel is None or plan.kernel.in_torch_ops:
+    """Whether the op's `saving` form has this very kernel, and something to save."""
+    if call.op.saving is None or call.op.recomputes or plan.kernel is None or plan.kernel.in_torch_ops:
         return False
     saving = call.definition.saving
     is_generated = any((each.name, each.source) == (plan.kernel.name, plan.kernel.source) for each in saving.kernels)
-    saved = saving.op.infer(call.metas, call.attributes)[ROW_VALUES] if is_generated else None
-    if not isinstance(saved, TensorMeta):
-        return False
-    # A GPU finds one sum over a short row again for next to nothing, and the detour costs the host.
-    lead = call.metas[call.op.key[0]]
-    is_cheap = plan.key.backend is Backend.GPU and saved.dims[-1] == 1
-    return not (is_cheap and lead and lead.dims and lead.dims[-1] <= _SHORT_ROW)
+    return is_generated and saving.op.infer(call.metas, call.attributes)[ROW_VALUES] is not None
 
 
 def run_with_outputs(form: CallForm, values: tuple[Any, ...], wanted: tuple[str, ...], unasked: tuple[str, ...]) -> Any:

@@ -125,6 +125,17 @@ def test_in_place(in_parts, place):
     torch.testing.assert_close(x, expected)
 
 
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_an_op_that_recomputes_keeps_only_its_inputs(recomputes, place):
+    op, saved = phi.rowwise(grad=True, recomputes=recomputes)(my_norm), []
+    x, weight = (torch.randn(dims, device=place, requires_grad=True) for dims in ((3, 4), 4))
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+        out = op(x, weight)
+    assert sorted(saved) == [(3, 1)] * (not recomputes) + [(3, 4), (4,)]
+    expected = torch.autograd.grad(torch.rms_norm(x, (4,), weight, 1e-6).sum(), (x, weight))
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), (x, weight)), expected)
+
+
 def test_the_gradient_op_can_be_called_without_the_row_values():
     op, (x, dout), weight = phi.rowwise(grad=True)(my_norm), torch.randn(2, 3, 4), torch.randn(4)
     expected = torch.func.vjp(lambda x, w: torch.rms_norm(x, (4,), w, 1e-6), x, weight)[1](dout)

@@ -40,6 +40,7 @@ class Options(NamedTuple):
     replace: bool
     yields: bool
     saves: Mapping[str, Names] | None = None
+    recomputes: bool = False
 
 
 def register_function(decorator: str, kind: type[ScalarFunction], options: Options, function: Function) -> Op:
@@ -119,6 +120,7 @@ def _register_gradient(
     if isinstance(math, RowFunction):
         register = partial(_register_forward, forward.name, math, dtypes, given, (*math.outputs, ROW_VALUES))
         forward.saving = cache(partial(defined_apart, forward.name, register))
+        forward.recomputes = given.recomputes
     with naming(f"{decorator} {forward.name}"):
         if not floats or any(dtype.is_complex for dtype in dtypes):
             raise InvalidArgumentError(f"grad=True is for real floats, but its dtypes are {', '.join(dtypes)}")

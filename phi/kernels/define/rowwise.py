@@ -25,6 +25,7 @@ def rowwise(
     replace: bool = False,
     yields: bool = False,
     saves: Mapping[str, Names] | None = None,
+    recomputes: bool = False,
 ) -> Callable[[Function], Op]: ...
 
 
@@ -37,6 +38,7 @@ def rowwise(
     replace: bool = False,
     yields: bool = False,
     saves: Mapping[str, Names] | None = None,
+    recomputes: bool = False,
 ) -> Op | Callable[[Function], Op]:
     """Register an op that applies a function to each row, which is the last dimension of its broadcast inputs.
 
@@ -49,8 +51,8 @@ def rowwise(
             return x * phi.functor.rsqrt(phi.functor.mean(x * x) + epsilon) * weight
 
     The backward pass keeps the inputs and each row's reductions. `saves={"total": ("x", "residual")}` has it keep an
-    output in place of some inputs.
+    output in place of some inputs, and `recomputes=True` has it find the reductions again.
     """
-    options = Options(name if isinstance(name, str) else None, dtypes, grad, outputs, replace, yields, saves)
+    options = Options(name if isinstance(name, str) else None, dtypes, grad, outputs, replace, yields, saves, recomputes)
     decorate = partial(register_function, "rowwise", RowFunction, options)
     return decorate(name) if callable(name) else decorate

@@ -25,7 +25,7 @@ def rope(x: Value, cos: Prefix, sin: Prefix, *, interleaved: bool = False, dtype
     return fn.round_to(fn.where(fn.column() < fn.length(cos), turned, x), dtype or x)
 
 
-@rowwise(grad=True, yields=True)
+@rowwise(grad=True, yields=True, recomputes=True)
 def rms_norm_rope(
     x: Value,
     cos: Prefix,

@@ -93,6 +93,7 @@ class Op:
         self.unread_by: Callable[[Collection[str], Mapping[str, Any]], set[str]] = lambda *_: set()
         # Makes the same op with one more output, which spares its gradient op work.
         self.saving: Callable[[], Any] | None = None
+        self.recomputes = False  # autograd does without that form
         self.pointwise = pointwise
         self.check_number = check_number
         self.yields = yields

@@ -97,14 +97,15 @@ def _row(title: str, table: str, figures: Mapping[str, float], unit: Unit) -> Ra
 
 
 def _first_steps(job: Job) -> Race:
-    """The races before have filled both compilers' caches on disk."""
+    """Each in two new processes, of which the first fills the caches on disk."""
     gc.collect()
     torch.cuda.empty_cache()
-    command = [sys.executable, "-m", "tools.bench.training.first_step"]
-    (_, compiled), (patching, patched) = (
-        map(float, subprocess.check_output([*command, name, *map(str, job[:3])]).split()[-2:])
-        for name in (COMPILED, PHI)
-    )
+
+    def timed(name: str) -> list[float]:
+        command = [sys.executable, "-m", "tools.bench.training.first_step", name, *map(str, job[:3])]
+        return [*map(float, [subprocess.check_output(command) for _ in range(2)][-1].split()[-2:])]
+
+    (_, compiled), (patching, patched) = timed(COMPILED), timed(PHI)
     seconds = {f"{COMPILED}, first step": compiled, "phi, `patch`": patching, "phi, first step": patched}
     return _row(str(job), "Starting, with warm caches", {name: 1e6 * each for name, each in seconds.items()}, "ms")
 
