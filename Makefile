@@ -22,7 +22,7 @@ test: $(READY)  ## The quick tests, then the GPU kernels again in Triton's inter
 	$(PYTEST) -m "not slow"
 	FLAGS_emulate_gpu=1 $(PYTEST) -m "not slow"
 
-test-slow: $(READY)  ## Other instruction sets, long sweeps, and whole programs such as the docs and the benchmark
+test-slow: $(INTEGRATION_READY)  ## Other instruction sets, long sweeps, and whole programs such as the docs and the benchmark
 	$(PYTEST) -m slow
 	FLAGS_emulate_gpu=1 $(PYTEST) -m slow
 
@@ -39,7 +39,7 @@ sanitize: test-gpu  ## The same under NVIDIA's memcheck, once their kernels are 
 check: $(READY)  ## `phi check` on every kernel that this machine can run
 	$(BIN)/phi check
 
-integration: $(INTEGRATION_READY)  ## The optimizers under other tools, `phi check`'s processes, and the page in Chromium
+integration: $(INTEGRATION_READY)  ## The patch and the optimizers under other tools, `phi check`'s processes, and the page in Chromium
 	$(PYTEST) tests/integration
 
 lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the examples import

@@ -15,7 +15,7 @@ class Refusal(Exception):
 
 
 class Proofs(dict[Any, Any]):
-    """What is known of each class, so that its other instances cost nothing. Copies of a model start anew."""
+    """What is known of each class, so that its other instances cost nothing. A loaded model starts anew."""
 
     def __reduce__(self) -> Any:
         return dict, ()
@@ -36,6 +36,10 @@ class Swap:
     request: Request
     kinds: frozenset[Kind]
     compiles: bool  # else Dynamo gets the original, which Inductor fuses with its neighbours
+
+    def __deepcopy__(self, _: object) -> "Swap":
+        """It holds nothing of its module."""
+        return self
 
     def __reduce__(self) -> Any:
         """Only the request is stored. The code may have changed by the time it is loaded, so it is proved again."""

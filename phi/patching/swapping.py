@@ -76,14 +76,14 @@ def blank(base: type[Module]) -> Module:
 
 
 def _revive(module: Module) -> None:
-    """A copy has only the request that its original was patched by. Its children have been revived already."""
+    """A loaded module has only the request that it was patched by. Its children have been revived already."""
     stored = vars(module).get(SWAP)
-    if isinstance(stored, Swap):  # a shallow copy
+    if isinstance(stored, Swap):  # a copy
         return
     install(module, None)
     if stored is not None:
-        kinds, keep_logits, copied = stored  # the last is one dict for all modules of the copy
-        findings = Findings(Request(frozenset(kinds), keep_logits, copied.setdefault("proofs", Proofs())), subclass_for)
+        kinds, keep_logits, shared = stored  # the last is one dict for all modules of the file
+        findings = Findings(Request(frozenset(kinds), keep_logits, shared.setdefault("proofs", Proofs())), subclass_for)
         findings.examine(module)
         for each, swap in findings.swaps.items():
             install(each, swap)

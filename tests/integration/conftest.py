@@ -1,4 +1,4 @@
-"""phi's optimizers inside other libraries. Run with `make integration`; no test needs the network."""
+"""phi inside other libraries. Run with `make integration`; no test needs the network."""
 
 import pytest
 

@@ -153,6 +153,16 @@ def test_a_copy_is_patched_and_has_its_own_weights(clone):
     assert model(ids, ids)["loss"] == loss
 
 
+def test_a_weight_that_is_parametrized_after_the_patch():
+    original, x = models.randomised(nn.LayerNorm(16)), torch.randn(3, 16)
+    patched = patched_copy(original)[0]
+    for each in (original, patched):
+        nn.utils.parametrize.register_parametrization(each, "weight", nn.Softplus())
+    assert assert_as_before(copy.deepcopy(patched), original, x)
+    nn.utils.parametrize.remove_parametrizations(patched, "weight")
+    torch.testing.assert_close(patched(x), original(x))
+
+
 @pytest.mark.filterwarnings("ignore::phi.PatchWarning")  # its loss narrows float64 logits
 def test_a_model_is_patched_on_the_meta_device_and_then_moved(place):
     original, ids = Model().to(place, torch.float64), tokens(place)

@@ -68,6 +68,7 @@ NORMS = {
 LOOK_ALIKES = {
     "epsilon outside the root": ["self.w * x / ((x * x).mean(-1, keepdim=True).sqrt() + 1e-8)"],
     "epsilon beside the sum": ["self.w * 4 * x * ((x * x).sum(-1, keepdim=True) + 1e-8).rsqrt()"],
+    "an epsilon that only zeros reach": ["self.w * x / ((x * x).mean(-1, keepdim=True).sqrt() + 1e-17)"],
     "a scaled output": ["self.w * unit(x, self.eps) * 1.0001"],
     "a clamp that large values reach": ["self.w * unit(x.clamp(-1e6, 1e6), self.eps)"],
     "NaNs made numbers": ["(self.w * unit(x, self.eps)).nan_to_num()"],
@@ -131,6 +132,13 @@ def test_code_that_differs_for_a_dtype_runs_for_that_dtype():
     patched, x = patched_copy(original)[0], torch.randn(4, WIDTH) / 50
     assert assert_as_before(patched, original, x)
     assert not assert_as_before(patched, original, x.double())
+
+
+def test_code_that_differs_for_a_rank_runs_for_that_rank():
+    original = norm("self.w * x * ((x * x).mean(-2 if x.ndim == 5 else -1, keepdim=True) + self.eps).rsqrt()")
+    patched = patched_copy(original)[0]
+    for leading in ((), (2,), (2, 1, 2, 3), (2, 1, 1, 2, 3)):
+        assert bool(assert_as_before(patched, original, torch.randn(*leading, WIDTH))) == (len(leading) != 4)
 
 
 def test_changes_after_the_patch_count():

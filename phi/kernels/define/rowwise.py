@@ -53,6 +53,7 @@ def rowwise(
     The backward pass keeps the inputs and each row's reductions. `saves={"total": ("x", "residual")}` has it keep an
     output in place of some inputs, and `recomputes=True` has it find the reductions again.
     """
-    options = Options(name if isinstance(name, str) else None, dtypes, grad, outputs, replace, yields, saves, recomputes)
+    given = name if isinstance(name, str) else None
+    options = Options(given, dtypes, grad, outputs, replace, yields, saves, recomputes)
     decorate = partial(register_function, "rowwise", RowFunction, options)
     return decorate(name) if callable(name) else decorate

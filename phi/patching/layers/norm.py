@@ -62,9 +62,9 @@ class Norm:
 
     def __init__(self, module: Module, held: list[str], dims: Dims | None, guard: Guard) -> None:
         self._held, self._guard, self.rank = held, guard, len(dims or _ANY_WIDTH)
-        self._proofs = {dims or _ANY_WIDTH: (first := self._prove(module, dims or _ANY_WIDTH))}
+        self._formula = self._prove(module, dims or _ANY_WIDTH, (2,)).formula
         self._calls: dict[object, tuple[dict[str, Any], bool] | None] = {}
-        self._formula, self.is_centred = first.formula, first.formula.is_centred
+        self.is_centred = self._formula.is_centred
         self.name = "layer_norm" if self.is_centred else "rms_norm"
         self._op = f"phi::{self.name}"
 
@@ -107,17 +107,16 @@ class Norm:
     def _try(
         self, module: Module, dims: Dims, rank: int, dtype: torch.dtype, device: torch.device, autocast: Any, *held: Any
     ) -> tuple[dict[str, Any], bool] | None:
-        """The code's own result shows its dtype, and that it takes the same steps for such tensors."""
+        """Proves it for this shape. Its result on such tensors shows the dtype, and that its steps are the same."""
         traits = {name: each for name, each in zip(self._formula[2:4], held, strict=True) if name}
-        if not has_loops(dtype, device) or any(each is None or each[1:] != (device, dims) for each in traits.values()):
+        if len(dims) < self.rank or not has_loops(dtype, device):
             return None
-        if len(dims) < self.rank:
+        if any(each is None or each[1:] != (device, dims) for each in traits.values()):
             return None
-        if dims not in self._proofs:
-            self._proofs[dims] = self._prove(module, dims)
-        x = torch.ones((2,) * (rank - len(dims)) + dims, dtype=dtype, device=device)
+        leading = ((1,) * rank + (2, 3))[2 + len(dims) :]
+        proof, x = self._prove(module, dims, leading), torch.ones(leading + dims, dtype=dtype, device=device)
         tensors = {name: torch.ones(dims, dtype=each[0], device=device) for name, each in traits.items()}
-        proof, watch = self._proofs[dims], Watch(_ALLOWED, (x, *tensors.values()))
+        watch = Watch(_ALLOWED, (x, *tensors.values()))
         with under_autocast(device, autocast):
             out = watch.run(self._layer(module, tensors.__getitem__, True), x)
         if (proof.formula, proof.steps, out.shape, out.device) != (self._formula, watch.steps, x.shape, device):
@@ -129,10 +128,11 @@ class Norm:
     def _layer(self, module: Module, tensor: Callable[[str], Tensor], training: bool) -> Any:
         return stand_in(module, self._guard, {name: partial(tensor, name) for name in self._held}, training)
 
-    def _prove(self, module: Module, dims: Dims) -> _Proof:
+    def _prove(self, module: Module, dims: Dims, first: Dims) -> _Proof:
+        """The first probe has the leading dims `first`."""
         draw, formulas, steps = Draws(), None, None
         tensors, used = {name: draw(dims) for name in self._held}, dict[str, Tensor]()
-        for leading, scale, training in _PROBES:
+        for leading, scale, training in ((first, 1, True), *_PROBES):
             x = draw((*leading, *dims), scale)
             watch = Watch(_ALLOWED, (x, *tensors.values()))
             layer = self._layer(module, lambda name: used.setdefault(name, tensors[name]), training)
@@ -163,7 +163,7 @@ def _traits(tensor: Any) -> object:
 
 def _formulas(tensors: Mapping[str, Tensor], watch: Watch) -> list[_Formula]:
     """Any float that the code has used may be its epsilon."""
-    epsilons = dict.fromkeys((*(x for _, floats in watch.steps for x in floats if x >= 0), None, 0.0))
+    epsilons = dict.fromkeys((*(x for _, floats in watch.steps for x in floats if x >= 0), None))
 
     def each_one() -> Iterator[_Formula]:
         for weight, bias in dict.fromkeys(itertools.permutations([*tensors, None, None][:2])):
