@@ -157,8 +157,9 @@ def test_explain_and_trace_know_it():
 def test_fifty_row_counts_take_few_compiles(device_type):
     op = phi.rowwise("odd_norm", grad=True)(lambda x, w: x * fn.rsqrt(fn.mean(x * x) + 0.137) * w)
     weight, counts = torch.randn(24, device=device_type), [1, 2, 3, *(int(1.2**power) + 3 for power in range(10, 57))]
-    for rows in (2, 100) if device_type == "cpu" else ():  # all ops share the two loops that add up partial sums
-        both_ways(phi.rowwise(grad=True)(my_norm), [torch.ones(rows, 24), weight])
+    other = phi.rowwise("other", grad=True)(lambda x, w: x * w)
+    for rows in (2, 100) if device_type == "cpu" else ():  # ops share the two loops that add up partial sums
+        both_ways(other, [torch.ones(rows, 24), weight])
     with phi.trace() as trace:
         for rows in counts:
             both_ways(op, [torch.ones(rows, 24, device=device_type), weight])
