@@ -94,7 +94,7 @@ def compare(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    run_command(compare, __doc__, DISTILGPT2, Path("build/finetune_distilgpt2.png"), gpu_context=64)
+    run_command(compare, __doc__, DISTILGPT2, Path("build/finetune_distilgpt2.png"), contexts=(64, 64))
 
 
 if __name__ == "__main__":

@@ -154,7 +154,7 @@ def compare(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    run_command(compare, __doc__, SMOLLM2, Path("build/finetune_smollm2.png"), gpu_context=1024)
+    run_command(compare, __doc__, SMOLLM2, Path("build/finetune_smollm2.png"), contexts=(256, 1024))
 
 
 if __name__ == "__main__":

@@ -122,19 +122,20 @@ def device_named(name: str) -> torch.device:
 
 
 def run_command(
-    compare: Callable[[argparse.Namespace], None], description: str, model: str, output: Path, gpu_context: int
+    compare: Callable[[argparse.Namespace], None], description: str, model: str, output: Path, contexts: tuple[int, int]
 ) -> None:
+    """The `contexts` are the default on a CPU and on a GPU."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default=model, help="a causal language model: its name on the hub, or a folder")
     parser.add_argument("--text", type=Path, metavar="FILE", help="by default, Python's own language reference")
     parser.add_argument("--output", type=Path, metavar="PNG", default=output)
     parser.add_argument("--steps", type=int, help="by default, 30 on a CPU and 300 on a GPU")
     parser.add_argument("--batch", type=int, default=4, help="sequences in each step")
-    parser.add_argument("--context", type=int, help=f"tokens in each; by default 64, or {gpu_context} on a GPU")
+    parser.add_argument("--context", type=int, help="tokens in each; default: {}, or {} on a GPU".format(*contexts))
     parser.add_argument("--device", type=device_named, default=DEVICE, help="cpu, gpu or gpu:N")
     arguments = parser.parse_args()
     if arguments.context is None:
-        arguments.context = 64 if arguments.device.type == "cpu" else gpu_context
+        arguments.context = contexts[arguments.device.type != "cpu"]
     try:
         compare(arguments)
     except UsageError as error:

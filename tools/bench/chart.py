@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from html import escape
 
 from tools.bench.results import Results
-from tools.bench.targets import CLIPPED, RADAM, STEP, Ratio
+from tools.bench.targets import CLIPPED, RADAM, STEP, TRAINING, Ratio
 
 _PEER, _COMPILED = "`?torch(?!'s|.compile)", "torch.compile"
 _VIEWS = "Views .*bfloat16: "
@@ -13,6 +13,8 @@ _ROWS = {
     "h100": (
         "NVIDIA H100, forward and backward",
         {
+            "a whole step of Llama-1B": TRAINING + "Llama.*2,048$",
+            "a whole step of Qwen3-0.6B": TRAINING + "Qwen.*2,048$",
             "RMS norm": "Layers: RMS norm.* 4,096$",
             "layer norm": "Layers: layer norm.* 4,096$",
             "cross-entropy": "Layers: cross",
@@ -64,7 +66,7 @@ def chart(runs: Mapping[str, Results]) -> str:
         for label, speeds in rows.items():
             shapes.append(_text(_LEFT - 10, y + _BAR * len(speeds) / 2 + 4, label, 'text-anchor="end"'))
             for peer, speed in speeds.items():
-                shapes += _bar(_LEFT, y, scale * speed, _PEERS[peer][0], f"{speed:.1f}x", _LEFT + scale)
+                shapes += _bar(_LEFT, y, scale * speed, _PEERS[peer][0], f"{speed:.2f}x", _LEFT + scale)
                 y += _BAR
             y += _GAP
     shapes.append(f'<path d="M{_LEFT + scale:.0f} 58V{y}" stroke="#111" stroke-dasharray="3 3"/>')
