@@ -138,6 +138,24 @@ def test_compiled_whole(family):
     assert patched(**inputs).logits is None
 
 
+def test_compiled_again_after_eager_calls_and_for_new_lengths():
+    patched, original = pair("granite")
+    torch.compiler.reset()
+    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    for tokens in (140, 150, 12):
+        inputs = batch(tokens, DEVICE) | {"use_cache": False}
+        for each in (compiled, patched):
+            torch.testing.assert_close(each(**inputs).loss, original(**inputs).loss)
+
+
+def test_compiled_whole_with_a_loss_module():
+    original, inputs = tiny("bert", transformers.AutoModelForMaskedLM).to(DEVICE), batch(device=DEVICE)
+    phi.patch(patched := copy.deepcopy(original))
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend="aot_eager")
+    assert_same_step(step(patched, inputs), step(original, inputs))
+
+
 def test_layers_that_are_compiled_one_by_one_share_their_code():
     (patched, original), inputs, graphs = pair(), batch(device=DEVICE) | {"use_cache": False}, []
     torch.compiler.reset()

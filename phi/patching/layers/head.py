@@ -16,10 +16,15 @@ from phi.registry.plan.form import PLAIN_TYPES
 Module = torch.nn.Module
 
 
-class _Current(threading.local):
-    """The call with labels that this thread is in."""
+class _Current:
+    """The call with labels that is running."""
 
-    call: "_Call | None" = None
+    def __init__(self) -> None:
+        self.call: _Call | None = None
+
+
+class _OfThisThread(_Current, threading.local):
+    pass
 
 
 class _Call:
@@ -28,11 +33,11 @@ class _Call:
         self.projections: list[Projection] = []
 
 
-_current = _Current()
+_eager, _traced = _OfThisThread(), _Current()  # Dynamo would write past a thread's own storage
 
 
 def run_head(head: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-    call = _current.call
+    call = _traced.call if torch.compiler.is_dynamo_compiling() and _traced.call is not None else _eager.call
     if call is None or call.head is not head or args or kwargs or call.records != torch.is_grad_enabled():
         return NotImplemented
     if type(x) not in PLAIN_TYPES or x.ndim < 2 or not (x.is_cuda or x.is_cpu):
@@ -45,9 +50,14 @@ class LanguageModel:
     def __init__(self, model: Module, path: str, keep_logits: bool) -> None:
         self.path, self._keep_logits, self._forward = path, keep_logits, own_class(model).forward
         self._labels_at = list(inspect.signature(self._forward).parameters).index("labels") - 1
+        # Dynamo passes only tensors to one that is made in compiled code.
+        self._makes_a_loss_module = "CrossEntropyLoss" in inspect.unwrap(self._forward).__code__.co_names
 
     def __call__(self, model: Module, /, *args: Any, **kwargs: Any) -> Any:
         if (args[self._labels_at] if len(args) > self._labels_at else kwargs.get("labels")) is None:
+            return NotImplemented
+        current = _traced if torch.compiler.is_dynamo_compiling() else _eager
+        if current is _traced and self._makes_a_loss_module:
             return NotImplemented
         head, obstacle = _head_at(model, self.path, is_running=True)
         if obstacle is None and swap_of(head) is None:
@@ -55,12 +65,12 @@ class LanguageModel:
         if obstacle is not None:
             self._warn(model, obstacle)
             return NotImplemented
-        outer, call = _current.call, _Call(head, self._keep_logits or not model.training)
-        _current.call = call
+        outer, call = current.call, _Call(head, self._keep_logits or not model.training)
+        current.call = call
         try:
             output = _settled(self._forward(model, *args, **kwargs))
         finally:
-            _current.call = outer
+            current.call = outer
         for each in call.projections:
             if each.needed_by:
                 self._warn(model, f"the model passes its logits to {each.needed_by}")
