@@ -5,6 +5,14 @@ import pytest
 from tests.integration.ranks import Ranks
 
 
+def pytest_terminal_summary(terminalreporter):
+    """What a worker prints is lost."""
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.stats.get(outcome, ()):
+            if summary := dict(report.user_properties).get("summary"):
+                terminalreporter.write_line(summary)
+
+
 @pytest.fixture(scope="session")
 def on_two_ranks(tmp_path_factory):
     """Calls a module's function on both ranks, and returns both results."""

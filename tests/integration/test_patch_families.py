@@ -92,7 +92,7 @@ def test_half_precision_is_as_accurate_as_without_the_patch(family, precision):
     assert errors[0] < 1.25 * errors[1]
 
 
-def test_no_causal_family_is_patched_wrongly(capsys):
+def test_no_causal_family_is_patched_wrongly(record_property):
     counts, wrong, ids = collections.Counter(), [], batch()["input_ids"]
     for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with warnings.catch_warnings(action="ignore"):
@@ -109,8 +109,7 @@ def test_no_causal_family_is_patched_wrongly(capsys):
                 continue
         ran = {"norm" if kind == "add" else kind for kind in kinds}
         counts.update(["built", *ran, *(f"{kind} skipped" for kind in {x.kind for x in report.skipped} - ran)])
-    with capsys.disabled():
-        print(f"\nCausal families: {dict(sorted(counts.items()))}; wrong: {len(wrong)}")
+    record_property("summary", f"Causal families: {dict(sorted(counts.items()))}; wrong: {len(wrong)}")
     assert wrong == []
     least = {"norm": 134, "mlp": 63, "rope": 83, "loss": 112}
     assert {kind: counts[kind] for kind in least if counts[kind] < least[kind]} == {}

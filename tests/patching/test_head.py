@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import phi
-from tests.patching.models import VOCABULARY, Model, assert_as_before, patched_copy, tokens, usual_loss
+from tests.patching.models import VOCABULARY, Model, assert_as_before, both_ways, patched_copy, tokens, usual_loss
 
 pytestmark = pytest.mark.filterwarnings("error::phi.PatchWarning")
 
@@ -85,7 +85,10 @@ def test_autocast_and_half_models(where, length):
     original, ids = Model(blocks=1).to(where), tokens(where, length)
     with torch.autocast(where, torch.bfloat16):
         assert_as_before(patched_copy(original)[0], original, ids, ids, tolerance=4e-2)
-    assert_as_before(patched := patched_copy(original.bfloat16())[0], original, ids, ids, tolerance=1e-1)
+    # Against float32, since torch's own sums over so many rows stall in bfloat16 on a CPU.
+    patched = patched_copy(original.bfloat16())[0]
+    for found, exact in zip(both_ways(patched, ids, ids)[0], both_ways(original.float(), ids, ids)[0], strict=True):
+        assert (found - exact).norm() < 5e-2 * exact.norm()
     patched.loss = FUSED["a module"]
     assert patched(ids, ids)["loss"].dtype is torch.bfloat16
 
