@@ -10,10 +10,7 @@ from pydoc_data.topics import topics
 import huggingface_hub
 import torch
 import transformers
-
-import phi
-
-DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
+from devices import DEVICE, device_named
 
 
 class UsageError(Exception):
@@ -109,16 +106,6 @@ def set_up(
     print(f"Model: {title}")
     print(f"{start.model.num_parameters():,} weights, {len(start.tokens):,} tokens of text, {steps} steps")
     return start.model, batches, title
-
-
-def device_named(name: str) -> torch.device:
-    try:
-        device = phi.Place(name).device
-    except phi.InvalidArgumentError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
-        raise argparse.ArgumentTypeError(f"this machine has no {device}")
-    return device
 
 
 def run_command(

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 
 import torch
+from devices import DEVICE, device_named
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import phi
 
-DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
 RATE, HEAD_WIDTH = 0.1, 64
 SIZES = {"cuda": {"batch": 16, "context": 1024, "width": 1024}, "cpu": {"batch": 4, "context": 128, "width": 256}}
 
@@ -92,16 +92,6 @@ def compare(device: torch.device, layers: int, steps: int, batch: int, context: 
     for name, step in models.items():
         milliseconds, peak = 1e3 * statistics.median(seconds[name][1:]), peak_bytes(step, device) / 2**20
         print(f"{name:>5}: {milliseconds:8.2f} ms a step, {peak:8.1f} MiB at the peak")
-
-
-def device_named(name: str) -> torch.device:
-    try:
-        device = phi.Place(name).device
-    except phi.InvalidArgumentError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
-        raise argparse.ArgumentTypeError(f"this machine has no {device}")
-    return device
 
 
 def main() -> None:

@@ -355,5 +355,10 @@ class _Recorded(torch.autograd.Function):
 
 @lru_cache(maxsize=1024)
 def _apply_of(op: str) -> Any:
-    """Of a class for each op, so that `grad_fn` and profiles name it. It skips what `apply` does for torch.func."""
-    return super(torch.autograd.Function, type(f"phi_{op}", (_Recorded,), {})).apply  # type: ignore[misc]
+    """Of a class for each op, so that `grad_fn` and profiles name it."""
+    return without_functorch(type(f"phi_{op}", (_Recorded,), {}))
+
+
+def without_functorch(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply`, without what that does for torch.func. No transform may be on when it is called."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

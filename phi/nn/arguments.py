@@ -9,11 +9,11 @@ from phi.core.dtype import FLOAT_TYPES
 from phi.core.errors import InvalidArgumentError
 from phi.registry.run import run
 
-_FLOATS = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
+FLOATS = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
 
 
 def check_floats(layer: str, name: str, tensor: Any, dims: tuple[int, ...] | None = None) -> None:
-    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in _FLOATS:
+    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in FLOATS:
         found = tensor.dtype if isinstance(tensor, torch.Tensor) else type(tensor)
         raise InvalidArgumentError(f"{layer}: {name} is {found}; expected a torch tensor of {' or '.join(FLOAT_TYPES)}")
     if dims is not None and tensor.shape != dims:
@@ -45,6 +45,21 @@ def checked_rate(p: float) -> float:
 def is_widened_by_autocast(x: torch.Tensor) -> bool:
     """Whether torch's norms and softmax would now give float32 for a half tensor. On a CPU they never do."""
     return x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda")
+
+
+def autocast_of(x: torch.Tensor) -> torch.dtype | None:
+    """The dtype of autocast on its device, if that is on."""
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the first two are quicker
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def after_autocast(x: torch.Tensor) -> torch.dtype:
+    """In which a matrix product takes it."""
+    return x.dtype if x.dtype is torch.float64 else autocast_of(x) or x.dtype
+
+
+def under_autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def flattened(tensor: torch.Tensor, first: int, last: int) -> torch.Tensor:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.torch_internals import forward_ad_may_be_on, func_transform_is_on, graph_is_retained
-from phi.nn.arguments import as_number, check_beside, check_floats, flattened
+from phi.nn.arguments import after_autocast, as_number, check_beside, check_floats, flattened
 from phi.nn.losses import check_labels, check_options, cross_entropy
 from phi.ops.linear_cross_entropy import GRADIENTS
 from phi.registry.plan.form import PLAIN_TYPES
@@ -183,12 +183,6 @@ def _checked_dtype(x: Tensor, matrix: Tensor, bias: Tensor | None) -> torch.dtyp
             found = f"{name} is {each.dtype}, but input is {x.dtype}"
             raise InvalidArgumentError(f"{_LAYER}: {found}; convert one of them, or use torch.autocast")
     return dtype
-
-
-def after_autocast(x: Tensor) -> torch.dtype:
-    kind = x.device.type
-    is_cast = x.dtype is not torch.float64 and not x.is_meta and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 
 def _checked_chunk_size(given: int | None, row_bytes: int, on_a_cpu: bool) -> int:

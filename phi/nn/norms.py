@@ -36,7 +36,7 @@ def layer_norm(
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float | None = None) -> tuple[Tensor, Tensor]:
     """The RMS norm of `x + residual` over the last dimension, and that sum. The backward pass keeps the sum."""
     _check_sum("add_rms_norm", x, residual, weight, None)
-    options: dict[str, Any] = {"epsilon": rms_epsilon(eps, torch.promote_types(x.dtype, residual.dtype))}
+    options: dict[str, Any] = {"epsilon": rms_epsilon(eps, x.dtype if x.dtype is torch.float64 else residual.dtype)}
     if AUTOCAST_WIDENS_RMS_NORM and is_widened_by_autocast(x) and is_widened_by_autocast(residual):
         options["dtype"] = "float32"
     out, total = run("phi::add_rms_norm", x, residual, weight, **options)
@@ -106,20 +106,23 @@ def _norm(
         check_beside(layer, "weight", weight, x, dims)
     if bias is not None:
         check_beside(layer, "bias", bias, x, dims)
-    if len(dims) > 1:
-        rows, weight, bias = (None if each is None else flattened(each, -len(dims), -1) for each in (x, weight, bias))
-        assert rows is not None
-        return _norm(layer, rows, rows.shape[-1], weight, bias, eps, widens).view(x.shape)
-
     options: dict[str, Any] = {"epsilon": eps if type(eps) is float else as_number(eps)}
     if widens:
         options["dtype"] = "float32"
-    if not x.is_contiguous():  # torch's result is, and callers take views of it
-        options["dim_order"] = tuple(range(x.ndim))
-    out: Tensor = (
-        run(f"phi::{layer}", x, weight, **options) if bias is None else run(f"phi::{layer}", x, weight, bias, **options)
-    )
-    return out
+    # torch's result is contiguous, and callers take views of it.
+    return run_norm(f"phi::{layer}", x, len(dims), (weight,) if bias is None else (weight, bias), options, True)
+
+
+def run_norm(
+    op: str, x: Tensor, rank: int, tensors: Sequence[Tensor | None], options: dict[str, Any], is_contiguous: bool
+) -> Tensor:
+    """Over the last `rank` dimensions. Unless the result `is_contiguous`, it has the input's order in memory."""
+    if rank > 1:
+        flat = [None if each is None else flattened(each, -rank, -1) for each in tensors]
+        return run_norm(op, flattened(x, -rank, -1), 1, flat, options, is_contiguous).view(x.shape)
+    if is_contiguous and not x.is_contiguous():
+        options = {**options, "dim_order": tuple(range(x.ndim))}
+    return run(op, x, *tensors, **options)  # type: ignore[no-any-return]
 
 
 def _check_sum(layer: str, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:

@@ -20,7 +20,7 @@ from phi.registry.run import run
 
 Tensor = torch.Tensor
 GRADIENTS = "dx", "dlinear_weight", "dlinear_bias"
-_ALIGNED = 64  # elements. A GPU multiplies several times slower into rows that start anywhere
+_ALIGNED = 64  # elements. A GPU's fastest products need rows that start at aligned addresses
 
 
 @register_op("linear_cross_entropy", outputs=("loss", *GRADIENTS), yields=True)

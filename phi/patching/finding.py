@@ -31,7 +31,7 @@ class Findings:
             return  # its model decides
         if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
             return  # its code is a graph
-        kinds = self._request.kinds | (earlier.kinds if earlier else frozenset())
+        kinds = self._request.kinds | {earlier.kind} if earlier else self._request.kinds
         self.swaps[module] = None
         if "loss" in kinds and (path := find_head(module)):
             self._take_head(module, path)
@@ -47,15 +47,14 @@ class Findings:
             self._take_block(module, kinds)
 
     def _take_head(self, model: Module, path: str) -> None:
-        keep_logits, earlier = self._request.keep_logits, swap_of(model)
-        if "loss" not in self._request.kinds and earlier is not None:
-            keep_logits = earlier.request.keep_logits
+        earlier = swap_of(model)
+        request = earlier.request if earlier and "loss" not in self._request.kinds else self._request
         try:
             head = check_head(model, path)
             self._prepare(head)
-            self._take(model, LanguageModel(model, path, keep_logits), "loss", keep_logits=keep_logits)
+            self._take(model, LanguageModel(model, path, request.keep_logits), "loss", request)
             self._take(head, run_head, "loss")
-            item = Item("", "loss", runs="cross_entropy" if keep_logits else "linear_cross_entropy")
+            item = Item("", "loss", runs="cross_entropy" if request.keep_logits else "linear_cross_entropy")
         except Refusal as refusal:
             item = Item("", "loss", str(refusal))
         self.items[model.get_submodule(path), "loss"] = item
@@ -78,9 +77,8 @@ class Findings:
         elif refusal:
             self.items[module, "rope"] = Item("", "rope", refusal)
 
-    def _take(self, module: Module, run: Callable[..., Any], kind: Kind, **changes: Any) -> None:
+    def _take(self, module: Module, run: Callable[..., Any], kind: Kind, request: Request | None = None) -> None:
         if "forward" in vars(module) and swap_of(module) is None:
             raise Refusal("its forward has been replaced on the instance; patch the model before that happens")
         self._prepare(module)
-        request = self._request._replace(**changes)
-        self.swaps[module] = Swap(own_class(module).forward, run, request, frozenset([kind]), kind == "loss")
+        self.swaps[module] = Swap(own_class(module).forward, run, request or self._request, kind)

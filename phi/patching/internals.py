@@ -48,11 +48,6 @@ def is_in_a_custom_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def without_functorch(function: type[torch.autograd.Function]) -> Any:
-    """Its `apply`, without the work for torch.func. It is for calls that `records_plainly` admits."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def records_plainly(x: Any) -> bool:
     """Whether eager reverse mode, and nothing else, will want the gradient of this plain tensor."""
     is_wanted = type(x) is torch.Tensor and x.requires_grad and torch.is_grad_enabled()

@@ -34,8 +34,7 @@ class Swap:
     original: Callable[..., Any]
     run: Callable[..., Any]
     request: Request
-    kinds: frozenset[Kind]
-    compiles: bool  # else Dynamo gets the original, which Inductor fuses with its neighbours
+    kind: Kind
 
     def __deepcopy__(self, _: object) -> "Swap":
         """It holds nothing of its module."""
@@ -43,7 +42,7 @@ class Swap:
 
     def __reduce__(self) -> Any:
         """Only the request is stored. The code may have changed by the time it is loaded, so it is proved again."""
-        return tuple, ((sorted(self.kinds), self.request.keep_logits, self.request.proofs),)
+        return tuple, (([self.kind], self.request.keep_logits, self.request.proofs),)
 
 
 def swap_of(module: object) -> Swap | None:

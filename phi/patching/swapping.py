@@ -45,7 +45,8 @@ def _subclass_of(base: type[Module]) -> type[Module]:
         swap = getattr(self, SWAP, None)  # someone may hold this method after the class is back
         if swap is None or swap.original is not base.forward:
             return base.forward(self, *args, **kwargs)
-        if swap.compiles if is_dynamo_compiling() else not jit_is_tracing():
+        # Dynamo gets a layer's own code, which Inductor fuses with its neighbours.
+        if swap.kind == "loss" if is_dynamo_compiling() else not jit_is_tracing():
             result = swap.run(self, *args, **kwargs)
             if result is not NotImplemented:
                 return result

@@ -39,6 +39,6 @@ def rms_norm_rope(
 ) -> Value:
     """The `rope` of each head's `rms_norm`, which is not rounded in between."""
     normed = rms_normed(x, weight, epsilon, zero_centered)
-    # A `where` around the result would treble the gradient's arithmetic, to guard a NaN that the norm spreads anyway.
+    # A `where` around the result would about double the gradient's time, to guard a NaN that the norm spreads anyway.
     own = normed * fn.where(fn.column() < fn.length(cos), cos, 1)
     return fn.round_to(own + _from_partner(normed, cos, sin, interleaved), dtype or x)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from phi.core.errors import UnsupportedError
 from phi.core.torch_internals import version_of
 from phi.nn import cross_entropy, linear_cross_entropy
-from phi.nn.linear_loss import after_autocast
+from phi.nn.arguments import after_autocast, autocast_of, under_autocast
 from phi.patching.internals import is_in_a_custom_function
 
 Tensor = torch.Tensor
@@ -33,8 +33,7 @@ class Projection:
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, keeps: bool) -> None:
         self.hidden, self.weight, self.bias, self.keeps = hidden, weight, bias, keeps
-        self.dtype, self.records = after_autocast(hidden), torch.is_grad_enabled()
-        self.autocasts = torch.is_autocast_enabled(hidden.device.type)
+        self.autocast, self.records = autocast_of(hidden), torch.is_grad_enabled()
         self.version = 0 if torch.compiler.is_dynamo_compiling() else version_of(hidden)
         self.descendants: list[Logits] = []
         self.is_fused = False
@@ -42,11 +41,11 @@ class Projection:
 
     def logits(self) -> "Logits":
         kept = functional.linear(self.hidden, self.weight, self.bias) if self.keeps else None
-        return Logits(self, _Formula(self.hidden if kept is None else kept, self.dtype), None, kept)
+        return Logits(self, _Formula(self.hidden if kept is None else kept, after_autocast(self.hidden)), None, kept)
 
     def compute(self) -> Tensor:
         self.check()
-        with torch.autocast(self.hidden.device.type, self.dtype if self.autocasts else None, self.autocasts):
+        with under_autocast(self.hidden.device, self.autocast):
             return functional.linear(self.hidden, self.weight, self.bias)
 
     def check(self) -> None:
@@ -165,12 +164,11 @@ def _fused_loss(
     options: dict[str, Any] = {"weight": weight, "reduction": reduction, "ignore_index": ignore_index}
     options |= {"label_smoothing": label_smoothing, "softcap": None if outer is None else abs(outer)}
     source.check()
-    kind = rows.device.type
-    is_widened = torch.is_autocast_enabled(kind) and dtype is not torch.float64
+    is_widened = autocast_of(rows) is not None and dtype is not torch.float64
     if source.keeps:
         loss = cross_entropy(rows, target, **options)
     else:
-        with torch.autocast(kind, source.dtype if source.autocasts else None, source.autocasts):
+        with under_autocast(rows.device, source.autocast):
             loss = linear_cross_entropy(rows, source.weight, target, linear_bias=bias, **options)
     source.is_fused = True
     return loss.to(torch.float32 if is_widened else dtype)

@@ -1,4 +1,4 @@
-"""Gated MLPs. Their projections are still called, so LoRA, hooks and quantised weights work as before."""
+"""Gated MLPs. Projections that are not plain are still called, so LoRA, hooks and quantised weights work."""
 
 from collections.abc import Callable
 from functools import partial
@@ -149,15 +149,16 @@ def _is_projection(module: Module) -> bool:
     return isinstance(getattr(module, "out_features", None), int)
 
 
+def _is_called(child: Module) -> bool:
+    """Whether it is to run as it is, and so is no part of the gate."""
+    has_weights = _is_projection(child) or next(child.parameters(), None) is not None
+    return has_weights or isinstance(child, torch.nn.Dropout | torch.nn.Identity)
+
+
 def find_mlp(module: Module, proofs: Proofs) -> GatedMLP | None:
     """Raises only for a module that looks like an MLP."""
     children = dict(module.named_children())
-    called = {
-        name: child
-        for name, child in children.items()
-        if isinstance(child, torch.nn.Dropout | torch.nn.Identity) or next(child.parameters(), None) is not None
-    }
-    called |= {name: child for name, child in children.items() if _is_projection(child)}
+    called = {name: child for name, child in children.items() if _is_called(child)}
     if not called or not takes_one_argument(module) or _is_projection(module):
         return None
     widths = {name: getattr(child, "out_features", _ANY_WIDTH) for name, child in called.items()}

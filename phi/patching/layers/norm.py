@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phi.nn.arguments import flattened
-from phi.nn.norms import rms_epsilon
+from phi.nn.arguments import autocast_of, under_autocast
+from phi.nn.norms import rms_epsilon, run_norm
 from phi.patching.internals import is_intercepted
 from phi.patching.proving.guard import Guard
-from phi.patching.proving.probe import Draws, Probe, autocast_of, has_loops, under_autocast
+from phi.patching.proving.probe import Draws, Probe, has_loops
 from phi.patching.proving.stand_in import proved, stand_in, takes_one_argument
 from phi.patching.proving.watch import Watch, apart, names
 from phi.patching.swap import SWAP, Proofs, Refusal
 from phi.registry.plan.form import PLAIN_TYPES
-from phi.registry.run import run
 
 Tensor = torch.Tensor
 Module = torch.nn.Module
@@ -72,15 +71,7 @@ class Norm:
         call = None if args or kwargs or type(x) not in PLAIN_TYPES else self.call_for(module, x, x.dtype)
         if call is None:
             return NotImplemented
-        tensors, _, options, is_contiguous = call
-        rows = x
-        if self.rank > 1:
-            rows, *flat = (None if each is None else flattened(each, -self.rank, -1) for each in (x, *tensors))
-            tensors = tuple(flat)
-        if is_contiguous and not rows.is_contiguous():
-            options = {**options, "dim_order": tuple(range(rows.ndim))}
-        out = run(self._op, rows, *tensors, **options)
-        return out if self.rank == 1 else out.view(x.shape)
+        return run_norm(self._op, x, self.rank, call.tensors, call.options, call.is_contiguous)
 
     def call_for(self, module: Module, x: Tensor, dtype: torch.dtype) -> Call | None:
         """For an input like `x` but of this dtype. None if the module's own code is to run."""

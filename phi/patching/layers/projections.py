@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.overrides import has_torch_function
 
 from phi.core.torch_internals import autocast_is_on
-from phi.patching.internals import plain_weights, records_plainly, without_functorch
+from phi.interop.autograd import without_functorch
+from phi.patching.internals import plain_weights, records_plainly
 from phi.registry.run import run
 
 Tensor = torch.Tensor

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from phi.patching.internals import records_plainly, without_functorch
+from phi.interop.autograd import without_functorch
+from phi.patching.internals import records_plainly
 from phi.patching.layers.norm import unseen_call
 from phi.registry.run import run
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.nn.arguments import autocast_of, under_autocast
 from phi.patching.layers.norm import Call, unseen_call
 from phi.patching.proving.guard import Guard, is_constant
-from phi.patching.proving.probe import Draws, Probe, autocast_of, has_loops, under_autocast
+from phi.patching.proving.probe import Draws, Probe, has_loops
 from phi.patching.proving.stand_in import required_parameters
 from phi.patching.proving.watch import PIECES, Watch, apart, names
 from phi.patching.swap import Refusal, own_class

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from phi.core.torch_internals import autocast_is_on, version_of
+from phi.core.torch_internals import version_of
+from phi.nn.arguments import FLOATS
 from phi.patching.swap import Refusal
 
 Tensor = torch.Tensor
@@ -55,16 +56,5 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
     return bool(torch.dist(found.detach().double(), expected.detach()) <= _TOLERANCE * expected.detach().norm())
 
 
-def autocast_of(x: Tensor) -> torch.dtype | None:
-    if not autocast_is_on():
-        return None
-    kind = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-
-def under_autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
-
-
 def has_loops(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16) and device.type in ("cpu", "cuda")
+    return dtype in FLOATS and device.type in ("cpu", "cuda")

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 import phi
+from phi.core.support.grouping import grouped
 from phi.testing.timer.timing import Clock, PreparedWork, Timing, Work, race, step_clock
 from tools.bench.layers import LIGER, VOCABULARY, has_liger
 from tools.bench.results import Fact, Race, Unit
@@ -39,7 +40,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
     jobs = (_TINY,) if _is_small(settings) else _JOBS
     names = [EAGER, COMPILED, *[LIGER] * has_liger(), PHI]
     found = [each for job in jobs for each in _races(job, [COMPILED, PHI] if job.in_a_graph else names, settings)]
-    # After all timings, since the profiler leaves every later launch slower.
+    # After all timings, since the profiler may leave later launches slower.
     found += [each for job in jobs[:_PROFILED] for each in _splits(job, names, settings.device)]
     yield from _by_table(found)
     yield _first_steps(jobs[0])
@@ -52,8 +53,7 @@ def cpu_suite(settings: Settings) -> Iterator[Race]:
 
 
 def _by_table(races: list[Race]) -> list[Race]:
-    tables = [race.table for race in races]
-    return sorted(races, key=lambda race: tables.index(race.table))
+    return [race for rows in grouped(races, lambda race: race.table).values() for race in rows]
 
 
 def _is_small(settings: Settings) -> bool:
