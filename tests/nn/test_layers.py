@@ -285,7 +285,8 @@ def _saved(function, tensors):
 
 def test_only_one_tensor_of_full_size_is_saved():
     saved = {name: _saved(LAYERS[name].ours, LAYERS[name].tensors(5, 70)) for name in OVER_ANY_WIDTH}
-    assert saved["rms_norm"] == saved["add_rms_norm"] == [(5, 1), (5, 70), (70,)]
+    assert saved["rms_norm"] == [(5, 1), (5, 70), (70,)]
+    assert saved["add_rms_norm"] == [(5, 70), (70,)]
     assert saved["softmax"] == [(5, 2), (5, 70)]
     assert saved["cross_entropy"] == [(5,), (5, 3), (5, 70)]
 

@@ -59,7 +59,7 @@ def layer_norm(
     return fn.round_to(_affine(_standardised(x, epsilon), weight, bias, zero_centered), dtype or x)
 
 
-@rowwise(grad=True, yields=True, saves={"total": ("x", "residual")})
+@rowwise(grad=True, yields=True, saves={"total": ("x", "residual")}, recomputes=True)
 def add_rms_norm(
     x: Value,
     residual: Value,
