@@ -21,6 +21,7 @@ from tools.bench.adamw_steps import (
 )
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
+from tools.bench.training.measures import extra_bytes
 
 SMALL_SIZES = (1024, 65_536)  # one launch, and two
 NEW_ADDRESSES = 2000
@@ -92,9 +93,5 @@ def _compatible_bits(device: torch.device) -> Fact:
 
 
 def _extra_memory(settings: Settings) -> Fact:
-    step = phi_step(new_state(settings.elements, settings.device))
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    extra = torch.cuda.max_memory_allocated() - before
+    extra = extra_bytes(phi_step(new_state(settings.elements, settings.device)), settings.device)
     return Fact(name=f"Extra GPU memory of one `adamw_` on {settings.elements:,} elements", value=f"{extra:,} bytes")
