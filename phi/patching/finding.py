@@ -1,13 +1,15 @@
 """Decide what becomes of each module. Nothing is changed here."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from phi.patching.layers.block import find_block
-from phi.patching.layers.head import LanguageModel, check_head, find_head, run_head
+from phi.patching.layers.embedding import tied_embeddings
+from phi.patching.layers.head import LanguageModel, check_head, find_head, run_embedding, run_head
 from phi.patching.layers.mlp import find_mlp
 from phi.patching.layers.norm import Norm, find_norm
 from phi.patching.report import Item
@@ -27,7 +29,7 @@ class Findings:
 
     def examine(self, module: Module) -> None:
         earlier, proofs = swap_of(module), self._request.proofs
-        if earlier is not None and earlier.run is run_head:
+        if earlier is not None and earlier.run in (run_head, run_embedding):
             return  # its model decides
         if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
             return  # its code is a graph
@@ -54,10 +56,18 @@ class Findings:
             self._prepare(head)
             self._take(model, LanguageModel(model, path, request.keep_logits), "loss", request)
             self._take(head, run_head, "loss")
+            self._take_embeddings(model, head)
             item = Item("", "loss", runs="cross_entropy" if request.keep_logits else "linear_cross_entropy")
         except Refusal as refusal:
             item = Item("", "loss", str(refusal))
         self.items[model.get_submodule(path), "loss"] = item
+
+    def _take_embeddings(self, model: Module, head: Module) -> None:
+        """They are a part of the head's item."""
+        for embedding in tied_embeddings(model, head.weight):
+            if self.swaps.get(embedding, swap_of(embedding)) is None:
+                with suppress(Refusal):
+                    self._take(embedding, run_embedding, "loss")
 
     def _take_block(self, module: Module, kinds: frozenset[Kind]) -> None:
         swaps = {name: self.swaps.get(child, swap_of(child)) for name, child in module.named_children()}

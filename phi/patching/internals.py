@@ -50,5 +50,5 @@ def is_in_a_custom_function() -> bool:
 
 def records_plainly(x: Any) -> bool:
     """Whether eager reverse mode, and nothing else, will want the gradient of this plain tensor."""
-    is_wanted = type(x) is torch.Tensor and x.requires_grad and torch.is_grad_enabled()
+    is_wanted = type(x) in PLAIN_TYPES and x.requires_grad and torch.is_grad_enabled()
     return is_wanted and not (torch.compiler.is_dynamo_compiling() or func_transform_is_on() or forward_ad_may_be_on())

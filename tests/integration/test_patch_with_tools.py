@@ -195,9 +195,10 @@ def test_trainer(tmp_path, bf16):
 
 def step_on_ranks(how, order):
     """On one batch, whose mean over the ranks is itself. Gives the kinds that ran, before and after `unpatch`."""
-    model, original = pair(device="cpu", only=None if order == "patch first" else [])
+    original = tiny("qwen3", tie_word_embeddings="tied" in how, vocab_size=1200 if "tied" in how else VOCABULARY)
+    phi.patch(model := copy.deepcopy(original), only=None if order == "patch first" else [])
     wrapped, inputs = model, batch(140)
-    if how == "DDP":
+    if how.startswith("DDP"):
         wrapped = torch.nn.parallel.DistributedDataParallel(model)
     elif how == "a head sharded by vocabulary":
         mesh = torch.distributed.init_device_mesh("cpu", (2,))
@@ -215,6 +216,8 @@ def step_on_ranks(how, order):
 
 
 @pytest.mark.parametrize("order", ["patch first", "wrap first"])
-@pytest.mark.parametrize("how", ["DDP", "FSDP2", "FSDP2, with the head apart", "a head sharded by vocabulary"])
+@pytest.mark.parametrize(
+    "how", ["DDP", "DDP, tied", "FSDP2", "FSDP2, tied", "FSDP2, with the head apart", "a head sharded by vocabulary"]
+)
 def test_on_two_ranks(on_two_ranks, how, order):
     assert list(on_two_ranks(step_on_ranks, how, order)) == [(ALL - {"loss"} if "head" in how else ALL, set())] * 2

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from phi.core.errors import PatchWarning
-from phi.patching.internals import has_own_loss_function, is_intercepted
+from phi.patching.internals import has_own_loss_function, is_intercepted, records_plainly
+from phi.patching.layers.embedding import SharedTable
 from phi.patching.layers.logits import Logits, Projection
 from phi.patching.swap import Refusal, own_class, swap_of
 from phi.registry.plan.form import PLAIN_TYPES
@@ -31,6 +32,7 @@ class _Call:
     def __init__(self, head: Any, keeps: bool) -> None:
         self.head, self.keeps, self.records = head, keeps, torch.is_grad_enabled()
         self.projections: list[Projection] = []
+        self.table: SharedTable | None = None
 
 
 _eager, _traced = _OfThisThread(), _Current()  # Dynamo would write past a thread's own storage
@@ -42,8 +44,18 @@ def run_head(head: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if type(x) not in PLAIN_TYPES or x.ndim < 2 or not (x.is_cuda or x.is_cpu):
         return NotImplemented
-    call.projections.append(Projection(x, head.weight, head.bias, call.keeps))
+    weight = head.weight if call.table is None else call.table.for_head(head.weight)
+    call.projections.append(Projection(x, weight, head.bias, call.keeps))
     return call.projections[-1].logits()
+
+
+def run_embedding(embedding: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = None if torch.compiler.is_dynamo_compiling() else _eager.call
+    if call is None or not records_plainly(call.head.weight):
+        return NotImplemented
+    call.table = call.table or SharedTable(call.head.weight)
+    with call.table:
+        return own_class(embedding).forward(embedding, *args, **kwargs)
 
 
 class LanguageModel:
