@@ -130,6 +130,7 @@ def test_no_ids_and_one_out_of_range():
 
 @DEVICES
 @pytest.mark.parametrize("restored", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.no_sanitizer("it measures torch's allocator")
 def test_it_makes_no_second_table(where, restored):
     patched, ids = restored(patched_copy(Tied(width=256).to(where))[0]), IDS.to(where)
     gradient_of(patched, ids)
