@@ -109,6 +109,27 @@ def test_a_loss_that_does_without_the_head():
     assert torch.equal(gradient(patched_copy(original)[0]), gradient(original))
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+def test_two_losses_that_share_only_the_weight_go_backward_in_turn(order):
+    def gradient(model):
+        seen = []
+        model.embedding.register_forward_hook(lambda *given: seen.append(given[2]))
+        for loss in order([model(IDS, IDS), seen[0].square().sum()]):
+            loss.backward()
+        return model.head.weight.grad
+
+    original = Tied(**VARIANTS["detached"])
+    torch.testing.assert_close(gradient(patched_copy(original)[0]), gradient(original))
+
+
+def test_ids_that_change_before_the_backward_pass_count_as_they_were_read():
+    original, ids = Tied(), IDS.clone()
+    loss = (patched := patched_copy(original)[0])(ids, IDS)
+    ids.zero_()
+    loss.backward()
+    torch.testing.assert_close(patched.head.weight.grad, gradient_of(original, IDS))
+
+
 def test_a_retained_graph_and_a_second_derivative():
     def gradients(model):
         loss = model(IDS.repeat(1, 50), IDS.repeat(1, 50))

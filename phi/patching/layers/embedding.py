@@ -52,25 +52,27 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, ids: Tensor, weight: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
         out = functional.embedding(ids, weight, padding)
-        context.save_for_backward(ids)
+        context.save_for_backward(ids)  # a checkpoint recomputes with torch's lookup, and counts what both save
+        # The head's gradient may pass alone and first, which frees what is saved.
+        context.ids = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format).view(-1)
         context.table = len(weight), -1 if padding is None else padding % len(weight)
         context.set_materialize_grads(False)
         return out.detach(), weight  # the first is a view, which nobody could change in place
 
     @staticmethod
     def backward(context: Any, dout: Tensor | None, of_head: Tensor | None) -> Any:
-        (ids,), (rows, padding) = context.saved_tensors, context.table
         if dout is None:
             return None, of_head, None
-        if of_head is None or torch.is_grad_enabled() or ids.numel() * _ROWS_FOR_AN_ID > rows:
+        ids, count, (rows, padding) = context.ids, len(context.ids), context.table
+        dout = dout.reshape(count, dout.shape[-1])
+        if of_head is None or torch.is_grad_enabled() or count * _ROWS_FOR_AN_ID > rows:
             table = _sums_by_id(dout, ids, rows, padding)
             return None, table if of_head is None else table.add_(of_head), None
 
         # An id's sum goes to any one of its places, and the others stay zero. So it is rounded just as in torch.
-        ids, count = ids.flatten().long(), ids.numel()
         places = torch.arange(count, dtype=torch.int32, device=ids.device)
         chosen = places.new_empty(rows).scatter_(0, ids, places)[ids].masked_fill_(ids == padding, count)
-        sums = _sums_by_id(dout.reshape(count, of_head.shape[1]), chosen, count + 1, count)
+        sums = _sums_by_id(dout, chosen, count + 1, count)
         return None, of_head.index_add_(0, ids, sums[:count]), None
 
 
