@@ -34,13 +34,15 @@ from phi.debug.trace import trace
 from phi.functor.rows import DimOrder, Draws, PerRow, Prefix
 from phi.kernels.define.elementwise import elementwise
 from phi.kernels.define.rowwise import rowwise
+from phi.optim.define.decorator import optimizer
+from phi.optim.define.markers import FirstMoment, Matrix, NoneIfZero, SecondMoment, State
 from phi.patching.patch import patch, unpatch
 from phi.registry.define.kernel import Arg, Kernel
 from phi.registry.define.key import KernelKey
 from phi.registry.define.op import UNCHANGED
 from phi.registry.define.plugins import list_plugins
 from phi.registry.define.schema import Runtime
-from phi.registry.define.table import list_kernels, register_kernel, register_op, unregister
+from phi.registry.define.table import keep_as_built_in, list_kernels, register_kernel, register_op, unregister
 from phi.registry.execute.output import OutputTensor
 from phi.registry.run import run
 
@@ -55,11 +57,14 @@ else:
         return importlib.import_module("phi.testing")
 
 
+keep_as_built_in()
 keep_names(
     {
         "functor.complex_value": "compiler.complex_value",
         "functor.value": "compiler.value",
         "kernels.elementwise": "kernels.define.elementwise",
+        "optim.adam": "optim.rules.adam",
+        "optim.radam": "optim.rules.radam",
         "registry.event": "registry.observe.event",
         "registry.output": "registry.execute.output",
         **{f"registry.{name}": f"registry.define.{name}" for name in ("kernel", "key", "op", "plugins", "table")},
@@ -79,11 +84,14 @@ __all__ = [
     "DimOrder",
     "Draws",
     "FallbackWarning",
+    "FirstMoment",
     "InvalidArgumentError",
     "Kernel",
     "KernelKey",
     "Layout",
+    "Matrix",
     "NonFiniteError",
+    "NoneIfZero",
     "NotFoundError",
     "NumberMeta",
     "OutputTensor",
@@ -94,6 +102,8 @@ __all__ = [
     "PluginWarning",
     "Prefix",
     "Runtime",
+    "SecondMoment",
+    "State",
     "TensorList",
     "TensorMeta",
     "UnsupportedError",
@@ -106,6 +116,7 @@ __all__ = [
     "list_plugins",
     "nn",
     "optim",
+    "optimizer",
     "patch",
     "register_kernel",
     "register_op",

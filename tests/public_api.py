@@ -41,7 +41,7 @@ RESULTS = [
     *(records.PlanRecord, records.TensorRecord, records.KernelRecord, records.CandidateRecord),
     *(records.TransformRecord, records.OverrideRecord, Outcome, Diagnosis, SmokeTest, Op, Kind),
 ]
-MADE_ONLY_BY_PHI = [*RESULTS, phi.Kernel, phi.OutputTensor, phi.functor.Value, phi.functor.Program]
+MADE_ONLY_BY_PHI = [*RESULTS, phi.Kernel, phi.OutputTensor, phi.Matrix, phi.functor.Value, phi.functor.Program]
 
 # Members that are for phi's other modules, though they have no underscore. They may change.
 INTERNAL = {
@@ -51,7 +51,7 @@ INTERNAL = {
     "Event": "laps spans",
     "Explanation": "rejections route",
     "Functor": "first_traces graph roles",
-    "Kernel": "aliases check_against fuses objection overrides in_torch_ops may_draw reads_signs schema stacked_on",
+    "Kernel": "aliases check_against fuses objection overrides in_torch_ops may_draw reads_rows reads_signs schema stacked_on",
     "MergedOptimizer": "profile_hook_step",
     "Op": "argument_names has_gradient infer unread_for",
     "OutputTensor": "memory written",

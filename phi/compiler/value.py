@@ -35,6 +35,7 @@ class Tracer:
         self, compute_type: DataType, levels: Mapping[str, Level] | None = None, over_rows: bool = False
     ) -> None:
         self.over_rows = over_rows
+        self.over_tensors = False  # it traces an optimizer's rule, whose reductions take a whole tensor
         self.levels = levels or {}  # of the inputs that change neither with each element nor with the call alone
         self.compute_type = compute_type
         self.scalar_type = DataType.FLOAT64 if compute_type.is_floating else compute_type
@@ -199,8 +200,12 @@ class Value:
     def __pos__(self) -> "Value":
         return self
 
-    def __pow__(self, exponent: float) -> "Value":
+    def __pow__(self, exponent: Numeric) -> "Value":
         """A whole exponent multiplies, and so takes a negative base. Any other goes through `sqrt`, or `log`."""
+        if isinstance(exponent, Value) and self.tracer.over_tensors:  # as in `beta ** step`
+            size, odd = abs(self), exponent - 2 * PRIMITIVES["floor"](exponent / 2)
+            sign = where((self >= 0) | (odd == 0), 1, where(odd == 1, -1, math.nan))
+            return where((exponent == 0) | (size == 1), 1, PRIMITIVES["exp"](exponent * PRIMITIVES["log"](size))) * sign
         if not isinstance(exponent, int | float) or not math.isfinite(exponent):
             raise UntraceableError(
                 "`**` takes a fixed, finite exponent, such as a literal or an int attribute; "

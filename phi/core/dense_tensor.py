@@ -12,7 +12,7 @@ from phi.core.dtype import DataType, dtype_of
 from phi.core.errors import InvalidArgumentError
 from phi.core.layout import Layout
 from phi.core.memory.dlpack import from_dlpack
-from phi.core.memory.foreign_array import ForeignArray, view_array
+from phi.core.memory.foreign import ForeignArray, view_array
 from phi.core.meta import TensorMeta, check_rank
 from phi.core.place import HOST, Place, place_of, place_of_device
 from phi.core.strides import Dims

@@ -1,13 +1,13 @@
-"""What the language has only in a function over rows."""
+"""What the language has only in a function over rows. An optimizer's rule has the reductions, over a whole tensor."""
 
 import math
 from typing import Annotated
 
 from phi.compiler import primitives
-from phi.compiler.graph import Graph, Level
+from phi.compiler.graph import Graph, Level, Node
 from phi.compiler.rows import Role, column_of, finite_or_zero, swapped, width_of
 from phi.compiler.tracing import current_tracer
-from phi.compiler.value import Numeric, Tracer, UntraceableError, Value, condition, where
+from phi.compiler.value import Numeric, Primitive, Tracer, UntraceableError, Value, condition, where
 
 ORDER_MARK = "phi.DimOrder"
 
@@ -21,20 +21,27 @@ DimOrder = Annotated[tuple[int, ...] | None, ORDER_MARK]
 """Marks an attribute that may set the results' order in memory, as `Tensor.dim_order` gives one."""
 
 
-def _tracer(function: str) -> Tracer:
+def _tracer(function: str, reduces: bool = False) -> Tracer:
     tracer = current_tracer.get()
-    if tracer is None or not tracer.over_rows:
+    if tracer is None or not (tracer.over_rows or (reduces and tracer.over_tensors)):
         raise UntraceableError(f"phi.functor.{function} looks along a row, so it needs a function under @phi.rowwise")
     return tracer
 
 
 def _terms(function: str, x: Numeric) -> Value:
-    tracer = _tracer(function)
+    tracer = _tracer(function, reduces=True)
     return tracer.convert(x, tracer.compute_type)
 
 
+def _reduced(reduction: Primitive, terms: Value) -> Value:
+    tracer = terms.tracer
+    if tracer.over_rows:
+        return primitives.reduced(reduction, terms, Level.ROW)
+    return tracer.record(Node(reduction.name, (tracer.spread(terms).index,), tracer.scalar_type, Level.TENSOR))
+
+
 def sum(x: Numeric) -> Value:
-    return primitives.summed(_terms("sum", x), Level.ROW)
+    return _reduced(primitives.total, _terms("sum", x))
 
 
 def mean(x: Numeric) -> Value:
@@ -43,7 +50,7 @@ def mean(x: Numeric) -> Value:
 
 def amax(x: Numeric) -> Value:
     """NaN if any is NaN. Ties share the gradient evenly, as in torch."""
-    return primitives.reduced(primitives.largest, _terms("amax", x), Level.ROW)
+    return _reduced(primitives.largest, _terms("amax", x))
 
 
 def amin(x: Numeric) -> Value:
@@ -62,8 +69,9 @@ def column() -> Value:
 
 
 def width() -> Value:
-    """The number of elements in a row."""
-    return width_of(_tracer("width"))
+    """The number of elements in a row. In an optimizer's rule, in the param."""
+    tracer = _tracer("width", reduces=True)
+    return width_of(tracer) if tracer.over_rows else sum(1)
 
 
 def length(prefix: Value) -> int:

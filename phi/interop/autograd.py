@@ -13,7 +13,7 @@ from phi.core.dense_tensor import DenseTensor, Signs, wrap
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, naming
 from phi.core.flags import EMULATE_GPU
-from phi.core.memory.foreign_array import ForeignArray
+from phi.core.memory.foreign import ForeignArray
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Backend
 from phi.core.strides import Dims

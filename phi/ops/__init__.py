@@ -8,6 +8,7 @@ from phi.ops import (
     layers,
     linear_cross_entropy,
     merged_adam,
+    merged_clip,
     merged_norm,
     merged_radam,
     multiply,
@@ -17,7 +18,6 @@ from phi.ops import (
     sum,
     transforms,
 )
-from phi.registry.define.table import keep_as_built_in
 
 __all__ = [
     "adam",
@@ -27,6 +27,7 @@ __all__ = [
     "layers",
     "linear_cross_entropy",
     "merged_adam",
+    "merged_clip",
     "merged_norm",
     "merged_radam",
     "multiply",
@@ -36,6 +37,3 @@ __all__ = [
     "sum",
     "transforms",
 ]
-
-
-keep_as_built_in()

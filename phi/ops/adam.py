@@ -26,7 +26,7 @@ _STATE = ("param", "moment1", "moment2", "moment2_max", "beta1_pow", "beta2_pow"
 _INPLACE = {f"{name}_out": name for name in _STATE}
 
 
-@register_op("adam", outputs=_INPLACE, inplace=_INPLACE, key="param", grad=False)
+@register_op("adam", outputs=_INPLACE, inplace=_INPLACE, key="param", sparse="grad", grad=False)
 def adam(
     param: TensorMeta,
     grad: TensorMeta,
@@ -65,7 +65,7 @@ def adam(
     )
 
 
-@register_op("adamw", outputs=_INPLACE, inplace=_INPLACE, key="param", grad=False)
+@register_op("adamw", outputs=_INPLACE, inplace=_INPLACE, key="param", sparse="grad", grad=False)
 def adamw(
     param: TensorMeta,
     grad: TensorMeta,

@@ -1,17 +1,12 @@
-"""`merged_adam` and `merged_adamw`: a whole model's tensors in one call."""
+"""`merged_adam` and `merged_adamw`: a whole model's tensors in one call.
 
-from phi.compiler.value import Value
-from phi.core.dtype import DataType
-from phi.core.errors import InvalidArgumentError
+The math and the kernels come of the rule in `optim/rules/adam.py`.
+"""
+
 from phi.core.meta import TensorMeta
-from phi.kernels.define.inference import check_dtype
-from phi.kernels.define.lists import register_over_lists
-from phi.ops.adam import adam_update
 from phi.ops.merged_norm import norm_meta
-from phi.ops.parts.merged_launch import prepare_step
-from phi.ops.parts.merged_math import Item, merged
-from phi.ops.parts.merged_schema import STEP_TYPES, Decay, GradScale, Norm, Seeds, Tensors, check_lists, check_scalars
-from phi.ops.parts.optimizer_schema import Beta, NotNegative, Power, Rate, check_needed, check_one_element
+from phi.ops.parts.merged_schema import Decay, GradScale, Norm, Seeds, Tensors, check_lists, check_scalars, check_skip
+from phi.ops.parts.optimizer_schema import Beta, NotNegative, Power, Rate, check_needed
 from phi.registry.define.op import UNCHANGED, Inferred
 from phi.registry.define.table import register_op
 
@@ -19,7 +14,7 @@ _ADAM_STATE = ("param", "moment1", "moment2", "moment2_max", "step", "master_par
 _ADAM = {f"{name}_out": name for name in _ADAM_STATE}
 
 
-@register_op("merged_adam", outputs=(*_ADAM, "grad_norm_out"), inplace=_ADAM, grad=False, yields=True)
+@register_op("merged_adam", outputs=(*_ADAM, "grad_norm_out"), inplace=_ADAM, sparse="grad", grad=False, yields=True)
 def merged_adam(
     param: Tensors,
     grad: Tensors,
@@ -51,14 +46,11 @@ def merged_adam(
     """One Adam step on lists of tensors, with weight decay added to the grads."""
     check_needed("amsgrad", amsgrad, "moment2_max", moment2_max)
     check_needed("multi_precision", multi_precision, "master_param", master_param)
-    if seeds is not None and len(seeds) != len(param):
-        raise InvalidArgumentError(f"seeds has {len(seeds)} items, but param has {len(param)}")
     state = {"moment1": moment1, "moment2": moment2, "moment2_max": moment2_max, "master_param": master_param}
-    check_lists({"param": param, "grad": grad, "step": step, **state})
+    check_lists({"param": param, "grad": grad, "step": step, **state}, seeds)
     check_scalars(learning_rate=learning_rate, grad_scale=grad_scale, max_grad_norm=max_grad_norm, grad_norm=grad_norm)
     check_scalars(beta1_tensor=beta1_tensor, beta2_tensor=beta2_tensor)
-    check_one_element(skip_update=skip_update)
-    check_dtype("skip_update", skip_update, DataType.BOOL, *STEP_TYPES)
+    check_skip(skip_update)
     takes_norm = grad_norm is None and (skip_nonfinite or max_grad_norm is not None)
     return (
         param,
@@ -71,7 +63,7 @@ def merged_adam(
     )
 
 
-@register_op("merged_adamw", outputs=(*_ADAM, "grad_norm_out"), inplace=_ADAM, grad=False, yields=True)
+@register_op("merged_adamw", outputs=(*_ADAM, "grad_norm_out"), inplace=_ADAM, sparse="grad", grad=False, yields=True)
 def merged_adamw(
     param: Tensors,
     grad: Tensors,
@@ -109,15 +101,3 @@ def merged_adamw(
         *lists, *scalars, amsgrad=amsgrad, multi_precision=multi_precision, skip_nonfinite=skip_nonfinite, seeds=seeds
     )
     return outputs
-
-
-def _adam(item: Item) -> tuple[Value, ...]:
-    tensors = item.p, item.grad, item.moment1, item.moment2, item.peak
-    scalars = item.lr, item.decay, item.beta1, item.beta2, item.epsilon
-    powers = item.power_of(item.beta1), item.power_of(item.beta2)
-    return adam_update(*tensors, *scalars, *powers, item.t, item.compatible)
-
-
-merged_adam_step = merged(_adam)
-register_over_lists("merged_adam", merged_adam_step, prepare_step)
-register_over_lists("merged_adamw", merged_adam_step, prepare_step)

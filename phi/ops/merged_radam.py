@@ -1,14 +1,12 @@
-"""`merged_radam`: a whole model's tensors in one call."""
+"""`merged_radam`: a whole model's tensors in one call.
 
-from phi.compiler.value import Value
+The math and the kernels come of the rule in `optim/rules/radam.py`.
+"""
+
 from phi.core.meta import TensorMeta
-from phi.kernels.define.lists import register_over_lists
 from phi.ops.merged_adam import merged_adam
-from phi.ops.parts.merged_launch import prepare_step
-from phi.ops.parts.merged_math import Item, merged
 from phi.ops.parts.merged_schema import Decay, GradScale, Norm, Seeds, Tensors
 from phi.ops.parts.optimizer_schema import Beta, NotNegative, Power, Rate
-from phi.ops.radam import radam_update
 from phi.registry.define.op import Inferred
 from phi.registry.define.table import register_op
 
@@ -48,13 +46,3 @@ def merged_radam(
     scalars = skip_update, grad_scale, max_grad_norm, grad_norm, beta1_tensor, beta2_tensor
     outputs = merged_adam(*lists, *scalars, multi_precision=multi_precision, skip_nonfinite=skip_nonfinite, seeds=seeds)
     return *outputs[:3], *outputs[4:]
-
-
-def _radam(item: Item) -> tuple[Value, ...]:
-    b1, b2 = item.power_of(item.beta1), item.power_of(item.beta2)
-    tensors = item.p, item.grad, item.moment1, item.moment2
-    rho = item.t * b2 / (1 - b2)
-    return radam_update(*tensors, item.lr, item.decay, item.beta1, item.beta2, item.epsilon, b1, b2, rho)
-
-
-register_over_lists("merged_radam", merged(_radam), prepare_step)

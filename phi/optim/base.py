@@ -6,15 +6,14 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from phi.core.errors import InvalidArgumentError, naming
 from phi.core.torch_internals import graph_break, leave_unscaling_to_the_scaler, step_is_observed
 from phi.optim.checkpoints import read_checkpoint
+from phi.optim.define.rule import Rule
 from phi.optim.options import (
     GLOBAL_OPTIONS,
-    LOWEST_ZERO,
     Group,
     Shared,
     checked_max_norm,
@@ -24,16 +23,19 @@ from phi.optim.options import (
     refuse_global_options,
     warn_if_unrounded,
 )
-from phi.optim.ranks import KeptByCopies, NormGroup, checked_norm_group
-from phi.optim.stepping import Stepper
+from phi.optim.ranks import KeptByCopies, checked_norm_group
+from phi.optim.state import fitted
+from phi.optim.step.cohorts import check_numbers
+from phi.optim.step.guards import Guards
+from phi.optim.step.stepping import Stepper
 from phi.registry.define.source import caller
-
-# GradScaler sets these attributes if the user has set `_step_supports_amp_scaling`.
-_FROM_GRAD_SCALER = ("grad_scale", "grad_scale"), ("found_inf", "skip_update")
 
 
 class MergedOptimizer(torch.optim.Optimizer):
-    """Goes before one of torch's optimizers among a class's bases, which then checks torch's own arguments."""
+    """It may go before one of torch's optimizers among a class's bases, which then checks torch's own arguments."""
+
+    _rule: Rule
+    _choosing: tuple[str, ...] = ()  # the keys of a group that `_rule_for` looks at
 
     grad_norm = Shared[torch.Tensor | None](None)
     """The norm of the last step's grads, before clipping, if `max_grad_norm` or `skip_nonfinite` asks for it."""
@@ -42,26 +44,38 @@ class MergedOptimizer(torch.optim.Optimizer):
     skip_nonfinite = Shared(False, functools.partial(checked_switch, "skip_nonfinite"))
     norm_group = Shared(None, checked_norm_group)
 
-    def _take_options(
-        self, max_grad_norm: float | None, skip_nonfinite: bool, norm_group: NormGroup, **for_groups: Any
-    ) -> None:
-        self.max_grad_norm, self.skip_nonfinite, self.norm_group = max_grad_norm, skip_nonfinite, norm_group
+    def _set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
+        like.__init__(self, params, **arguments)
+
+    def _take_options(self, given: dict[str, Any]) -> None:
+        """Those that torch's constructor has not had."""
+        for name in GLOBAL_OPTIONS:
+            setattr(self, name, given[name])
         self._itself, self._stepper = weakref.ref(self), Stepper()
         leave_unscaling_to_the_scaler(self)
-        asked = {name: value for name, value in checked_options({**self.defaults, **for_groups}).items() if value}
+        options = checked_options({**self.defaults, **given}) | {"maximize": given.get("maximize")}
+        asked = {name: value for name, value in options.items() if value}
         self.defaults.update(asked)
         for group in self.param_groups:
             group.update(asked | group)
             warn_if_unrounded(group)
+            for param in filter(self.state.get, group["params"]):  # torch's Adagrad makes it at once
+                self.state[param] = fitted({}, param, self._rule, self._starting(group))
 
-    def _op_for(self, group: Group) -> tuple[str, dict[str, Any]]:
-        """The op that steps a group, and the arguments that are its own."""
-        raise NotImplementedError
+    def _rule_for(self, group: Mapping[str, Any]) -> Rule:
+        return self._rule
+
+    def _starting(self, group: Group) -> Group:
+        """torch's optimizers start their state from the constructor's value of an option, whatever a group has."""
+        names = [state.start for state in self._rule.states.values() if isinstance(state.start, str)]
+        return group | {name: self.defaults[name] for name in names} if names and self._rule.like else group
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             refuse_global_options([param_group])
             param_group.update(checked_options(param_group))
+            if self._rule.like is None:
+                check_numbers(self._rule, self.defaults | param_group, is_scheduled=False)
         super().add_param_group(param_group)
         if hasattr(self, "_stepper"):
             warn_if_unrounded(param_group)
@@ -110,51 +124,22 @@ class MergedOptimizer(torch.optim.Optimizer):
 
         return wrapper
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Step each param that has a grad. Everything is checked before any of them moves."""
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_norm: torch.Tensor | float | None = None) -> Any:
+        """Step each param that has a grad. Everything is checked before any of them moves.
+
+        `grad_norm` takes the place of the norm that `max_grad_norm` and `skip_nonfinite` would measure.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_params()
+        self._step_params(grad_norm)
         return loss
 
     @graph_break
-    def _step_params(self) -> None:
-        measures = self.max_grad_norm is not None or self.skip_nonfinite
-        norm = self._stepper.step(self, self._call_of, measures, self.norm_group)
-        if norm is not None and (scale := self.__dict__.get("grad_scale")) is not None:
+    def _step_params(self, given_norm: Any) -> None:
+        own, shared = self.__dict__, Shared.home(self)
+        norm = self._stepper.step(self, Guards.of(shared, own, given_norm))
+        if norm is not None and (scale := own.get("grad_scale")) is not None:
             norm = norm / torch.as_tensor(scale, device=norm.device).reshape(())
-        self.grad_norm = norm
-
-    def _call_of(self, group: Group, device: torch.device, norm: torch.Tensor | None) -> tuple[str, dict[str, Any]]:
-        op, arguments = self._op_for(group)
-        rate, (beta1, beta2) = group["lr"], group["betas"]
-        arguments["epsilon"], arguments["coeff"] = _zeroed(float(group["eps"])), float(group["weight_decay"])
-        arguments["maximize"] = bool(group["maximize"])
-        if type(rate) is type(beta1) is type(beta2) is float and rate >= 0 and beta1 >= 0 and beta2 >= 0:
-            arguments["learning_rate"], arguments["beta1"], arguments["beta2"] = rate, beta1, beta2
-        else:
-            rate, beta1, beta2 = (x.item() if isinstance(x, np.ndarray) else x for x in (rate, beta1, beta2))
-            if not isinstance(rate, torch.Tensor) and rate < 0:  # the op refuses that, but a schedule may run past 0
-                rate = torch.tensor(rate, dtype=torch.float64, device="cpu")
-            arguments["learning_rate"] = _beside(rate, device)
-            for name, beta in (("beta1", beta1), ("beta2", beta2)):
-                is_tensor = isinstance(beta, torch.Tensor)
-                arguments |= {f"{name}_tensor": _beside(beta, device)} if is_tensor else {name: _zeroed(beta)}
-        if norm is not None:
-            arguments |= {"grad_norm": norm, "max_grad_norm": self.max_grad_norm, "skip_nonfinite": self.skip_nonfinite}
-        for attribute, name in _FROM_GRAD_SCALER:
-            if attribute in self.__dict__:
-                arguments[name] = _beside(self.__dict__[attribute], device)
-        return op, arguments
-
-
-def _zeroed(number: Any) -> Any:
-    return 0.0 if isinstance(number, float) and LOWEST_ZERO <= number < 0 else number
-
-
-def _beside(scalar: Any, device: torch.device) -> Any:
-    """A call takes its scalars from the host or from its own GPU."""
-    is_on_a_gpu = isinstance(scalar, torch.Tensor) and scalar.is_cuda
-    return scalar.to(device) if is_on_a_gpu and device.type == "cuda" else scalar
+        shared["grad_norm"] = norm

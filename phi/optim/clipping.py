@@ -1,52 +1,125 @@
-"""The norm of all of a step's grads, across groups, devices and ranks."""
+"""The norm of a model's grads and their clipping, apart from any optimizer."""
 
-from collections.abc import Hashable, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from types import GeneratorType
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from phi.core.tensor_list import TensorList, unchecked_list
-from phi.optim.batches import Batch, stage_present
-from phi.optim.ranks import Spread
-from phi.optim.shards import norm_across_shards
-from phi.registry.execute.staging import Staged
+from phi.core.dtensor import whole_of
+from phi.core.errors import NonFiniteError, PhiError, UnsupportedError
+from phi.core.support.grouping import grouped
+from phi.core.tensor_list import unchecked_list
+from phi.core.torch_internals import graph_break, is_wrapper_type
+from phi.optim.ranks import IN_DOUBT, NormGroup, Spread, checked_norm_group, has_ranks
+from phi.optim.step.guards import beside
+from phi.optim.step.inspection import check_steppable
+from phi.optim.step.norm import GradNorm, Home
+from phi.optim.views import reachable, reachable_grads, sharding_of
+from phi.registry.define.source import caller
+from phi.registry.define.table import built_in
+from phi.registry.run import stage
 
+Params = torch.Tensor | Iterable[torch.Tensor]
 
-class GradNorm:
-    """Hands out a tensor on each device that needs the norm, and fills them all once every call has been checked."""
-
-    def __init__(self, is_double: bool, spread: Spread) -> None:
-        self._spread = spread
-        self._dtype = torch.float64 if is_double else torch.float32
-        self._cells: dict[torch.device, torch.Tensor] = {}
-        self._grads: dict[tuple[torch.device, Hashable, Hashable], tuple[list[torch.Tensor], list[bool]]] = {}
-        self.calls: list[Staged] = []  # for all grads, those that are missing too
-
-    def include(self, batch: Batch, grads: TensorList, present: Sequence[bool] | None) -> torch.Tensor:
-        listed, counted = self._grads.setdefault((batch.device, batch.sharding, batch.fsdp_group), ([], []))
-        listed += grads.items
-        counted += [True] * len(grads) if present is None else present
-        if batch.device not in self._cells:
-            self._cells[batch.device] = torch.empty((), dtype=self._dtype, device=batch.device)
-        return self._cells[batch.device]
-
-    def measure(self) -> torch.Tensor:
-        spread = self._spread
-        parts: dict[Hashable, list[torch.Tensor]] = {group: [] for group in (None, *spread.fsdp_groups.values())}
-        for (device, sharding, fsdp_group), (grads, present) in self._grads.items():
-            call, whole = stage_present("merged_norm", {"x": unchecked_list(grads)}, None if all(present) else present)
-            self.calls.append(whole)
-            norm = call.run() if any(present) else torch.zeros((), dtype=self._dtype, device=device)
-            parts[fsdp_group].append(norm if sharding is None else norm_across_shards(norm, sharding, spread.group))
-        total = _combined(parts.pop(None) + [spread.norm_across(key, _combined(each)) for key, each in parts.items()])
-        if spread.group is not None:
-            total = spread.norm_across(spread.group, total)
-        for cell in self._cells.values():
-            cell.copy_(total)
-        return next(iter(self._cells.values())) if self._cells else total.to(self._dtype)
+# By the first param. Finding out about FSDP1 searches all of Python's objects.
+_spreads: Any = WeakIdKeyDictionary()
 
 
-def _combined(norms: Sequence[torch.Tensor]) -> torch.Tensor:
-    if len(norms) < 2:
-        return norms[0] if norms else torch.zeros((), dtype=torch.float32, device="cpu")
-    total: torch.Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device).double() for norm in norms]))
-    return total
+class NonFiniteNormError(NonFiniteError, RuntimeError):
+    """A `RuntimeError`, as in torch."""
+
+
+@graph_break
+def grad_norm(params: Params, *, norm_group: NormGroup = None) -> torch.Tensor:
+    """The 2-norm of all the params' grads as one vector, for `step(grad_norm=...)`.
+
+    It is float32 unless one is float64. It is summed across ranks as an optimizer's is, and `norm_group` means the same.
+    """
+    return _norm(_listed(params), checked_norm_group(norm_group), warns=True)
+
+
+@graph_break
+def clip_grad_norm_(
+    parameters: Params,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    norm_group: NormGroup = None,
+) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, in one pass for the norm, and one more only if it is too large."""
+    params, max_norm, norm_group = _listed(parameters), float(max_norm), checked_norm_group(norm_group)
+    if isinstance(parameters, GeneratorType) and not params:
+        warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=caller()[1])
+    grads = [param.grad for param in params if param.grad is not None]
+    if float(norm_type) == 2:
+        norm = _norm(params, norm_group, warns=False)
+    elif norm_group:
+        raise UnsupportedError(f"clip_grad_norm_: norm_group is for the 2-norm, but norm_type is {norm_type}")
+    else:
+        norm = whole_of(torch.nn.utils.get_total_norm(grads, norm_type, foreach=foreach))
+    if error_if_nonfinite and not norm.isfinite():
+        raise NonFiniteNormError(f"clip_grad_norm_: the grads' norm of order {norm_type} is non-finite: {norm.item()}")
+    seen: Counter[int] = Counter()
+
+    def call_of(grad: torch.Tensor) -> tuple[Any, ...]:
+        """As in torch, a grad that is there twice is scaled twice."""
+        identity = (not is_wrapper_type(type(grad)) and grad.numel() and grad.data_ptr()) or id(grad)
+        seen[identity] += 1
+        return grad.device, grad.is_complex(), sharding_of(grad), seen[identity]
+
+    with torch.no_grad():
+        dense = [grad._values() if grad.is_sparse else grad.conj() if grad.is_conj() else grad for grad in grads]
+        calls = [
+            stage(built_in("merged_clip_"), {"x": reachable(each), "norm": beside(norm, key[0]), "max_norm": max_norm})
+            for key, each in grouped(dense, call_of).items()
+        ]
+        for call in calls:
+            call.run()
+    return norm
+
+
+def _listed(params: Params) -> list[torch.Tensor]:
+    return [params] if isinstance(params, torch.Tensor) else list(params)
+
+
+@torch.no_grad()
+def _norm(params: list[torch.Tensor], norm_group: Any, warns: bool) -> torch.Tensor:
+    spread = _spread(params, norm_group, warns)
+    having = [param for param in params if param.grad is not None]
+    norm = GradNorm(any(param.dtype.to_real() is torch.float64 for param in having), spread)
+
+    def home_of(param: torch.Tensor) -> tuple[Home, bool]:
+        return Home(param.device, sharding_of(param), spread.fsdp_groups.get(id(param))), param.is_complex()
+
+    try:
+        for (home, _), each in grouped(params, home_of).items():
+            grads = [(param.grad, param) for param in each if param.grad is not None]
+            listed = reachable_grads(*zip(*grads, strict=True), [False] * len(grads)) if grads else unchecked_list([])
+            norm.include(home, listed, None)
+        return norm.measure()
+    except (PhiError, RuntimeError):
+        for index, param in enumerate(params):
+            try:
+                if param.grad is not None:
+                    check_steppable(param, param.grad)
+            except PhiError as error:
+                raise type(error)(f"param {index}: {error}") from None
+        raise
+
+
+def _spread(params: list[torch.Tensor], norm_group: Any, warns: bool) -> Spread:
+    if norm_group is not None or not params or not has_ranks():
+        return Spread(params, norm_group)
+    spread: Spread | None = _spreads.get(params[0])
+    if spread is None or not spread.serves(params):
+        spread = _spreads[params[0]] = Spread(params, None)
+    if warns and spread.is_in_doubt:
+        warnings.warn(f"grad_norm {IN_DOUBT}", stacklevel=caller()[1])
+        spread.is_in_doubt = False
+    return spread

@@ -16,8 +16,11 @@ from phi.registry.define.source import caller
 Group = dict[str, Any]
 _Value = TypeVar("_Value")
 
-GROUP_OPTIONS = ("master_weights", "moment_dtype", "stochastic_rounding")
+GROUP_OPTIONS = ("master_weights", "moment_dtype", "stochastic_rounding", "lazy_mode")
 GLOBAL_OPTIONS = ("max_grad_norm", "skip_nonfinite", "norm_group")
+OWN_ARGUMENTS: dict[str, Any] = {"max_grad_norm": None, "skip_nonfinite": False, "master_weights": False}
+OWN_ARGUMENTS |= {"moment_dtype": None, "stochastic_rounding": False, "norm_group": None}
+TORCHS_SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 LOWEST_ZERO = -1e-12  # where rounding may leave a schedule that ends at 0
 
 
@@ -35,17 +38,17 @@ class Shared(Generic[_Value]):
         self._name = name
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> _Value:
-        value: _Value = self._home(optimizer).get(self._name, self._default)
+        value: _Value = self.home(optimizer).get(self._name, self._default)
         return value
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        self._home(optimizer)[self._name] = self._checked(value)
+        self.home(optimizer)[self._name] = self._checked(value)
 
     def __delete__(self, optimizer: Any) -> None:
-        self._home(optimizer).pop(self._name, None)
+        self.home(optimizer).pop(self._name, None)
 
     @staticmethod
-    def _home(optimizer: Any) -> dict[str, Any]:
+    def home(optimizer: Any) -> dict[str, Any]:
         itself = getattr(optimizer, "_itself", None)
         home: dict[str, Any] = getattr((itself and itself()) or optimizer, "__dict__", {})
         return home
@@ -57,11 +60,6 @@ def checked_options(group: Mapping[str, Any]) -> Group:
         raise UnsupportedError("differentiable=True is not supported, since autograd cannot see phi's step")
     given = {name: group[name] for name in GROUP_OPTIONS if name in group}
     return {name: _moment_dtype(x) if name == "moment_dtype" else checked_switch(name, x) for name, x in given.items()}
-
-
-def stepped_with(group: Group, optimizer: torch.optim.Optimizer) -> Group:
-    """RAdam ignores `amsgrad`, which its groups have after it has loaded an Adam's."""
-    return group if "amsgrad" in optimizer.defaults else group | {"amsgrad": False}
 
 
 def global_options_in(groups: Iterable[Group]) -> list[tuple[str, Any]]:

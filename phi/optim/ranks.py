@@ -10,10 +10,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from phi.core.errors import InvalidArgumentError
-from phi.core.torch_internals import flat_handle_type, flat_shards
-from phi.optim.shards import sharding_of
+from phi.core.torch_internals import FlatShard, flat_handle_type, flat_shards
+from phi.optim.views import sharding_of
 
 NormGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | Literal[False] | None
+IN_DOUBT = (
+    "cannot tell whether other ranks hold other parts of this model, which the grads' norm would leave out. "
+    "If so, pass their process group as norm_group. If they hold copies, as under DDP, pass norm_group=False"
+)
 
 
 def checked_norm_group(value: Any) -> Any:
@@ -40,20 +44,19 @@ class KeptByCopies:
 
 
 class Spread:
-    """Worked out from all of an optimizer's params, so that a rank with no grads joins the same collectives."""
+    """Worked out from all of the params, so that a rank with no grads joins the same collectives."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, norm_group: Any) -> None:
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+    def __init__(self, params: list[torch.Tensor], norm_group: Any, optimizer: object = None) -> None:
         self._params = set(map(id, params))
         self._device = params[0].device if params else torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.group: Any = norm_group or None  # over which the whole norm is summed
         self.fsdp_groups: dict[int, Any] = {}  # by the id of each param that FSDP1 has sharded
         self.is_in_doubt = False
-        if norm_group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if norm_group is None and has_ranks() and dist.get_world_size() > 1:
             self._find_groups(optimizer, params)
 
-    def serves(self, optimizer: torch.optim.Optimizer) -> bool:
-        return self._params == {id(param) for group in optimizer.param_groups for param in group["params"]}
+    def serves(self, params: list[torch.Tensor]) -> bool:
+        return self._params == set(map(id, params))
 
     @property
     def is_local(self) -> bool:
@@ -66,14 +69,14 @@ class Spread:
         dist.all_reduce(squares, group=group)
         return squares.sqrt()
 
-    def _find_groups(self, optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> None:
+    def _find_groups(self, optimizer: object, params: list[torch.Tensor]) -> None:
         world = dist.get_world_size()
         for zero in _instances(getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)):
-            if getattr(zero, "optim", None) is optimizer:
+            if optimizer is not None and getattr(zero, "optim", None) is optimizer:
                 self.group, self.is_in_doubt = zero.process_group, zero.world_size < world
                 self._device = next((x.device for each in zero.param_groups for x in each["params"]), self._device)
                 return
-        flat = {id(param): found for found in flat_shards(_instances(flat_handle_type())) for param in found.params}
+        flat = flattened_params()
         meshes = [sharding[0].size() for sharding in map(sharding_of, params) if sharding is not None]
         self.is_in_doubt = max(meshes, default=world) < world  # the other ranks may hold other stages of a pipeline
         for param in params:
@@ -82,6 +85,17 @@ class Spread:
                 self.fsdp_groups[id(param)] = found.group
             if param.requires_grad or param.grad is not None:
                 self.is_in_doubt |= sharding_of(param) is None and not (found and found.has_every_rank)
+
+
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def flattened_params() -> dict[int, FlatShard]:
+    """By the id of each that FSDP1 manages."""
+    if not has_ranks():
+        return {}
+    return {id(param): found for found in flat_shards(_instances(flat_handle_type())) for param in found.params}
 
 
 def _instances(kind: Any) -> list[Any]:

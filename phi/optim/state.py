@@ -1,5 +1,6 @@
-"""What an optimizer keeps for each param, under torch's keys, and in which dtypes."""
+"""What an optimizer keeps for each param, under the rule's names, and in which dtypes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,30 +10,40 @@ from phi.core.errors import InvalidArgumentError
 from phi.core.memory.backing import check_backed
 from phi.core.torch_internals import is_wrapper_type
 from phi.ops.parts.merged_schema import STEP_TYPES
+from phi.optim.define.rule import MASTER, STEP, Rule
 from phi.optim.options import Group
-from phi.optim.shards import sharding_of
+from phi.optim.views import sharding_of
 
 State = dict[str, Any]
 
-STEP, MASTER, PEAK = "step", "master_param", "max_exp_avg_sq"
-MOMENTS = ("exp_avg", "exp_avg_sq")
-ARGUMENTS = {"exp_avg": "moment1", "exp_avg_sq": "moment2", PEAK: "moment2_max", STEP: "step", MASTER: "master_param"}
-"""What the ops call each."""
 _STEP_TYPES = [dtype.torch_dtype for dtype in STEP_TYPES]
 
 
-def keys_of(param: torch.Tensor, group: Group) -> tuple[str, ...]:
+def keys_of(param: torch.Tensor, rule: Rule, group: Group) -> tuple[str, ...]:
     has_master = bool(group.get("master_weights")) and param.dtype.to_real().itemsize < 4
-    return STEP, *MOMENTS, *[PEAK] * bool(group.get("amsgrad")), *[MASTER] * has_master
+    return STEP, *(key for key in rule.states if rule.needs(key, group)), *[MASTER] * has_master
 
 
-def check_fits(state: Mapping[str, Any], param: torch.Tensor) -> None:
+def is_one_number(key: str, rule: Rule) -> bool:
+    return key == STEP or (key != MASTER and rule.states[key].per_tensor)
+
+
+def check_fits(state: Mapping[str, Any], param: torch.Tensor, rule: Rule) -> None:
     """Raise if no change of dtype or device makes this the param's state."""
-    if missing := [key for key in (STEP, *MOMENTS) if key not in state]:
+    needed = [key for key, each in rule.states.items() if each.when is None]
+    # Those of torch's that use a count store it, but for SGD, whose state is all optional.
+    needed += [STEP] * bool(rule.like and needed and STEP in rule.parameters)
+    if missing := [key for key in needed if key not in state]:
         raise InvalidArgumentError(f"its state has no {missing[0]}, but only {', '.join(map(str, state))}")
-    for key in state.keys() & {*MOMENTS, PEAK, MASTER}:
+    for key in state.keys() & {*rule.states, MASTER}:
         value = state[key]
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_meta:
+        if is_one_number(key, rule) or (value is None and key != MASTER and key not in needed):
+            continue
+        if (
+            not isinstance(value, torch.Tensor)
+            or value.layout not in (torch.strided, torch.sparse_coo)
+            or value.is_meta
+        ):
             raise InvalidArgumentError(f"{key} is no dense tensor with data")
         if value.shape != param.shape:
             raise InvalidArgumentError(f"{key} has shape {tuple(value.shape)}, but the param has {tuple(param.shape)}")
@@ -43,41 +54,62 @@ def check_fits(state: Mapping[str, Any], param: torch.Tensor) -> None:
             raise InvalidArgumentError("{} is {}, but the param is {}".format(key, *placed))
 
 
-def step_count(value: Any) -> float:
-    try:
-        count = float(value.item() if hasattr(value, "item") else value + 0)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        count = -1
-    if not 0 <= count < float("inf"):
-        raise InvalidArgumentError(f"step is {value!r:.100}; expected one number, not below 0")
-    return count
-
-
 @torch.inference_mode(False)  # state outlives the step, and torch could not write an inference tensor afterwards
 @torch.no_grad()
-def fitted(state: Mapping[str, Any], param: torch.Tensor, group: Group, copy: bool = False) -> State:
-    """The state, completed, on the param's device and in the group's dtypes. A tensor that fits is kept, or copied."""
-    new = dict(state)
-    step = state.get(STEP, 0)
-    # Other optimizers may count in the same tensor, so it is kept in any form that the ops take.
-    is_usable = type(step) is torch.Tensor and (step.device, step.numel()) == (param.device, 1)
-    is_kept = is_usable and step.dtype in _STEP_TYPES and not copy
-    if not is_kept or step.is_cpu:  # on a GPU the host would wait for each count
-        _check_readable(STEP, step)
-        count = step_count(step)
-        new[STEP] = step if is_kept else torch.full((), count, dtype=torch.float32, device=param.device)
-    keys = keys_of(param, group)
-    for key in (*MOMENTS, PEAK, MASTER):
+def fitted(state: Mapping[str, Any], param: torch.Tensor, rule: Rule, group: Group, copy: bool = False) -> State:
+    """The state, completed, on the param's device and in the group's dtypes. A tensor that fits is kept, or copied.
+
+    State without a count has been started. A param that gets the first of its rule's state starts its count again.
+    """
+    new, keys = dict(state), keys_of(param, rule, group)
+    is_started = any(state.get(key) is not None for key in rule.states)
+    goes_on = is_started or not rule.states.keys() & keys
+    new[STEP] = _one_number(STEP, state.get(STEP, int(is_started)) if goes_on else 0, param, torch.float32, copy)
+    for key in (*rule.states, MASTER):
         held = state.get(key)
         if held is None and key not in keys:
             continue
+        if is_one_number(key, rule):
+            value = _start(key, rule, group) if held is None else held
+            new[key] = _one_number(key, value, param, _single_or_wider(param.dtype.to_real()), copy)
+            continue
         dtype = _single_or_wider(param.dtype) if key == MASTER else _moment_dtype(param, group, held, MASTER in keys)
         if held is None and key != MASTER:
-            new[key] = torch.zeros_like(param, dtype=dtype)
-        elif held is None or copy or (held.dtype, held.device) != (dtype, param.device):
-            _check_readable(*(("param", param) if held is None else (key, held)))
-            new[key] = torch.empty_like(param, dtype=dtype).copy_(param if held is None else held)
+            start = _start(key, rule, group)
+            new[key] = _empty_like(param, dtype).fill_(complex(start, start) if dtype.is_complex else start)
+        elif held is None or copy or held.is_sparse or (held.dtype, held.device) != (dtype, param.device):
+            source = param if held is None else held.to_dense() if held.is_sparse else held
+            _check_readable("param" if held is None else key, source)
+            new[key] = _empty_like(param, dtype).copy_(source)
     return new
+
+
+def _start(key: str, rule: Rule, group: Group) -> float:
+    start = rule.states[key].start
+    return float(group.get(start, rule.options[start].default) if isinstance(start, str) else start)
+
+
+def _one_number(key: str, value: Any, param: torch.Tensor, dtype: torch.dtype, copy: bool) -> Any:
+    """Other optimizers may count in the same tensor, so it is kept in any form that the ops take."""
+    is_usable = type(value) is torch.Tensor and (value.device, value.numel()) == (param.device, 1)
+    is_kept = is_usable and value.dtype in (_STEP_TYPES if key == STEP else _STEP_TYPES[:2]) and not copy
+    if is_kept and not value.is_cpu:  # on a GPU the host would wait for each
+        return value
+    _check_readable(key, value)
+    try:
+        number = float(value.item() if hasattr(value, "item") else value + 0)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise InvalidArgumentError(f"{key} is {value!r:.100}; expected one number") from None
+    if key == STEP and not 0 <= number < math.inf:
+        raise InvalidArgumentError(f"{key} is {value!r:.100}; expected one number, not below 0")
+    return value if is_kept else torch.full((), number, dtype=dtype, device=param.device)
+
+
+def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A wrapper's state is plain, so that no step has to copy it."""
+    if is_wrapper_type(type(param)) and sharding_of(param) is None:
+        return torch.empty(param.shape, dtype=dtype, device=param.device)
+    return torch.empty_like(param, dtype=dtype)
 
 
 def _check_readable(name: str, value: object) -> None:

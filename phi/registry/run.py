@@ -70,7 +70,7 @@ def dispatch(op: str | Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
             recording.stop()
 
 
-def stage(op: str, arguments: dict[str, Any], present: Sequence[bool] | None = None) -> Staged:
+def stage(op: str | Definition, arguments: dict[str, Any], present: Sequence[bool] | None = None) -> Staged:
     """The checks of a call to an op with lists, apart from its writes. So several calls can pass before any runs.
 
     `present` picks the indices of equally long lists that are to take part. The plan is that of all of them, so
@@ -102,7 +102,7 @@ def _run_in_full(
         return result
     numbers = form.numbers(values) if numbers is None else numbers
     found = found or _find(shelves, form, values)
-    if hint is not None and (matches := tensor_matcher(found.tensors)):
+    if hint is not None and not found.executor.has_foreign and (matches := tensor_matcher(found.tensors)):
         executor, in_full = found.executor, partial(_run_again_in_full, form)
         shortcut = shortcut_to(executor, matches, in_full)
         recent = shelves.shortcuts.get(hint, ())[: _RECENT_PLANS - 1]

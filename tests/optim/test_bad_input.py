@@ -85,13 +85,13 @@ def test_differentiable(name):
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_a_sparse_grad_in_the_last_group(device, steps_before):
     dense, (last,) = new_params(device), new_params(device, shapes=[(4, 3)])
-    optimizer = phi.optim.AdamW(
+    optimizer = phi.optim.RAdam(
         [{"params": [(f"w{at}", x) for at, x in enumerate(dense)]}, {"params": [("table", last)]}]
     )
     train(optimizer, range(steps_before))
     give_grads([*dense, last])
     last.grad, before = last.grad.to_sparse(), everything_of(optimizer)
-    with pytest.raises(RuntimeError, match="AdamW: param table: its grad is sparse"):
+    with pytest.raises(RuntimeError, match="RAdam: param table: its grad is sparse"):
         optimizer.step()
     assert_same({key: value for key, value in everything_of(optimizer).items() if key in before}, before)
 

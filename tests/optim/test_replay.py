@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import phi
 from phi.core.memory import tensor_fields
-from phi.optim import batches, replay
+from phi.optim.step import batches, replay
 from tests.optim_support import MODES, Pair, assert_same, give_grads, new_params, params_of, train, twins_of
 
 

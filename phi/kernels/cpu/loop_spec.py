@@ -87,8 +87,9 @@ def fixed_slots(*values: int) -> bytes:
 class ListSpec(NamedTuple):
     """For the many-tensor loop. A `Memory`'s pointer is its column of the table."""
 
-    scalars: LoopSpec  # its outputs are those that have a column
+    scalars: LoopSpec  # its outputs are those that have a column; a pointer past the columns is a slot
     elements: LoopSpec  # its numbers are a member's slots, which `scalars` fills
+    columns: int
 
     @property
     def block(self) -> struct.Struct:

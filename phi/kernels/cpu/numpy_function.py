@@ -16,6 +16,7 @@ NumpyFunction = Callable[[Sequence[Any]], tuple[Any, tuple[Any, ...]]]
 _TEMPLATES = {
     **OPERATORS,
     "input": "{0}",
+    "input.bool": "np.bool({0})",
     "constant": "np.{dtype}({0})",
     "cast": "np.{dtype}({0})",
     "neg": "-{0}",

@@ -144,13 +144,19 @@ def _register(
     order: int = 0,
     **options: Any,
 ) -> Op:
+    add_kernels = partial(register_family, name, functor, dtypes, view, order=order)
+    return register_generated(name, inference, add_kernels, **options, key=key, check_number=_check_number)
+
+
+def register_generated(name: str, inference: Function, add_kernels: Callable[[], None], **options: Any) -> Op:
+    """An op with kernels that are made from a function. Those of an earlier definition go."""
     for op, kernels in registered().items():
         if op.name == name:
             for kernel in set(kernels).intersection(_generated.get(op, ())):
                 unregister(kernel)
-    op = register_op(name, **options, key=key, check_number=_check_number)(inference)
+    op = register_op(name, **options)(inference)
     earlier = registered()[op]
-    register_family(name, functor, dtypes, view, order=order)
+    add_kernels()
     _generated[op] = weakref.WeakSet(kernel for kernel in registered()[op] if kernel not in earlier)
     return op
 

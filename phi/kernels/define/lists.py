@@ -11,13 +11,15 @@ from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.meta import TensorMeta
 from phi.functor import Functor
 from phi.kernels.cpu import list_launch as cpu_lists
+from phi.kernels.cpu.generated import FlushRule
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
-from phi.kernels.define.optimizers import FLUSH, ON_VIEWS
-from phi.kernels.define.variant import DENSE, GPU_PRIORITY, Variant, priority_of
+from phi.kernels.define.optimizers import ON_VIEWS, ROW_MAJOR
+from phi.kernels.define.variant import GPU_PRIORITY, Variant, priority_of
 from phi.kernels.gpu import list_launch as gpu_lists
 from phi.kernels.gpu.functor_kernel import triton_is_installed
 from phi.kernels.lowering.buckets import Bucket, BucketLaunch, Finish, buckets_of
 from phi.kernels.lowering.functor_call import named
+from phi.kernels.lowering.lazy_rows import with_absent_rows_kept
 from phi.registry.define.kernel import Arg
 from phi.registry.define.prepared import Addresses, Binding, ListLaunch
 from phi.registry.define.table import find_op
@@ -43,38 +45,49 @@ def prepare_reduction(functor: Functor, loops: ListLoops, binding: Binding) -> L
     return launch
 
 
-def _on_cpu(isa: InstructionSet | None) -> ListLoops:
+def _on_cpu(isa: InstructionSet | None, flush: FlushRule | None) -> ListLoops:
     return ListLoops(
-        lambda each: cpu_lists.BucketLoops(each, isa, None if each.summed else FLUSH), cpu_lists.prepare_finish
+        lambda each: cpu_lists.BucketLoops(each, isa, None if each.summed else flush), cpu_lists.prepare_finish
     )
 
 
 _ON_GPU = ListLoops(lambda bucket: gpu_lists.BucketLoops(bucket).loaded(), gpu_lists.prepare_finish)
 
 
-def prepare_members(functor: Functor, loops: ListLoops, binding: Binding) -> ListLaunch:
-    """For a functor whose outputs are lists."""
-    launches = list(map(loops.bucket, buckets_of(functor, binding)))
+def prepare_members(
+    functor: Functor, loops: ListLoops, binding: Binding, only: Sequence[int] | None = None
+) -> ListLaunch:
+    """For a functor whose outputs are lists. It runs at all indices, or `only` at some."""
+    if not any(name.endswith("out") for name in binding.lists):
+        return lambda *_: None
+    launches: list[Any] = list(map(loops.bucket, buckets_of(functor, binding, only=only)))
 
     def launch(tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> None:
         for each in launches:
             each(tensors, addresses, numbers)
 
-    return launch
+    return with_absent_rows_kept(binding, launch if launches[1:] else launches[0])
 
 
 def register_over_lists(
-    op: str, functor: Functor, prepare: Callable[[Functor, ListLoops, Binding], ListLaunch]
+    op: str,
+    functor: Functor,
+    prepare: Callable[[Functor, ListLoops, Binding], ListLaunch],
+    flush: FlushRule | None = None,
 ) -> None:
     def register(
         variant: Variant, suffix: str, loops: ListLoops, usable: Callable[[], bool | str], **options: Any
     ) -> None:
-        kernel = named(variant.name(op, suffix), functor, partial(prepare, functor, loops))
+        kernel = named(
+            variant.name(op, suffix), functor, partial(prepare, functor, loops), reads_rows=variant.reads_rows
+        )
         variant.add(op, kernel, usable, dtypes=FLOAT_TYPES, **options)
 
     anywhere = {name: Arg(backend="ALL_BACKEND") for name, spec in find_op(op).inputs.items() if not spec.many}
-    for variant in (DENSE, ON_VIEWS):
-        register(variant, "reference", _on_cpu(None), lambda: True, backend="CPU", priority=priority_of(None))
+    for variant in (ROW_MAJOR, ON_VIEWS):
+        register(variant, "reference", _on_cpu(None, flush), lambda: True, backend="CPU", priority=priority_of(None))
         for isa in INSTRUCTION_SETS:
-            register(variant, isa.name, _on_cpu(isa), partial(can_use, isa), backend="CPU", priority=priority_of(isa))
+            register(
+                variant, isa.name, _on_cpu(isa, flush), partial(can_use, isa), backend="CPU", priority=priority_of(isa)
+            )
         register(variant, "triton", _ON_GPU, triton_is_installed, backend="GPU", priority=GPU_PRIORITY, inputs=anywhere)

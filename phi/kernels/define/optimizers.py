@@ -9,7 +9,7 @@ from phi.core.support.distinct import distinct
 from phi.functor.tracing import Functor
 from phi.kernels.cpu.generated import FlushRule
 from phi.kernels.define.family import strided_compute_is_on
-from phi.kernels.define.variant import DENSE, Variant, register_pool, register_triton
+from phi.kernels.define.variant import Variant, register_pool, register_triton
 from phi.registry.define.kernel import Arg
 from phi.registry.define.key import KernelKey
 from phi.registry.define.table import find_op
@@ -26,12 +26,13 @@ def _has_a_view(**arguments: Any) -> bool | str:
     return has_one or "every tensor is row-major, as the ALL_LAYOUT kernels take them"
 
 
+ROW_MAJOR = Variant(reads_rows=True)
 ON_VIEWS = Variant(Layout.STRIDED, conditions=(strided_compute_is_on, _has_a_view))
 
 
 def register_optimizer(op: str, functor: Functor) -> None:
     flush = FLUSH if "epsilon" in find_op(op).attributes else None
-    for variant in (DENSE, ON_VIEWS):
+    for variant in (ROW_MAJOR, ON_VIEWS):
         register_pool(op, functor, _CPU_INPUTS, flush, variant=variant)
         _register_on_gpu(op, functor, variant)
 

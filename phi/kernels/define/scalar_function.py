@@ -149,16 +149,7 @@ class ScalarFunction:
 
         @functools.wraps(self.function)
         def body(**arguments: Any) -> dict[str, Any]:
-            try:
-                result = self.function(**arguments)
-            except UntraceableError as error:
-                hint = "" if re.search(r"phi\.(functor\.where|rowwise)", str(error)) else f". {_LANGUAGE}"
-                raise UntraceableError(f"{self._line(error)} cannot be traced: {error}{hint}") from None
-            except (TypeError, AttributeError) as error:
-                raise UntraceableError(
-                    f"{self._line(error)} cannot be traced ({str(error).splitlines()[0]:.200}). {_LANGUAGE}"
-                ) from error
-            return _by_name(result, outputs)
+            return _by_name(traced_call(self.function, arguments), outputs)
 
         return body
 
@@ -169,19 +160,37 @@ class ScalarFunction:
             if default is parameter.empty or type(default) is float:
                 return float
             return {bool: bool, int: int | float, str: str}.get(type(default), Any)
-        if isinstance(given, str):
-            try:
-                given = eval(given, self.function.__globals__)  # as inspect does, but the inputs' need not resolve
-            except NameError as error:
-                raise InvalidArgumentError(f"an annotation cannot be evaluated: {error}") from error
+        given = evaluated(given, self.function)
         return float if given is Value else given
 
-    def _line(self, error: BaseException) -> str:
-        file = self.function.__code__.co_filename
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-        if not frames:
-            return source_of(self.function)
-        return f"{file}:{frames[-1].lineno}" + f" `{frames[-1].line}`" * bool(frames[-1].line)
+
+def evaluated(annotation: Any, function: Callable[..., Any]) -> Any:
+    """As inspect does it, but for one annotation, since the others need not resolve."""
+    try:
+        return eval(annotation, function.__globals__) if isinstance(annotation, str) else annotation
+    except NameError as error:
+        raise InvalidArgumentError(f"an annotation cannot be evaluated: {error}") from error
+
+
+def traced_call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """What the language cannot follow raises with its line."""
+    try:
+        return function(**arguments)
+    except UntraceableError as error:
+        hint = "" if re.search(r"phi\.(functor\.where|rowwise)", str(error)) else f". {_LANGUAGE}"
+        raise UntraceableError(f"{_line(function, error)} cannot be traced: {error}{hint}") from None
+    except (TypeError, AttributeError) as error:
+        raise UntraceableError(
+            f"{_line(function, error)} cannot be traced ({str(error).splitlines()[0]:.200}). {_LANGUAGE}"
+        ) from error
+
+
+def _line(function: Callable[..., Any], error: BaseException) -> str:
+    file = function.__code__.co_filename
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    if not frames:
+        return source_of(function)
+    return f"{file}:{frames[-1].lineno}" + f" `{frames[-1].line}`" * bool(frames[-1].line)
 
 
 def result_type(node: Node, usual: DataType) -> DataType:

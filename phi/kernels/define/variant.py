@@ -10,6 +10,7 @@ from phi.core.layout import Layout
 from phi.functor import Functor
 from phi.kernels.cpu.generated import FlushRule, prepare_generated
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
+from phi.kernels.cpu.lazy_rows import or_on_lazy_rows
 from phi.kernels.cpu.reference import prepare_reference
 from phi.kernels.cpu.rows.launch import prepare_generated_rows
 from phi.kernels.cpu.rows.reference import prepare_row_reference
@@ -30,6 +31,7 @@ class Variant:
     aliases: Aliases | None = None
     wrapper: Wrapper | None = None
     draws: bool = False
+    reads_rows: bool = False
 
     def register(
         self,
@@ -50,6 +52,7 @@ class Variant:
             reads_signs=self.reads_signs,
             aliases=self.aliases,
             draws=self.draws,
+            reads_rows=self.reads_rows,
         )
         self.add(op, kernel, usable, **options)
 
@@ -87,9 +90,10 @@ def register_pool(
     """The CPU's: a generated kernel for each instruction set, and the reference below them. `inputs` are overrides."""
     register = partial(variant.register, op, functor, backend="CPU", dtypes=dtypes)
     on_rows = functor.roles is not None
-    register("reference", prepare_row_reference if on_rows else prepare_reference, priority=priority_of(None))
+    reference = prepare_row_reference if on_rows else partial(or_on_lazy_rows, prepare_reference, None)
+    register("reference", reference, priority=priority_of(None))
     for isa in INSTRUCTION_SETS:
-        on_elements = partial(prepare_generated, isa=isa, flush=flush)
+        on_elements = partial(or_on_lazy_rows, partial(prepare_generated, isa=isa, flush=flush), isa)
         prepare = partial(prepare_generated_rows, isa=isa) if on_rows else on_elements
         register(isa.name, prepare, partial(can_use, isa), inputs=inputs, priority=priority_of(isa))
 

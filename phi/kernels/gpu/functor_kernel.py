@@ -13,13 +13,15 @@ from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
 from phi.core.sizes import per_size
 from phi.kernels.cpu.scalars import with_host_scalars
+from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
 from phi.kernels.gpu.loop_launch import ONE_BLOCK
 from phi.kernels.gpu.scratch import Scratch
 from phi.kernels.gpu.torch_pow import prepare_with_torch_pow
 from phi.kernels.lowering.functor_call import FunctorCall
+from phi.kernels.lowering.lazy_rows import lazy_input
 from phi.kernels.lowering.passes import is_flat
 from phi.registry.define.kernel import Unavailable
-from phi.registry.define.prepared import Binding, Launch, do_nothing
+from phi.registry.define.prepared import Binding, Launch, do_nothing, in_sequence
 
 
 @functools.cache
@@ -33,9 +35,10 @@ def prepare_functor(call: FunctorCall) -> Launch:
     on_gpu = call.scalars - call.on_host
     filled = on_gpu & call.filled
     streamed, cells = call.part(call.elements | filled), call.part(on_gpu - filled)
-    if binding.lead.numel <= ONE_BLOCK and not filled and is_flat(streamed, binding):
+    is_lazy = bool(lazy_input(binding))
+    if binding.lead.numel <= ONE_BLOCK and not (filled or is_lazy) and is_flat(streamed, binding):
         launch = _on_gpu([call.part(call.elements | on_gpu)], binding)
-    elif filled or _has_costly_scalars(streamed):
+    elif filled or is_lazy or _has_costly_scalars(streamed):
         launch = _with_scalars_first(call.program.only(call.elements | on_gpu), on_gpu - filled, binding)
     else:
         launch = _on_gpu([streamed, cells], binding)  # in this order, so that no block sees a scalar's new value
@@ -58,6 +61,9 @@ def _with_scalars_first(program: Graph, cell_outputs: Set[str], binding: Binding
     ) -> None:
         both(*scratch.allocate(tensors, addresses, numbers)[1])
 
+    if lazy_input(binding) in streamed.inputs:
+        rows: Launch = LazyRowsLaunch(streamed, scratch.binding)
+        return partial(launch, in_sequence([_on_gpu([scalars], scratch.binding), rows]))
     return per_size(partial, launch, _on_gpu([scalars, streamed], scratch.binding))
 
 

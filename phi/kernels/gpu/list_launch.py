@@ -1,6 +1,7 @@
 """Run one bucket of a call's lists on the GPU."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,58 +14,73 @@ from phi.core.memory.allocation import allocator
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST
 from phi.core.support.picking import picker
-from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Members, Total
+from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
+from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Members, MemberTotals, Total
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec, back_to_back, extents_of
 from phi.kernels.gpu.pointer_table import PointerTables
-from phi.kernels.gpu.torch_pow import split_at_powers
-from phi.kernels.lowering.buckets import DRAWS, SLOT_BYTES, Bucket, Finish, first_blocks
+from phi.kernels.gpu.torch_pow import Powers, split_at_powers
+from phi.kernels.lowering.apart import Apart
+from phi.kernels.lowering.buckets import DRAWS, Bucket, Finish, Round, first_blocks
+from phi.kernels.lowering.lazy_rows import lazy_input
 from phi.kernels.lowering.tiling import ceil_div
-from phi.registry.define.prepared import Addresses, Launch
+from phi.registry.define.prepared import Addresses, Binding, Launch
 from phi.registry.observe.compiles import loading_a_compiler
 
-# Elements or members, and warps. The first three are the best of a sweep on an H200, in float32, bfloat16 and both.
+# Elements or members, and warps. The first four are the best of sweeps on an H100 and an H200.
 _STEPPING = 1024, 4
 _DRAWING = 512, 2
+_REDUCING = 2048, 4
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16
 _TABLE, _MAILBOX, _SCRATCH, _OWN_POINTERS = range(4)
-_NO_MAIL = -1
+
+_InBetween = Callable[[Sequence[Any], Addresses, torch.Tensor], None]
+"""Work between loops, given the call's tensors and addresses, and the scratch memory."""
 
 
 class BucketLoops:
-    """A small launch for the members' scalars, and one for all flat members' elements. Others have their own."""
+    """A round is a small launch for the members' scalars, and one for all flat members' elements."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        binding, place = bucket.binding, bucket.binding.lead.place
-        singles = {name: slot for name in bucket.scalars.inputs if (slot := binding.inputs.get(name))}
+        binding, place, rounds = bucket.binding, bucket.binding.lead.place, bucket.rounds
+        singles = {name: slot for each in rounds for name in each.scalars.inputs if (slot := binding.inputs.get(name))}
         self._cells = {name: slot for name, slot in singles.items() if slot.meta.place != HOST}
         on_host = {name: slot for name, slot in singles.items() if name not in self._cells}
-        self._numbers = {**binding.numbers, **{name: len(binding.numbers) + at for at, name in enumerate(on_host)}}
+        by_value = {name: at for name, at in binding.numbers.items() if name not in binding.per_item}
+        self._numbers = {name: at for at, name in enumerate((*by_value, *on_host))}
+        self._pick_by_value = picker(by_value.values())
+        self._pick_per_item = picker(binding.numbers[name] for name in bucket.per_item)
         self._cell_positions = [slot.position for slot in self._cells.values()]
         self._pick_on_host = picker(slot.position for slot in on_host.values())
 
-        self._powers = powers = split_at_powers(bucket.scalars)
-        self._slots = [*bucket.slots, *(powers.names if powers else ())]
         sizes = bucket.flat_sizes()
-        block, warps = _SUMMING if bucket.summed else _DRAWING if bucket.drawn else _STEPPING
-        firsts, self._blocks = first_blocks(sizes, block)
-        first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[0]
-        fixed_columns = [sizes, firsts, *[bucket.seeds] * bucket.drawn]
-        self._tables = PointerTables(bucket.positions, fixed_columns, place, first_param)
-        others = [(members, LoopLaunch.of([bucket.elements], each)) for members, each in bucket.others()]
-        self._others = [(member, loop) for members, loop in others for member in members]
-        self.partial_sums = self._blocks + len(self._others)
-        length = self.partial_sums if bucket.summed else bucket.members * len(self._slots)
-        self._allocate = allocator(TensorMeta((length,), DataType.FLOAT64, place))
+        self._block = (
+            _SUMMING if bucket.summed else _DRAWING if bucket.drawn else _REDUCING if rounds[1:] else _STEPPING
+        )
+        firsts, self._blocks = first_blocks(sizes, self._block[0])
+        first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[bucket.indices[0]]
+        self._tables = PointerTables(bucket, [sizes, firsts, *[bucket.seeds] * bucket.drawn], first_param)
 
-        scalars = [powers.before, powers.after] if powers else [bucket.scalars]
-        self.passes = [self._pass(each, Members, ceil_div(bucket.members, _SCALARS[0]), *_SCALARS) for each in scalars]
-        if self._blocks:
-            self.passes.append(self._pass(bucket.elements, Elements, self._blocks, block, warps))
-        self.passes[bool(powers) :] = back_to_back(self.passes[bool(powers) :])  # torch's kernels follow `before`
+        powers = [split_at_powers(each.scalars) for each in rounds]
+        self._width = len(bucket.slots) + max(len(each.names) if each else 0 for each in powers)
+        apart = [Apart(bucket, each, _single_loop) for each in rounds]
+        self._last_apart = None if bucket.summed else apart[-1]
+        self.partial_sums = self._blocks + len(apart[0])
+        partials = self.partial_sums if bucket.summed else self._blocks * max(len(each.reductions) for each in rounds)
+        self._allocate = allocator(TensorMeta((bucket.members * self._width + partials,), DataType.FLOAT64, place))
+
+        first, *work = itertools.chain.from_iterable(map(self._work_of, rounds, powers, apart))
+        assert isinstance(first, LoopPass)
+        assert isinstance(first.spec.shape, Members)
+        work.insert(0, first._replace(spec=first.spec._replace(shape=replace(first.spec.shape, fetches=True))))
+        self._work: list[Any] = []
+        for are_loops, run in itertools.groupby(work, lambda each: isinstance(each, LoopPass)):
+            steps: list[Any] = list(run)
+            self._work += [back_to_back(steps)] if are_loops else steps
+        self.passes = [each for run in self._work if isinstance(run, list) for each in run]
 
     def loaded(self) -> "BucketLoops":
         """Compiles. That is part of planning, so that a failure leaves no half-done step."""
@@ -72,76 +88,98 @@ class BucketLoops:
             from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
         device = self._bucket.binding.lead.place.device
-        counts = _OWN_POINTERS + len(self._cells), len(self._numbers) + 1  # the last number is the mailed column
+        counts = _OWN_POINTERS + len(self._cells), len(self._numbers) + 1  # the last number tells what is mailed
 
         def load(passes: Sequence[LoopPass]) -> Launch:
             return partial(load_passes(passes, device, *counts), extents_of(passes))
 
-        self._write_operands = load(self.passes[:1]) if self._powers else None
-        self._launch = load(self.passes[bool(self._powers) :])
+        self._stages = [(load(each), None) if isinstance(each, list) else (None, each) for each in self._work]
         return self
 
     def __call__(self, tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> torch.Tensor:
-        table = self._tables.take(addresses)
+        table = self._tables.take(addresses, self._pick_per_item(numbers))
         scratch = table.scratch
         if scratch is None:
             scratch = self._allocate()
             table.scratch = None if self._bucket.summed else scratch  # partial sums are read after it is put back
-        mailbox, mailed = table.mail or (table.address, _NO_MAIL)
+        mailbox, mailed = table.mail or (table.address, 0)
         pointers = (table.address, mailbox, scratch.data_ptr() or mailbox, *map(addresses.item, self._cell_positions))
-        numbers = (*numbers, *map(torch.Tensor.item, self._pick_on_host(tensors)))
-        others = self._ready_others(addresses, scratch) if self._others else ()
-        if self._write_operands and self._powers:
-            self._write_operands((), pointers, (*numbers, mailed))
-            mailed = _NO_MAIL
-            with torch.inference_mode():  # in which the scratch memory may have been made
-                slots = scratch.view(self._bucket.members, -1)[:, len(self._bucket.slots) :]
-                bases, exponents, _ = slots.to(self._powers.dtype.torch_dtype).chunk(3, dim=1)
-                slots.chunk(3, dim=1)[2].copy_(torch.pow(bases, exponents))
-        self._launch((), pointers, (*numbers, mailed))
-        for loop, own in others:
-            loop.launch((), own, ())
+        numbers = (*self._pick_by_value(numbers), *map(torch.Tensor.item, self._pick_on_host(tensors)), mailed)
+        if self._last_apart:  # compiled now, before any count has advanced
+            for loop, own in self._last_apart.loops(addresses, self._slots_in(scratch)):
+                loop.load_for(own)
+        for launch, in_between in self._stages:
+            if launch is not None:
+                launch((), pointers, numbers)
+            else:
+                with torch.inference_mode():  # in which the scratch memory may have been made
+                    in_between(tensors, addresses, scratch)
         self._tables.put_back(table)
         return scratch
 
-    def _ready_others(self, addresses: Addresses, scratch: torch.Tensor) -> list[tuple[LoopLaunch, tuple[int, ...]]]:
-        """Each one's loop and addresses. A step's are compiled now, before any count has advanced."""
-        bucket, width, ready = self._bucket, len(self._slots), []
-        for index, (member, loop) in enumerate(self._others):
-            at, columns = (
-                self._blocks + index if bucket.summed else member * width,
-                addresses[bucket.positions[:, member]],
-            )
-            first = scratch.data_ptr() + SLOT_BYTES * at
-            if columns[0]:
-                own = (*columns.tolist(), *range(first, first + SLOT_BYTES * max(width, 1), SLOT_BYTES))
-                ready.append((loop, own))
-                if not bucket.summed:
-                    loop.load_for(own)
-            elif bucket.summed:
-                scratch[at].zero_()
-        return ready
+    def _slots_in(self, scratch: torch.Tensor) -> torch.Tensor:
+        return scratch[: self._bucket.members * self._width].view(self._bucket.members, self._width)
 
-    def _pass(self, program: Graph, loop: type[Members], blocks: int, block: int, warps: int) -> LoopPass:
-        bucket = self._bucket
+    def _work_of(self, turn: Round, powers: Powers | None, apart: Apart[Any]) -> list[LoopPass | _InBetween]:
+        bucket, slots = self._bucket, [*self._bucket.slots, *(powers.names if powers else ())]
+        for_members = partial(self._pass, Members, slots, ceil_div(bucket.members, _SCALARS[0]), *_SCALARS)
+
+        def raise_to_powers(_: object, __: object, scratch: torch.Tensor) -> None:
+            assert powers is not None
+            own = self._slots_in(scratch)[:, len(bucket.slots) : len(slots)]
+            bases, exponents, _ = own.to(powers.dtype.torch_dtype).chunk(3, dim=1)
+            own.chunk(3, dim=1)[2].copy_(torch.pow(bases, exponents))
+
+        def finish_round(tensors: Sequence[Any], addresses: Addresses, scratch: torch.Tensor) -> None:
+            apart.run(tensors, addresses, self._slots_in(scratch), scratch[self._blocks :])
+            bucket.reduce_across_shards(turn, self._slots_in(scratch))
+
+        work: list[LoopPass | _InBetween] = [for_members(powers.before if powers else turn.scalars)]
+        work += [raise_to_powers, for_members(powers.after)] if powers else ()
+        maxima = tuple(turn.reductions.values())
+        if self._blocks and turn.elements.outputs:
+            work.append(self._pass(Elements, slots, self._blocks, *self._block, turn.elements, maxima))
+        if maxima and not bucket.summed:
+            written = tuple(map(slots.index, turn.reductions))
+            totals = self._pass(MemberTotals, slots, bucket.members, *_TOTAL, Graph((), ()), maxima, written)
+            work.append(totals._replace(spec=totals.spec._replace(geometry=("i32",) * 2), geometry=self._counts()))
+        return work + [finish_round] * bool(apart or (maxima and bucket.binding.attributes.get("shards")))
+
+    def _counts(self) -> tuple[int, int]:
+        return self._bucket.members, self._blocks
+
+    def _pass(
+        self,
+        loop: type[Members],
+        slots: list[str],
+        blocks: int,
+        block: int,
+        warps: int,
+        program: Graph,
+        maxima: tuple[bool, ...] = (),
+        totals: tuple[int, ...] = (),
+    ) -> LoopPass:
+        bucket, addresses = self._bucket, len(self._bucket.positions)
         columns = {name: Column(number, bucket.dtypes[name].value) for name, number in bucket.columns.items()}
+        columns |= {name: Column(number, "float64") for number, name in enumerate(bucket.per_item, addresses)}
         columns[DRAWS] = Column(DRAWN, "uint16")
-        slots = {name: number for number, name in enumerate(self._slots)}
         sources = (columns, slots, self._cells, self._numbers)
         reads, slot_reads, cells, numbers = ([name for name in program.inputs if name in each] for each in sources)
         writes, slot_writes = ([name for name in program.output_names if name in each] for each in (columns, slots))
-        if not bucket.summed:
+        if not maxima:
             computed_by = dict(program.outputs)
             program = replace(program, outputs=tuple((name, computed_by[name]) for name in (*writes, *slot_writes)))
         shape = loop(
-            columns=len(bucket.positions),
-            slots=len(slots),
+            addresses=addresses,
+            columns=addresses + len(bucket.per_item),
+            slots=self._width,
             reads=tuple(columns[name] for name in reads),
             writes=tuple(columns[name] for name in writes),
-            slot_reads=tuple(slots[name] for name in slot_reads),
-            slot_writes=tuple(slots[name] for name in slot_writes),
+            slot_reads=tuple(map(slots.index, slot_reads)),
+            slot_writes=totals or tuple(map(slots.index, slot_writes)),
             block=block,
             drawn=bucket.drawn,
+            maxima=maxima,
         )
         inputs, cell_types = (*reads, *slot_reads, *cells, *numbers), tuple(self._cells[x].meta.dtype for x in cells)
         by_value = (*(self._numbers[name] for name in numbers), *[len(self._numbers)] * (loop is Members))
@@ -150,6 +188,10 @@ class BucketLoops:
         cell_pointers = tuple(_OWN_POINTERS + list(self._cells).index(name) for name in cells)
         groups = dict(zip(spec.pointer_groups, ((_TABLE, _MAILBOX), cell_pointers, (_SCRATCH,), ()), strict=True))
         return LoopPass(spec, blocks, groups, by_value, bucket.members)
+
+
+def _single_loop(program: Graph, binding: Binding) -> LoopLaunch | LazyRowsLaunch:
+    return LazyRowsLaunch(program, binding) if lazy_input(binding) else LoopLaunch.of([program], binding)
 
 
 def prepare_finish(program: Graph, count: int, out: TensorMeta) -> Finish:

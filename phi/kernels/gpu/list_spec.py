@@ -1,13 +1,14 @@
 """What the loops over a table of members are compiled for.
 
-The table is int64 and column-major: a column of addresses for each list, and then each member's elements, first block
-and seed.
+The table is int64 and column-major: a column of addresses for each list, one of float64 bits for each number that
+differs by member, and then each member's elements, first block and seed. Scratch memory has each member's slots, and
+then each block's partial results.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-SIZES, FIRST_BLOCKS, SEEDS = range(3)  # the columns after the addresses
+SIZES, FIRST_BLOCKS, SEEDS = range(3)  # the columns after the addresses and numbers
 DRAWN = -1  # in place of a column
 
 
@@ -21,20 +22,33 @@ class Members:
     """The loop that works out each member's scalars. Its functor takes and gives columns first, and then slots."""
 
     block: int
-    columns: int = 0
+    addresses: int = 0  # columns
+    columns: int = 0  # those and the numbers'
     slots: int = 0
     reads: tuple[Column, ...] = ()
     writes: tuple[Column, ...] = ()
     slot_reads: tuple[int, ...] = ()
     slot_writes: tuple[int, ...] = ()
     drawn: bool = False  # slot 0 is the seed and slot 1 the offset, both int64
+    fetches: bool = False  # it brings the table up to date
+    maxima: tuple[bool, ...] = ()  # for each reduction; the others are sums
 
 
 @dataclass(frozen=True)
 class Elements(Members):
-    """The loop over all elements. Without `writes`, each block leaves the sum of the functor's result."""
+    """The loop over all elements. With reductions, each block leaves its partial results."""
+
+
+@dataclass(frozen=True)
+class MemberTotals(Members):
+    """The loop that reduces those to slots, with a block for each member."""
 
 
 @dataclass(frozen=True)
 class Total(Members):
-    """The loop that adds those sums up in one block, and gives the functor their total."""
+    """The loop that adds all partial sums up in one block, and gives the functor their total."""
+
+
+@dataclass(frozen=True)
+class LazyRows(Members):
+    """The loop over the rows of one sparse grad. It has no table."""

@@ -62,6 +62,9 @@ class LoopLaunch:
         work = Passes(programs, binding, choose_tiling, rows_to_fold)
         return cls([_loop_pass(each, binding, by_value) for each in work.passes], work.scratch, on_host.values())
 
+    def __call__(self, tensors: Sequence[torch.Tensor], addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        self.launch(tensors, addresses, numbers)
+
     def variant(self, alignment: int) -> list[LoopPass]:
         return [each._replace(spec=each.spec.aligned_to(alignment)) for each in self.passes]
 

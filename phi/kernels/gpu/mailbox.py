@@ -1,6 +1,6 @@
-"""Pinned memory from which a kernel fetches a column of addresses itself. That saves the host a call of the driver.
+"""Pinned memory from which a kernel fetches columns of a table itself. That saves the host a call of the driver.
 
-The kernel writes -1 over each address that it has read, so no event is needed to tell when the memory is free again.
+The kernel writes -1 over each word that it has read, so no event is needed to tell when the memory is free again.
 It is never given back, since a kernel may still be on its way to it.
 """
 
@@ -25,7 +25,7 @@ class _Mailbox:
     def is_fetched(self) -> bool:
         return self._all_fetched.startswith(self._bytes[: self._used])
 
-    def fill(self, content: memoryview) -> None:
+    def fill(self, content: bytes) -> None:
         self._used = len(content)
         self._bytes[: self._used] = content
 
@@ -33,7 +33,7 @@ class _Mailbox:
 _by_capacity: defaultdict[int, deque[_Mailbox]] = defaultdict(deque)  # the longest since it was filled comes first
 
 
-def post(content: memoryview) -> int | None:
+def post(content: bytes) -> int | None:
     """Where a kernel must now fetch it. None if the GPU is far behind, and then the host has time for a copy."""
     capacity = 1 << len(content).bit_length()
     boxes = _by_capacity[capacity]

@@ -1,30 +1,31 @@
 """Trace a functor for the items of a call's lists.
 
 A member is the items at one index, such as a param with its grad and state. A bucket is the members of like dtypes.
-A step takes two passes. The first works out each member's scalars, and leaves them in float64 slots of scratch memory.
-The second runs over the elements: of all flat members at once, and of each other one in the loops for single tensors.
+A round has two passes. The first works out each member's scalars, and leaves them in float64 slots of scratch memory.
+The second runs over the elements: of all flat members at once, and of each other one `apart`. All rounds but the last
+reduce each member's elements, into more slots.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
-from phi.compiler.graph import Graph, Level
+from phi.compiler.graph import REDUCTIONS, Graph, Level
 from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
 from phi.core.flags import current_flags
+from phi.core.memory.selected_rows import RowsMeta
 from phi.core.meta import TensorMeta
 from phi.core.strides import packed_like, same_walk
 from phi.core.support.distinct import distinct_members
 from phi.core.support.grouping import grouped
 from phi.functor import Functor, Input, Output
 from phi.kernels.lowering.functor_call import number_input
-from phi.kernels.lowering.philox import Draws
-from phi.registry.define.prepared import Addresses, Binding, Slot
+from phi.registry.define.prepared import Addresses, Binding
 
 DRAWS = "draws"
 DRAW_SEED = "draw_seed"
@@ -53,16 +54,25 @@ class Likes(NamedTuple):
     numel: int
 
 
-def buckets_of(functor: Functor, binding: Binding, compute_type: DataType | None = None) -> list["Bucket"]:
+class Round(NamedTuple):
+    scalars: Graph
+    elements: Graph
+    reductions: dict[str, bool]  # the outputs of `elements` if they are terms: True for a maximum, False for a sum
+
+
+def buckets_of(
+    functor: Functor, binding: Binding, compute_type: DataType | None = None, only: Sequence[int] | None = None
+) -> list["Bucket"]:
+    """Of all indices, or `only` of some."""
     columns = [slots.metas for slots in binding.lists.values()]
-    by_dtypes = grouped(
-        distinct_members(*columns), lambda members: tuple([metas[members[0]].dtype for metas in columns])
-    )
+    alike = distinct_members(*(columns if only is None else ([metas[at] for at in only] for metas in columns)))
+    alike = alike if only is None else [[only[at] for at in members] for members in alike]
+    by_dtypes = grouped(alike, lambda members: tuple([metas[members[0]].dtype for metas in columns]))
     return [Bucket(functor, binding, groups, compute_type) for groups in by_dtypes.values()]
 
 
 class Bucket:
-    """The compute type is by default the first list's. A functor with a reduction is `summed`, and has a `finish`."""
+    """The compute type is by default the first list's. A sum over the whole call is `summed`, and has a `finish`."""
 
     def __init__(
         self, functor: Functor, binding: Binding, groups: list[list[int]], compute_type: DataType | None = None
@@ -72,28 +82,28 @@ class Bucket:
         lists = binding.lists
         self.dtypes = {name: slots.metas[groups[0][0]].dtype for name, slots in lists.items()}
         compute_type = compute_type or next(iter(self.dtypes.values())).compute_type
-        self.scalars, self.elements, *after_sums = self._trace(functor, compute_type)
-        self.summed = bool(after_sums)
-        self.finish = after_sums[0] if after_sums else None
-        self.drawn = DRAWS in self.elements.inputs
-        passed = [name for name in self.scalars.output_names if name not in lists and name != DRAW_OFFSET]
+        self.rounds, self.finish = self._trace(functor, compute_type)
+        self.summed = self.finish is not None
+        self.drawn = any(DRAWS in each.elements.inputs for each in self.rounds)
+        outputs = [name for each in self.rounds for name in (*each.scalars.output_names, *each.reductions)]
+        passed = [] if self.summed else [name for name in outputs if name not in lists and name != DRAW_OFFSET]
         # The loops find an item's seed and offset as two int64s in a member.
-        self.slots = [DRAW_SEED, DRAW_OFFSET, *passed] if DRAW_OFFSET in self.scalars.output_names else passed
+        self.slots = [DRAW_SEED, DRAW_OFFSET, *passed] if DRAW_OFFSET in outputs else passed
+        self.per_item = [name for name in binding.per_item if any(name in each.scalars.inputs for each in self.rounds)]
 
-        members = np.sort(np.concatenate(groups))
+        self.indices = members = np.sort(np.concatenate(groups))  # in the call's lists
         self.members = len(members)
         self.seeds = np.array(binding.attributes.get("seeds") or range(members[-1] + 1), np.int64)[members]
+        walked = _lists_in([each.elements for each in self.rounds], binding)
         self.columns: dict[str, int] = {}  # of `positions`; in place, an output has its input's
         used: list[Sequence[int]] = []
-        for program in (self.elements, self.scalars):
-            for name in (*program.inputs, *program.output_names):
-                if name in lists:
-                    if lists[name].positions not in used:
-                        used.append(lists[name].positions)
-                    self.columns[name] = used.index(lists[name].positions)
+        # The last column tells whether a member takes part. One of scalars has an address even in an empty member.
+        for name in (*walked, *_lists_in([each.scalars for each in self.rounds], binding)):
+            if lists[name].positions not in used:
+                used.append(lists[name].positions)
+            self.columns[name] = used.index(lists[name].positions)
         self.positions: Indices = np.ascontiguousarray(np.array(used, np.int64).reshape(len(used), -1)[:, members])
 
-        walked = [name for name in (*self.elements.inputs, *self.elements.output_names) if name in lists]
         member_of = dict(zip(members.tolist(), range(self.members), strict=True))
         self.likes = []
         for group in groups if walked else ():
@@ -107,24 +117,16 @@ class Bucket:
             sizes[like.members] = like.numel * like.flat
         return sizes
 
-    def others(self, everything: bool = False) -> Iterator[tuple[list[int], Binding]]:
-        """Members that are not flat, and the call of `elements` for one of them.
+    def reduce_across_shards(self, turn: Round, slots: torch.Tensor) -> None:
+        """`slots` has a row for each member."""
+        shards = self.binding.attributes.get("shards")
+        for is_maximum in sorted(set(turn.reductions.values())) if shards else ():
+            chosen = [self.slots.index(name) for name, kind in turn.reductions.items() if kind == is_maximum]
+            totals = torch.stack([slots[:, at] for at in chosen])
+            for at, total in zip(chosen, shards.reduced(totals, is_maximum), strict=True):
+                slots[:, at] = total
 
-        Its addresses are the member's columns, and then its slots or its partial sum.
-        """
-        for members, metas, flat, numel in self.likes:
-            if not numel or (flat and not everything):
-                continue
-            lead, width = next(iter(metas.values())), len(self.positions)
-            cell = TensorMeta((), DataType.FLOAT64, lead.place)
-            slots = {name: Slot(width + index, cell) for index, name in enumerate(self.slots)}
-            slots |= {name: Slot(self.columns[name], meta) for name, meta in metas.items()}
-            order = packed_like(lead.dims, lead.strides)  # as a flat member counts its elements
-            slots[DRAWS] = Slot(width, Draws(lead.dims, DataType.UINT16, lead.place, order))
-            outputs = {name: slots.get(name, Slot(width, cell)) for name in self.elements.output_names}
-            yield members, Binding({name: slots[name] for name in self.elements.inputs}, outputs, {}, {}, {}, lead)
-
-    def _trace(self, functor: Functor, compute_type: DataType) -> list[Graph]:
+    def _trace(self, functor: Functor, compute_type: DataType) -> tuple[list[Round], Graph | None]:
         binding = self.binding
         arguments: dict[str, Any] = {**binding.attributes, "compatible": self.compatible}
         arguments |= {name: number_input(name, binding, compute_type) for name in binding.numbers}
@@ -139,18 +141,30 @@ class Bucket:
         return _split(functor.graph(compute_type, arguments, written, levels), wanted, functor.scalars, overwritten)
 
 
+def _lists_in(programs: list[Graph], binding: Binding) -> list[str]:
+    return [name for each in programs for name in (*each.inputs, *each.output_names) if name in binding.lists]
+
+
 @functools.lru_cache(maxsize=256)
 def _split(
     program: Graph, wanted: frozenset[str], early: frozenset[str], overwritten: tuple[tuple[str, str], ...]
-) -> list[Graph]:
-    scalars, elements, *later = schedule(program.only(wanted), early)
-    return [scalars, elements.in_place(dict(overwritten)) if elements.outputs else elements, *later]
+) -> tuple[list[Round], Graph | None]:
+    program = program.only(wanted)
+    *passes, last_scalars, last = schedule(program, early)
+    rounds = [
+        Round(scalars, elements, {name: name.startswith("max") for name in elements.output_names})
+        for scalars, elements in zip(passes[::2], passes[1::2], strict=True)
+    ]
+    if any(node.level is Level.CALL for node in program.nodes_of(*REDUCTIONS).values()):
+        return rounds, last_scalars
+    return [*rounds, Round(last_scalars, last.in_place(dict(overwritten)) if last.outputs else last, {})], None
 
 
 @functools.lru_cache(maxsize=4096)
 def _flat_and_numel(*metas: TensorMeta) -> tuple[bool, int]:
     dims, order = metas[0].dims, packed_like(metas[0].dims, metas[0].strides)
-    return all(same_walk(dims, meta.strides, order) for meta in metas), metas[0].numel
+    flat = all(same_walk(dims, meta.strides, order) and not isinstance(meta, RowsMeta) for meta in metas)
+    return flat, metas[0].numel
 
 
 def first_blocks(sizes: Indices, block: int) -> tuple[Indices, int]:

@@ -11,6 +11,7 @@ from phi.core.dtype import DataType
 from phi.core.flags import current_flags
 from phi.core.place import HOST
 from phi.functor import Functor, Input, Output
+from phi.kernels.lowering.lazy_rows import with_absent_rows_kept
 from phi.kernels.lowering.real_parts import RealParts
 from phi.registry.define.prepared import Binding, Launch, prepared
 
@@ -50,7 +51,7 @@ def prepare_call(functor: Functor, prepare: Preparer, view: Align | None, bindin
     if not (binding.lead.numel and binding.outputs) and not functor.scalars:
         return partial(write_zeros, [at for at, meta in binding.outputs.values() if meta.numel])
     call = FunctorCall(functor, binding)
-    return call.parts.adapted(prepare(call))
+    return with_absent_rows_kept(binding, call.parts.adapted(prepare(call)))
 
 
 def write_zeros(outputs: list[int], tensors: Sequence[torch.Tensor], *_: object) -> None:

@@ -1,5 +1,6 @@
 """The argument types and checks that the merged optimizer ops share."""
 
+from collections.abc import Container
 from typing import Annotated
 
 from pydantic import Field
@@ -28,9 +29,16 @@ def check_scalars(**scalars: TensorMeta | None) -> None:
             check_real(name, meta)
 
 
-def check_lists(optional: dict[str, Tensors | None]) -> None:
+def check_skip(skip_update: TensorMeta | None) -> None:
+    check_one_element(skip_update=skip_update)
+    check_dtype("skip_update", skip_update, DataType.BOOL, *STEP_TYPES)
+
+
+def check_lists(optional: dict[str, Tensors | None], seeds: Seeds, per_tensor: Container[str] = ()) -> None:
     lists = {name: metas for name, metas in optional.items() if metas is not None}
     params = lists["param"]
+    if seeds is not None and len(seeds) != len(params):
+        raise InvalidArgumentError(f"seeds has {len(seeds)} items, but param has {len(params)}")
     for name, metas in lists.items():
         if len(metas) != len(params):
             raise InvalidArgumentError(f"{name} has {len(metas)} tensors, but param has {len(params)}")
@@ -38,9 +46,9 @@ def check_lists(optional: dict[str, Tensors | None]) -> None:
         param = params[index]
         for name, metas in lists.items():
             label, meta = item_name(name, index), metas[index]
-            if name == "step":
+            if name == "step" or name in per_tensor:
                 check_one_element(**{label: meta})
-                check_dtype(label, meta, *STEP_TYPES)
+                check_dtype(label, meta, *(STEP_TYPES if name == "step" else STEP_TYPES[:2]))
             else:
                 check_dims_like(label, meta, item_name("param", index), param)
                 check_dtype(label, meta, *((param.dtype.compute_type,) if name == "master_param" else FLOAT_TYPES))

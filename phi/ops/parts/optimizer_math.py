@@ -3,6 +3,25 @@
 from phi import functor as fn
 from phi.functor import Value
 
+_NORM_EPSILON = 1e-6  # as in clip_grad_norm_
+_SHIFT = 2.0**-64
+
+
+def clipping_factor(norm: Value, max_norm: Value) -> Value:
+    return fn.minimum(max_norm / (norm + _NORM_EPSILON), 1)
+
+
+def scaled_down(x: Value, factor: Value) -> Value:
+    shift = fn.where(factor < _SHIFT, _SHIFT, 1)  # exact, and it keeps a tiny factor from vanishing in float32
+    return x * shift * (factor / shift)
+
+
+def with_decay(grad: Value, param: Value, weight_decay: Value, exact: bool = False) -> Value:
+    """A decay of 0 adds nothing, even of an infinite param. So groups with and without one share a launch."""
+    return fn.where(
+        fn.narrow(weight_decay) != 0, (fn.fma if exact else fn.multiply_add)(param, weight_decay, grad), grad
+    )
+
 
 def moving_averages(grad: Value, moment1: Value, moment2: Value, beta1: Value, beta2: Value) -> tuple[Value, Value]:
     return (

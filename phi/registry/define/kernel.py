@@ -85,6 +85,10 @@ class Kernel:
         return isinstance(self.function, prepared) and self.function.reads_signs
 
     @property
+    def reads_rows(self) -> bool:
+        return isinstance(self.function, prepared) and self.function.reads_rows
+
+    @property
     def in_torch_ops(self) -> bool:
         return isinstance(self.function, prepared) and self.function.in_torch_ops
 

@@ -58,6 +58,7 @@ class Op:
         inplace: Mapping[str, str],
         key: Names | None,
         meta_only: Names,
+        sparse: Names,
         grad: str | Literal[False] | None,
         grad_names: Mapping[str, str | None],
         grad_when: Callable[..., bool | str] | None,
@@ -80,6 +81,7 @@ class Op:
         self.function = function
         self.inlined: Callable[..., Any] | None = None  # its math, for a call from within another functor
         self.math: Any = None  # the function that it was made from, or that it is the gradient of, as phi has read it
+        self.rule: Any = None  # of the optimizer that it steps
         self.gradient_of: Op | None = None  # if it was derived from that function
         self.source = source_of(function)
         self.grad = grad
@@ -111,6 +113,7 @@ class Op:
         targets = as_names(self.inplace.values(), self.inputs, "in-place input")
         self.key = as_names(next(iter(self.inputs)) if key is None else key, self.inputs, "key input")
         self.meta_only = frozenset(as_names(meta_only, self.inputs, "meta_only input"))
+        self.sparse = frozenset(as_names(sparse, self.inputs, "sparse input"))
         if len(set(targets)) != len(targets) or self.meta_only.intersection(targets):
             raise InvalidArgumentError("each in-place output needs an input of its own, and not a meta_only one")
         self.ignores = {

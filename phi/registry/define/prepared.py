@@ -51,6 +51,7 @@ class Binding:
     lead: TensorMeta  # the dims of the op's first key input, with the key's dtype and the kernel's place
     signs: Mapping[int, Signs] = field(default_factory=dict)  # by position, for a kernel that `reads_signs`
     lists: Mapping[str, Slots] = field(default_factory=dict)  # inputs and outputs alike
+    per_item: tuple[str, ...] = ()  # the numbers that come as a `PerItem`
 
     def signs_of(self, slot: Slot) -> Signs:
         return self.signs.get(slot.position, NO_SIGNS)
@@ -71,7 +72,7 @@ class prepared:
     One that `reads_signs` is given lazily conjugated and negated views as they are. `aliases` maps each output that is
     to be a view of an input, and so needs no work, to that input. One `in_torch_ops` uses no address, and puts each
     new output into the list of tensors itself; if it `fuses`, those ops are as fast as a loop once they are compiled.
-    One that `draws` may use torch's random numbers.
+    One that `draws` may use torch's random numbers. One that `reads_rows` takes a lazy `SelectedRows` as it is.
 
     The sizes in a binding may be those of `core/sizes.py`. A launch keeps them only by way of `per_size`.
     """
@@ -84,11 +85,12 @@ class prepared:
         in_torch_ops: bool = False,
         draws: bool = False,
         fuses: bool = False,
+        reads_rows: bool = False,
     ) -> None:
         functools.update_wrapper(self, prepare)
         self._prepare = prepare
         self.reads_signs, self.aliases, self.draws = reads_signs, aliases, draws
-        self.in_torch_ops, self.fuses = in_torch_ops, fuses
+        self.in_torch_ops, self.fuses, self.reads_rows = in_torch_ops, fuses, reads_rows
 
     def __call__(self, binding: Binding) -> Any:
         return self._prepare(binding)

@@ -35,6 +35,7 @@ def register_op(
     inplace: Mapping[str, str] | None = None,
     key: Names | None = None,
     meta_only: Names = (),
+    sparse: Names = (),
     grad: str | Literal[False] | None = None,
     grad_names: Mapping[str, str | None] | None = None,
     grad_when: Condition | None = None,
@@ -53,7 +54,7 @@ def register_op(
     `ignores` maps an output to inputs whose data it does not need, which autograd then need not save.
     The target of a `pointwise` op may also be given as another input. `check_number(name, number, dtype)` may refuse a
     call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all, when another takes
-    its name.
+    its name. A `sparse` input may be a sparse COO tensor, of which a kernel gets a dense copy.
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_op takes the name first: write @phi.register_op("name")')
@@ -69,6 +70,7 @@ def register_op(
                 inplace=inplace or {},
                 key=key,
                 meta_only=meta_only,
+                sparse=sparse,
                 grad=grad,
                 grad_names=grad_names or {},
                 grad_when=grad_when,
@@ -249,8 +251,12 @@ def keep_as_built_in() -> None:
 
 def built_in(name: str) -> Definition:
     """phi's own op, with the kernels that it has now. If its name or its gradient's is taken, those that it had."""
-    own = _built_in[name]
-    return find_definition(name) if _ops.get(name) is own.op and not own.op.grad_taken_by else own
+    return as_it_stands(_built_in[name])
+
+
+def as_it_stands(own: Definition) -> Definition:
+    """The same op with the kernels that it has now, if it still has its name."""
+    return find_definition(own.name) if _ops.get(own.op.name) is own.op and not own.op.grad_taken_by else own
 
 
 def _changed(*names: str) -> None:

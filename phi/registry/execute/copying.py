@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from phi.core.memory.allocation import allocate
-from phi.core.memory.foreign_array import ForeignArray
+from phi.core.memory.foreign import Foreign
 from phi.registry.plan.route import Copy
 
 CopyHook = Callable[[torch.Tensor, torch.Tensor], object]
@@ -28,10 +27,10 @@ def run_copies(copies: Iterable[Copy], tensors: list[Any]) -> None:
         if tensors[target_position] is None:
             tensors[target_position] = allocate(transform.target)
         source, target = tensors[source_position], tensors[target_position]
-        if isinstance(source, ForeignArray):
-            np.copyto(target.numpy(), source.array)
-        elif isinstance(target, ForeignArray):
-            np.copyto(target.array, source.numpy())
+        if isinstance(source, Foreign):
+            source.copy_to(target)
+        elif isinstance(target, Foreign):
+            target.copy_from(source)
         elif target.is_inference():
             with torch.inference_mode():  # or torch would refuse, after other targets are already written
                 _hook(target, source)

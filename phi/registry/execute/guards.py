@@ -19,7 +19,7 @@ from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, naming
 from phi.core.memory.backing import check_backed, check_can_allocate
 from phi.core.memory.footprint import Footprint
-from phi.core.memory.foreign_array import ForeignArray
+from phi.core.memory.foreign import Foreign
 from phi.core.memory.overlap import suspects
 from phi.core.meta import NumberMeta
 from phi.core.place import HOST
@@ -117,8 +117,8 @@ class MemoryGuard:
                 )
 
 
-def _footprint(tensor: torch.Tensor | ForeignArray) -> Footprint:
-    return tensor.footprint if isinstance(tensor, ForeignArray) else Footprint.of_tensor(tensor)
+def _footprint(tensor: torch.Tensor | Foreign) -> Footprint:
+    return tensor.footprint if isinstance(tensor, Foreign) else Footprint.of_tensor(tensor)
 
 
 def check_numbers(form: CallForm, dtype: DataType, numbers: tuple[Any, ...]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from phi.core.dense_tensor import wrap
-from phi.core.errors import item_name
+from phi.core.errors import InvalidArgumentError, item_name
 from phi.core.memory.allocation import allocate, allocator
 from phi.core.meta import TensorMeta, meta_per_size
 from phi.core.sizes import per_size
@@ -40,6 +40,8 @@ def invocation_of(form: CallForm, call: Call, plan: Plan, may_be_direct: bool = 
     assert kernel is not None
     written = sorted(chain(route.outputs.values(), *route.lists.outputs.values()))
     if not isinstance(kernel.function, prepared):
+        if form.per_item:
+            raise InvalidArgumentError(f"{kernel.name} takes one {form.per_item[0]} for all items")
         metas = [(at, meta_per_size(route.metas[at])) for at in written] if not call.lists else ()
         return Invocation(per_size(partial, _NamedKernel(form.name, kernel, call, route, form.number_names), metas))
     launch = kernel.function(binding_of(form, call, plan))
@@ -70,6 +72,7 @@ def binding_of(form: CallForm, call: Call, plan: Plan) -> Binding:
         lead=TensorMeta(first.dims, plan.key.dtype, plan.place or first.place),
         signs=route.signs,
         lists={name: Slots(positions, [route.metas[at] for at in positions]) for name, positions in lists.items()},
+        per_item=form.per_item,
     )
 
 

@@ -6,10 +6,7 @@ import numpy as np
 import torch
 
 from phi.core.support.picking import picker
-from phi.core.torch_internals import (
-    is_watched,
-    tensor_matcher,
-)
+from phi.core.torch_internals import is_watched, tensor_matcher
 from phi.registry.execute.staging import Staged
 from phi.registry.observe.recorder import Recording, recorder
 from phi.registry.plan.cache import cache
@@ -29,7 +26,7 @@ class Repeat:
         self._form = form = staged.executor.form
         lists = {form.positions[name] for name in form.list_names}
         self._rest = tuple(None if at in lists else value for at, value in enumerate(staged.values))[changing:]
-        self._spelling = form.name, *list(form.positions)[:changing], *map(type, staged.values[:changing])
+        self._spelling = *list(form.positions)[:changing], *map(type, staged.values[:changing])
         static = (name for name, spec in form.op.attributes.items() if not spec.runtime)
         self._pick_static = picker(at for name in static if (at := form.positions.get(name, changing)) < changing)
         self._static = self._pick_static(staged.values)
@@ -42,13 +39,17 @@ class Repeat:
         self.items = self._addresses[len(singles) :].reshape(len(lists), -1)
         self.spans = staged.executor.memory.spans[len(singles) :].reshape(self.items.shape)
 
-    def accepts(self, op: str, changing: dict[str, Any]) -> bool:
+    def is_current(self) -> bool:
+        """Whether it may run again with the arguments that it last accepted, if none of those is a tensor."""
+        return cache.shelves is self._shelves and not is_watched()
+
+    def accepts(self, changing: dict[str, Any]) -> bool:
         """Whether the call is still the same, with these arguments. Raises for a number that is out of range."""
         values = tuple(changing.values())
-        if (op, *changing, *map(type, values)) != self._spelling or cache.shelves is not self._shelves:
+        if (*changing, *map(type, values)) != self._spelling or not self.is_current():
             return False
         form, values = self._form, values + self._rest
-        if self._pick_static(values) != self._static or is_watched():
+        if self._pick_static(values) != self._static:
             return False
         self._numbers = form.numbers(values)
         if form.tensor_names:

@@ -10,7 +10,7 @@ import torch
 from phi.core.dense_tensor import DenseTensor, speaks_for_itself
 from phi.core.errors import naming
 from phi.core.flags import current_flags
-from phi.core.memory.foreign_array import ForeignArray
+from phi.core.memory.foreign import Foreign
 from phi.core.tensor_list import TensorList
 from phi.core.torch_internals import count_dispatch_modes, is_wrapper_type, tensor_matcher
 from phi.registry.define.prepared import Addresses, Mask
@@ -59,7 +59,7 @@ class Staged(NamedTuple):
 
 class Found(NamedTuple):
     executor: Executor
-    tensors: Sequence[Any]  # torch's, or `ForeignArray`s
+    tensors: Sequence[Any]  # torch's, or `Foreign` ones
     addresses: Addresses
 
 
@@ -141,8 +141,8 @@ def _plain_tensors(form: CallForm, values: tuple[Any, ...]) -> tuple[list[torch.
         return None
 
 
-def _traits(source: DenseTensor | ForeignArray) -> Hashable:
-    if isinstance(source, ForeignArray):
+def _traits(source: DenseTensor | Foreign) -> Hashable:
+    if isinstance(source, Foreign):
         return Operand.of(source)
     data = source.data
     return source.place, data.shape, data.stride(), data.dtype, data.is_neg(), data.is_conj()

@@ -44,8 +44,8 @@ class Advisor:
         return Change(TransformKind.DTYPE, f"it is {given}, and the kernel needs {needed}", advice)
 
     def foreign(self, operand: Operand) -> Change:
-        advice = "keep it in an array that torch can view: writable, aligned, in native byte order, not reversed"
-        return Change(TransformKind.LAYOUT, f"the array {operand.obstacle}", advice)
+        assert operand.foreign is not None
+        return Change(TransformKind.LAYOUT, *operand.foreign)
 
     def signs(self, operand: Operand) -> Change:
         advice = self._with_strided_rival("apply .resolve_conj().resolve_neg() once, where it is made", True)

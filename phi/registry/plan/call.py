@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from phi.core.dense_tensor import NO_SIGNS, DenseTensor, Signs, lazy_sign
 from phi.core.errors import item_name
 from phi.core.memory.footprint import Footprint
-from phi.core.memory.foreign_array import ForeignArray
+from phi.core.memory.foreign import Foreign, Hindrance
+from phi.core.memory.selected_rows import RowsMeta, SelectedRows, lazily
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.support.distinct import distinct, map_distinct
 from phi.core.support.lazy import lazy
@@ -25,14 +26,14 @@ class Operand(NamedTuple):
     meta: TensorMeta
     footprint: Footprint
     obstacle: str | None = None  # why a kernel cannot read the memory as it is
-    foreign: bool = False  # only NumPy can address it
+    foreign: Hindrance | None = None  # why not even torch can address it
     writable: bool = True
     signs: Signs = NO_SIGNS  # an obstacle that some kernels can get over
 
     @classmethod
-    def of(cls, source: DenseTensor | ForeignArray | TensorMeta) -> "Operand":
-        if isinstance(source, ForeignArray):
-            return cls(source.meta, source.footprint, source.obstacle, True, source.array.flags.writeable)
+    def of(cls, source: DenseTensor | Foreign | TensorMeta) -> "Operand":
+        if isinstance(source, Foreign):
+            return cls(source.meta, source.footprint, None, source.hindrance, source.writable)
         kind = type(source) if isinstance(source, TensorMeta) else TensorMeta
         meta = kind(source.dims, source.dtype, source.place, source.strides)
         if isinstance(source, DenseTensor):
@@ -81,6 +82,10 @@ class Call:
         return {name: distinct(meta) if name in self.lists else [meta] for name, meta in given.items()}
 
     @lazy
+    def has_lazy_rows(self) -> bool:
+        return any(isinstance(meta, RowsMeta) for name in self.op.sparse for meta in self.distinct_metas.get(name, ()))
+
+    @lazy
     def tensor_operands(self) -> list[Operand]:
         """In the order of a call's tensors: the single ones, and then each list's items."""
         operands = [each for each in self.operands.values() if not isinstance(each.meta, NumberMeta)]
@@ -106,6 +111,9 @@ def describe(form: CallForm, values: tuple[Any, ...], sources: Sequence[Any], op
         for name, spec in op.attributes.items()
         if not spec.runtime
     }
+    for name in op.sparse.intersection(given) if attributes.get("lazy_mode") else ():
+        if given[name].foreign is SelectedRows.hindrance:
+            given[name] = given[name]._replace(meta=lazily(given[name].meta))
     asked = values[positions["outputs"]] if "outputs" in positions else None
     wanted = op.outputs if asked is None else as_names(asked, op.outputs, "output")
     return Call(

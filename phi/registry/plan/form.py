@@ -13,8 +13,10 @@ from pydantic.fields import FieldInfo
 from phi.core.dense_tensor import DenseTensor, adopt
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, item_name, naming
-from phi.core.memory.foreign_array import ForeignArray
+from phi.core.memory.foreign import Foreign
+from phi.core.memory.selected_rows import SelectedRows
 from phi.core.meta import NumberMeta, TensorMeta
+from phi.core.per_item import PerItem
 from phi.core.support.picking import picker
 from phi.core.tensor_list import TensorList
 from phi.registry.define.definition import Definition
@@ -48,6 +50,8 @@ class CallForm:
         with naming(self.name):
             self.positions = self._bind(keywords, len(values) - len(keywords))
             given = {argument: types[position] for argument, position in self.positions.items()}
+            self.per_item = tuple(name for name, kind in given.items() if kind is PerItem)
+            given |= dict.fromkeys(self.per_item, float)
             self._sort_inputs(given)
             self._sort_attributes(given)
         self._last_accepted: tuple[Any, ...] | None = None
@@ -67,7 +71,9 @@ class CallForm:
         except ValidationError:
             with naming(self.name):
                 for name, annotation in self._number_types.items():
-                    validated(name, validator(name, annotation), values[self.positions[name]])
+                    check, value = validator(name, annotation), values[self.positions[name]]
+                    for number in value.values if name in self.per_item else (value,):
+                        validated(name, check, number)
             raise
         if self._plain_numbers:
             self._last_accepted = given
@@ -78,19 +84,24 @@ class CallForm:
         return list(chain(self.pick_tensors(values), *map(_items, self.pick_lists(values))))
 
     def adopt(self, values: tuple[Any, ...], allow_metas: bool = False) -> list[Any]:
-        """Each tensor as a `DenseTensor` or a `ForeignArray`."""
+        """Each tensor as a `DenseTensor` or a `Foreign`."""
         return [
             value if allow_metas and isinstance(value, TensorMeta) else self.adopt_one(values, position, value)
             for position, value in enumerate(self.tensors(values))
         ]
 
-    def adopt_one(self, values: tuple[Any, ...], position: int, tensor: object) -> DenseTensor | ForeignArray:
+    def adopt_one(self, values: tuple[Any, ...], position: int, tensor: object) -> DenseTensor | Foreign:
         try:
-            return adopt(tensor)
+            is_sparse = isinstance(tensor, torch.Tensor) and tensor.is_sparse
+            if is_sparse and self._name_at(values, position).partition("[")[0] in self.op.sparse:
+                return SelectedRows(tensor)  # type: ignore[arg-type]
+            return tensor if isinstance(tensor, Foreign) else adopt(tensor)
         except InvalidArgumentError as error:
-            lists = zip(self.list_names, self.pick_lists(values), strict=True)
-            names = [*self.tensor_names, *(item_name(name, at) for name, each in lists for at in range(len(each)))]
-            raise InvalidArgumentError(f"{self.name}: {names[position]}: {error}") from error.__cause__
+            raise InvalidArgumentError(f"{self.name}: {self._name_at(values, position)}: {error}") from error.__cause__
+
+    def _name_at(self, values: tuple[Any, ...], position: int) -> str:
+        lists = zip(self.list_names, self.pick_lists(values), strict=True)
+        return [*self.tensor_names, *(item_name(name, at) for name, each in lists for at in range(len(each)))][position]
 
     def result_kind(self, values: tuple[Any, ...]) -> type:
         """That of the first tensor, and `DenseTensor` for any but torch's and NumPy's."""
@@ -152,7 +163,8 @@ class CallForm:
         self.number_names = (*self._number_types, *defaults)
         self.has_only_floats = all(given[name] is float for name in self._number_types)
         self._pick_numbers = picker(self.positions[name] for name in self._number_types)
-        self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(self._number_types.values())))
+        types = (_each_of(x) if name in self.per_item else x for name, x in self._number_types.items())
+        self._check_numbers = validator(self.name, GenericAlias(tuple, tuple(types)))
         self._default_numbers = tuple(defaults.values())
         self._plain_numbers = all(_is_plain(annotation, given[name]) for name, annotation in self._number_types.items())
         safe = [name for name in static if issubclass(given[name], SAFE_AS_KEYS)]
@@ -169,6 +181,11 @@ class CallForm:
 
 def _items(listed: Any) -> Sequence[Any]:
     return listed.items if isinstance(listed, TensorList) else listed
+
+
+def _each_of(annotation: Any) -> Any:
+    check = validator("a number", GenericAlias(tuple, (annotation, ...)))
+    return Annotated[Any, AfterValidator(lambda numbers: check(numbers.values) and numbers)]
 
 
 def _is_plain(annotation: Any, kind: type) -> bool:

@@ -8,6 +8,7 @@ import torch
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, item_name
 from phi.core.layout import Layout, strides_in
+from phi.core.memory.selected_rows import RowsMeta
 from phi.core.meta import NumberMeta, TensorMeta
 from phi.core.place import HOST, Backend, Place
 from phi.core.strides import Dims, packed_like, same_walk
@@ -127,7 +128,7 @@ class Router:
 
     def _needs_buffer(self, operand: Operand, override: Arg) -> bool:
         dtype, place = override.dtype_for(operand.meta.dtype), self._place_for(override, operand.meta.place)
-        return operand.foreign or bool(self._changes(operand, dtype, place))
+        return bool(operand.foreign or self._changes(operand, dtype, place))
 
     def _named(self, name: str, index: int) -> str:
         label = item_name(name, index)
@@ -140,6 +141,12 @@ class Router:
         """The position at which the kernel finds an input."""
         operand, position = self._operands[name], self._given[name]
         meta = operand.meta
+        if isinstance(meta, RowsMeta):
+            if meta.place != self._place:
+                raise InvalidArgumentError(
+                    f"{name} is sparse and on {meta.place}, but its kernel runs on {self._place}"
+                )
+            return position
         if operand.foreign:
             position = self._copy_in(name, [self._advisor.foreign(operand)], position, meta)
             self._viewable[name] = position

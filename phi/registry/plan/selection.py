@@ -34,7 +34,7 @@ def select(call: Call, key: KernelKey, kernels: Served, flags: Flags) -> list[Ca
 def _judge(call: Call, key: KernelKey, kernels: Served, flags: Flags) -> dict[Kernel, str | None]:
     arguments = call.metas | call.attributes
     reasons = {
-        kernel: _mismatch(kernel, dtypes, key, call.opaque, flags) or kernel.objection(arguments)
+        kernel: _mismatch(kernel, dtypes, key, call, flags) or kernel.objection(arguments)
         for kernel, dtypes in kernels.items()
     }
     accepting = [kernel for kernel, reason in reasons.items() if reason is None]
@@ -44,13 +44,16 @@ def _judge(call: Call, key: KernelKey, kernels: Served, flags: Flags) -> dict[Ke
     return reasons
 
 
-def _mismatch(kernel: Kernel, dtypes: Sequence[DataType], key: KernelKey, opaque: str, flags: Flags) -> str | None:
+def _mismatch(kernel: Kernel, dtypes: Sequence[DataType], key: KernelKey, call: Call, flags: Flags) -> str | None:
+    opaque = call.opaque
     if kernel.in_torch_ops != bool(opaque):
         return f"it reads memory, but {opaque}" if opaque else Unavailable("it is for tensors that no loop can read")
     if kernel.backend not in (key.backend, Backend.ALL_BACKEND):
         return f"its backend is {kernel.backend}, not {key.backend}"
     if key.dtype not in dtypes:
         return f"its dtypes are {', '.join(dtypes)}, not {key.dtype}"
+    if call.has_lazy_rows and not kernel.reads_rows:
+        return "it cannot step the rows of a sparse grad alone"
     for pattern in flags.disabled_kernels:
         if fnmatchcase(kernel.name, pattern):
             return f"disabled_kernels has the pattern {pattern!r}"

@@ -9,6 +9,7 @@ from phi.core.strides import Dims
 from phi.ops import dropout
 from phi.ops.parts.activations import ACTIVATIONS
 from phi.registry.define.op import Op
+from phi.registry.define.schema import REQUIRED
 from phi.registry.define.source import is_built_in
 from phi.testing.calls.samples import Arguments, Sample
 
@@ -130,6 +131,29 @@ def _merged(dims: Dims, dtype: DataType) -> dict[str, Arguments]:
     return _varied(plain, **changes, clipped={"max_grad_norm": 1.0, "grad_scale": 2.0, "maximize": True})
 
 
+def _clip(dims: Dims, dtype: DataType) -> dict[str, Arguments]:
+    return _varied({"x": _items(dims, dtype), "norm": _scalar(4.0), "max_norm": 1.0}, within_the_norm={"max_norm": 5.0})
+
+
+def _rule(op: Op, dims: Dims, dtype: DataType) -> dict[str, Arguments]:
+    """For any optimizer's. All state is given, and is positive in case it is under a root."""
+    rule, state = op.rule, dtype.compute_type
+    dims = (*dims, 2, 3)[: max(len(dims), 2)] if rule.on_matrices else dims
+
+    def items(dtype: DataType, low: float = -2, high: float = 2) -> list[Sample]:
+        return [Sample(each, dtype, low, high) for each in (dims, (5, 1) if rule.on_matrices else (5,))]
+
+    plain: Arguments = {"param": items(dtype), "grad": items(dtype), "step": [_scalar(x, dims=()) for x in (2, 50)]}
+    for key, each in rule.states.items():
+        bounds = (1, 2) if key in rule.second_moments else (0.1, 0.9)
+        plain[key] = [_scalar(0.5, dims=())] * 2 if each.per_tensor else items(state, *bounds)
+    plain |= {name: _RATE for name, number in rule.numbers.items() if name == "lr" or number.default is REQUIRED}
+    changes: dict[str, Arguments] = {name: {name: _RATE} for name, x in rule.numbers.items() if not x.default}
+    changes |= {name: {name: not x.default} for name, x in rule.options.items() if x.annotation is bool}
+    changes["a_master"] = {"master_param": items(state), "multi_precision": True}
+    return _varied(plain, **changes, clipped={"max_grad_norm": 1.0, "grad_scale": 2.0})
+
+
 def _linear_loss(dims: Dims, dtype: DataType) -> dict[str, Arguments]:
     tokens, features, classes = math.prod(dims[:-1]), math.prod(dims[-1:]), 5
     bound, wide = 1 / max(features, 1), dtype.compute_type
@@ -147,6 +171,7 @@ _RECIPES: dict[str, Recipe] = {
     "radam": _radam,
     "linear_cross_entropy": _linear_loss,
     "merged_norm": lambda dims, dtype: _varied({"x": _items(dims, dtype)}),
+    "merged_clip": _clip,
     "sum": _sum,
     "sum_grad": _sum_grad,
     "scale": _scale,
@@ -160,4 +185,5 @@ _RECIPES: dict[str, Recipe] = {
 
 
 def recipe_of(op: Op) -> Recipe | None:
-    return _RECIPES.get(op.name) if is_built_in(op.source) else None
+    recipe = _RECIPES.get(op.name) if is_built_in(op.source) else None
+    return partial(_rule, op) if recipe is None and op.rule else recipe

@@ -1,10 +1,13 @@
 """The many-tensor loop: any functor over the members of a table, whose threads share out the members' blocks.
 
 The table is int64 and column-major: each member's elements, first block and seed, and then each list's addresses.
+Scratch memory has each member's slots, and then each block's partial results.
 """
 
 import functools
-from collections.abc import Callable
+import math
+import operator
+from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
@@ -64,12 +67,11 @@ def list_module(spec: ListSpec, target: Target) -> ir.Module:
 
 def _member_scalars(spec: ListSpec, table: Expr, scratch: Expr, members: Expr, numbers: Expr, target: Target) -> None:
     program, slots = spec.scalars.program, spec.elements.numbers
-    memories = (*(memory for _, memory in spec.scalars.inputs), *spec.scalars.outputs)
-    columns = range(1 + max((memory.pointer for memory in (*memories, *spec.elements.streams)), default=0))
     with counting(members.like(0), members) as member:
-        cells = [table.at((members * (_ADDRESSES + column) + member) * 8) for column in columns]
+        cells = [table.at((members * (_ADDRESSES + column) + member) * 8) for column in range(spec.columns)]
         with members.builder.if_then((cells[-1].load(I64) != 0).value):  # or it is left out
             pointers, own = [cell.load(POINTER) for cell in cells], scratch.at(member * (SLOT_BYTES * len(slots)))
+            pointers += [own.at(SLOT_BYTES * slot) for slot in range(len(slots))]
             values, outputs = scalar_values(spec.scalars, pointers, numbers, target), iter(spec.scalars.outputs)
             for name, index in program.outputs:
                 if name == DRAW_OFFSET:
@@ -105,7 +107,9 @@ def _run_blocks(spec: LoopSpec, header: dict[str, Expr], given: list[Expr], targ
         with team.builder.if_then(proceed.value):
             step = VectorStep(spec, scalars, team.builder, lambda scalar: scalar, target)
             if any(spec.outputs[0].summed):
-                scratch.at(block * SLOT_BYTES).store(_sum(spec, bases, step, start, stop, size))
+                partials = scratch.at((members * len(spec.numbers) + block * len(spec.outputs)) * SLOT_BYTES)
+                for index, total in enumerate(_reduce(spec, bases, step, start, stop, size)):
+                    partials.at(index * SLOT_BYTES).store(total)
             elif draws is not None:
                 draws.restart(slots)
                 _walk_with_draws(spec, bases, step, draws, slots, start, stop, size)
@@ -131,21 +135,30 @@ def _walk_with_draws(
         walk(spec, {**bases, drawn: base}, step, first, (first + _DRAWS_AT_ONCE).intrinsic("smin", stop), size)
 
 
-def _sum(spec: LoopSpec, bases: dict[Memory, Expr], step: VectorStep, start: Expr, stop: Expr, size: Expr) -> Expr:
-    tail, ahead = stop - ((stop - start) & (step.lanes - 1)), prefetch_distance(bases)
+def _reduce(
+    spec: LoopSpec, bases: dict[Memory, Expr], step: VectorStep, start: Expr, stop: Expr, size: Expr
+) -> Iterator[Expr]:
+    tail = stop - ((stop - start) & (step.lanes - 1))
+    maxima = [name.startswith("max") for name in spec.program.output_names]
+    joins = [_larger if is_maximum else operator.add for is_maximum in maxima]
+    neutral = [constant(start.builder, ir.VectorType(F64, step.lanes), -math.inf if each else 0) for each in maxima]
 
-    def terms(index: Expr, mask: Expr | None = None) -> Expr:
-        return cast(step.emit(bases, index, mask)[spec.outputs[0]], F64)
+    def terms(index: Expr, mask: Expr | None = None) -> list[Expr]:
+        emitted = step.emit(bases, index, mask)
+        return [cast(emitted[memory], F64) for memory in spec.outputs]
 
     def add(index: Expr, totals: list[Expr]) -> list[Expr]:
         if spec.prefetch:
-            step.prefetch(bases, (index + ahead).intrinsic("smin", size))
-        return [totals[0] + terms(index)]
+            step.prefetch(bases, (index + prefetch_distance(bases)).intrinsic("smin", size))
+        return list(map(operator.call, joins, totals, terms(index)))
 
-    (total,) = folding(start, tail, step.lanes, [constant(start.builder, ir.VectorType(F64, step.lanes), 0)], add)
-    mask = step.first_lanes(stop - tail)
-    total += select(mask, terms(tail, mask), 0)
-    while total.lanes and total.lanes > 1:
-        lower, upper = total.halves()
-        total = lower + upper
-    return total.emit("bitcast", F64)
+    totals, mask = folding(start, tail, step.lanes, neutral, add), step.first_lanes(stop - tail)
+    for join, total, last, nothing in zip(joins, totals, terms(tail, mask), neutral, strict=True):
+        total = join(total, select(mask, last, nothing))
+        while total.lanes and total.lanes > 1:
+            total = join(*total.halves())
+        yield total.emit("bitcast", F64)
+
+
+def _larger(x: Expr, y: Expr) -> Expr:
+    return select((x > y) | (x != x), x, y)

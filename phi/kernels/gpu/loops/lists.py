@@ -28,6 +28,11 @@ def _number(shape: list_spec.Members, field: str, index: int) -> Any:
 
 
 @triton.constexpr_function
+def _neutral(shape: list_spec.Members, index: int) -> float:
+    return float("-inf") if shape.maxima[index] else 0.0
+
+
+@triton.constexpr_function
 def _pointer_type(shape: list_spec.Members, field: str, index: int) -> Any:
     return tl.pointer_type(getattr(tl, getattr(shape, field)[index].dtype))
 
@@ -46,21 +51,22 @@ def member_loop(
 ) -> None:
     """A thread for each member. `elements` is the table and a mailbox, and `outputs` the scratch memory.
 
-    The last number is the column that is to be fetched from the mailbox, if it is not negative.
+    The last number has a bit for each column that is to be fetched from the mailbox.
     """
     await_turn(overlap)
     member = tl.program_id(0) * shape.block + tl.arange(0, shape.block)
     exists, entry, slots = member < members, elements[0] + member, outputs[0] + member * shape.slots
     scalars = load_scalars(cells, numbers)
-    mailed = scalars[len(scalars) - 1].to(tl.int32)
-    if mailed >= 0:
-        tl.store(entry + mailed * members, tl.load(elements[1] + member, mask=exists, volatile=True), mask=exists)
-        tl.store(elements[1] + member, -1, mask=exists)
-    exists = tl.load(entry + (shape.columns - 1) * members, mask=exists, other=0) != 0  # or it is left out
+    if shape.fetches:
+        _fetch(entry, elements[1] + member, scalars[len(scalars) - 1].to(tl.int64), members, exists, shape.columns)
+    exists = tl.load(entry + (shape.addresses - 1) * members, mask=exists, other=0) != 0  # or it is left out
     inputs: tl.tuple = ()
     for i in tl.static_range(_count(shape, "reads")):
         address = tl.load(entry + _number(shape, "reads", i) * members, mask=exists, other=0)
-        inputs += (load(address.to(_pointer_type(shape, "reads", i)), exists),)
+        if _number(shape, "reads", i) < shape.addresses:
+            inputs += (load(address.to(_pointer_type(shape, "reads", i)), exists),)
+        else:
+            inputs += (address.to(tl.float64, bitcast=True),)
     for i in tl.static_range(_count(shape, "slot_reads")):
         inputs += (tl.load(slots + _number(shape, "slot_reads", i), mask=exists),)
     if _count(shape, "writes") + _count(shape, "slot_writes") > 0:
@@ -75,6 +81,30 @@ def member_loop(
             seed = tl.load(entry + (shape.columns + _SEEDS) * members, mask=exists)
             tl.store(slots, seed.to(tl.float64, bitcast=True), mask=exists)
         tl.store(slots + _number(shape, "slot_writes", i), value, mask=exists)
+
+
+@triton.jit
+def _fetch(
+    entry: tl.tensor,
+    mailbox: tl.tensor,
+    mailed: tl.tensor,
+    members: tl.tensor,
+    exists: tl.tensor,
+    columns: tl.constexpr,
+) -> None:
+    """All loads go first, since each takes microseconds."""
+    masks: tl.tuple = ()
+    sources: tl.tuple = ()
+    values: tl.tuple = ()
+    for i in tl.static_range(columns):
+        bit = ((mailed >> i) & 1).to(tl.int32)
+        masks += (tl.where(bit != 0, exists, False),)
+        sources += (mailbox,)
+        values += (tl.load(mailbox, mask=masks[i], volatile=True),)
+        mailbox += bit * members
+    for i in tl.static_range(columns):
+        tl.store(entry + i * members, values[i], mask=masks[i])
+        tl.store(sources[i], -1, mask=masks[i])
 
 
 @triton.jit
@@ -108,15 +138,53 @@ def element_loop(
     for i in tl.static_range(_count(shape, "writes")):
         all_bits |= tl.load(entry + _number(shape, "writes", i) * members)
     slots = outputs[0] + member * shape.slots
-    if all_bits == 0:  # the member is left out
-        if _count(shape, "writes") == 0:
-            tl.store(slots + block, 0.0)
+    partials = outputs[0] + members * shape.slots + block.to(tl.int64) * _count(shape, "maxima")
+    if tl.load(entry + (shape.addresses - 1) * members) == 0:  # the member is left out
+        for i in tl.static_range(_count(shape, "maxima")):
+            tl.store(partials + i, 0.0)
     elif (left >= shape.block) & (all_bits & (_VECTOR_BYTES - 1) == 0):
         # A mask of unknown length would split every 16-byte access, as an unknown alignment does.
-        _run_block(entry, members, slots, start, None, functor, shape)
+        _run_block(entry, members, slots, partials, start, None, functor, shape)
     else:
         mask = tl.arange(0, shape.block) < tl.minimum(left, shape.block).to(tl.int32)
-        _run_block(entry, members, slots, start, mask, functor, shape)
+        _run_block(entry, members, slots, partials, start, mask, functor, shape)
+
+
+@triton.jit
+def member_total_loop(
+    elements: tl.tuple,
+    cells: tl.tuple,
+    outputs: tl.tuple,
+    cell_outputs: tl.tuple,
+    numbers: tl.tuple,
+    counts: tl.tuple,
+    functor: tl.constexpr,
+    shape: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    await_turn(overlap)
+    member, members, blocks = tl.program_id(0), counts[0], counts[1]
+    first_block = elements[0] + (shape.columns + _FIRST_BLOCKS) * members + member
+    stop = tl.load(first_block + 1, mask=member + 1 < members, other=blocks)
+    partials, lanes = outputs[0] + members * shape.slots, tl.arange(0, shape.block)
+    for i in tl.static_range(_count(shape, "maxima")):
+        start, totals = tl.load(first_block), tl.full((shape.block,), _neutral(shape, i), tl.float64)
+        while start < stop:
+            at = partials + (start + lanes) * _count(shape, "maxima") + i
+            terms = tl.load(at, mask=start + lanes < stop, other=_neutral(shape, i))
+            if _number(shape, "maxima", i):
+                totals = tl.where((totals > terms) | (totals != totals), totals, terms)
+            else:
+                totals += terms
+            start += shape.block
+        slot = outputs[0] + member * shape.slots + _number(shape, "slot_writes", i)
+        tl.store(slot, _reduced(totals, _number(shape, "maxima", i)))
+
+
+@triton.jit
+def _reduced(terms: tl.tensor, is_maximum: tl.constexpr) -> tl.tensor:
+    """Triton's own maximum drops a NaN."""
+    return tl.max(terms) + tl.sum(tl.where(terms != terms, terms, 0)) if is_maximum else tl.sum(terms)
 
 
 @triton.jit
@@ -145,6 +213,7 @@ def _run_block(
     entry: tl.tensor,
     members: tl.tensor,
     slots: tl.tensor,
+    partials: tl.tensor,
     start: tl.tensor,
     mask: tl.tensor,
     functor: tl.constexpr,
@@ -163,10 +232,11 @@ def _run_block(
     for i in tl.static_range(_count(shape, "writes")):
         targets += (_pointers(entry, members, start, mask is None, shape, "writes", i),)
     skip, results = functor(inputs)
-    if _count(shape, "writes") == 0:
-        terms = results[0] if mask is None else tl.where(mask, results[0], 0)
-        tl.store(slots + tl.program_id(0), tl.sum(terms).to(tl.float64))
-    elif not skip:
+    for i in tl.static_range(_count(shape, "maxima")):
+        neutral = tl.full((shape.block,), _neutral(shape, i), results[i].dtype)
+        terms = tl.where(True if mask is None else mask, results[i], neutral)
+        tl.store(partials + i, _reduced(terms, _number(shape, "maxima", i)).to(tl.float64))
+    if not skip:
         for i in tl.static_range(_count(shape, "writes")):
             store(targets[i], results[i], mask)
 

@@ -1,16 +1,18 @@
 """Look at each param in Python: give it the state that it needs now, or name what is wrong with it."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
 from phi.core.errors import PhiError, UnsupportedError, naming
 from phi.core.memory.backing import check_can_allocate
-from phi.optim.batches import Batches
-from phi.optim.options import Group, checked_options, stepped_with
+from phi.optim.define.rule import Rule
+from phi.optim.options import Group, checked_options
 from phi.optim.state import State, check_fits, fitted
+from phi.optim.step.batches import check_grad
 from phi.registry.define.source import caller
 
 
@@ -28,33 +30,34 @@ def new_state_undone_on_failure(optimizer: torch.optim.Optimizer) -> Iterator[No
         raise
 
 
-def inspect(optimizer: torch.optim.Optimizer, capturing: bool, fsdp_groups: Mapping[int, Hashable]) -> list[Batches]:
+def inspect(optimizer: Any, capturing: bool) -> list[list[int]]:
+    """For each group, the indices of the params that take part."""
     with naming(type(optimizer).__name__):
         check_can_allocate()
-    known, first = [], 0
+    known = []
     for number, group in enumerate(optimizer.param_groups):
         group.update(checked_options(group))
-        options, chosen = stepped_with(group, optimizer), []
+        rule, options, chosen = optimizer._rule_for(group), optimizer._starting(group), []
         for index, param in enumerate(group["params"]):
             try:
-                if _admit(optimizer, param, options, capturing):
+                if _admit(optimizer, param, rule, options, capturing):
                     chosen.append(index)
             except PhiError as error:
                 name = group["param_names"][index] if "param_names" in group else f"{index} of group {number}"
                 raise type(error)(f"{type(optimizer).__name__}: param {name}: {error}") from None
-        known.append(Batches(group, options, chosen, first, fsdp_groups))
-        first += len(group["params"])
+        known.append(chosen)
     return known
 
 
-def _admit(optimizer: torch.optim.Optimizer, param: torch.Tensor, group: Group, capturing: bool) -> bool:
+def _admit(optimizer: torch.optim.Optimizer, param: torch.Tensor, rule: Rule, group: Group, capturing: bool) -> bool:
     """Whether a param joins a batch. One that has had a grad stays in, since it may well have one again."""
     state = optimizer.state.get(param) or {}
     if param.grad is None:
         with suppress(PhiError):
-            return bool(state) and _is_unchanged(state, _checked_state(param, param, state, group))
+            return bool(state) and _is_unchanged(state, _checked_state(param, param, state, rule, group))
         return False
-    new = _checked_state(param, param.grad, state, group)
+    check_grad(param.grad, rule, group)
+    new = _checked_state(param, param.grad, state, rule, group)
     if capturing and not _is_unchanged(state, new):
         raise UnsupportedError("each replay of the graph would make its state anew; step once before capturing")
     for key, old in state.items():
@@ -65,21 +68,26 @@ def _admit(optimizer: torch.optim.Optimizer, param: torch.Tensor, group: Group, 
     return True
 
 
-def _checked_state(param: torch.Tensor, grad: torch.Tensor, state: State, group: Group) -> State:
-    _check_steppable(param, grad)
+def _checked_state(param: torch.Tensor, grad: torch.Tensor, state: State, rule: Rule, group: Group) -> State:
+    check_steppable(param, grad)
+    if rule.on_matrices and param.is_complex():
+        raise UnsupportedError("it is complex, and this optimizer does not support complex parameters")
     if state:
-        check_fits(state, param)
-    return fitted(state, param, group)
+        check_fits(state, param, rule)
+    return fitted(state, param, rule, group)
 
 
 def _is_unchanged(state: State, new: State) -> bool:
     return all(value is state.get(key) for key, value in new.items())
 
 
-def _check_steppable(param: torch.Tensor, grad: torch.Tensor) -> None:
-    for name, tensor in (("grad", grad), ("param", param)):
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            raise UnsupportedError(f"its {name} is sparse or nested; for sparse gradients see torch.optim.SparseAdam")
+def check_steppable(param: torch.Tensor, grad: torch.Tensor) -> None:
+    if param.layout is not torch.strided or param.is_nested:
+        raise UnsupportedError("it is sparse or nested; expected a dense param")
+    if grad.layout not in (torch.strided, torch.sparse_coo) or grad.is_nested:
+        raise UnsupportedError(
+            f"its grad is {'nested' if grad.is_nested else grad.layout}; expected a dense or COO one"
+        )
     if not (param.is_floating_point() or param.is_complex()) or param.dtype.itemsize == 1:
         raise UnsupportedError(f"it is {param.dtype}; expected a floating or complex dtype of 16 bits or more")
     if not (param.is_cpu or param.is_cuda):

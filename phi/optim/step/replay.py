@@ -13,31 +13,29 @@ from phi.core.memory.tensor_fields import tensor_fields
 from phi.core.torch_internals import count_dispatch_modes
 from phi.kernels.cpu.isa import BASELINE, can_use, llvm_lock
 from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
-from phi.optim.batches import Batch, Batches, CallOf, grad_of, serve_all
-from phi.optim.state import ARGUMENTS
+from phi.optim.step.batches import Batch, Roster, grad_of
+from phi.optim.step.guards import NO_GUARDS, Guards
 from phi.registry.execute.repeat import Repeat
 from phi.registry.execute.staging import Staged
 
-_KEYS = {argument: key for key, argument in ARGUMENTS.items()}
-
 
 class BatchCall(NamedTuple):
-    group: int
     batch: Batch
     whole: Staged  # for all of the batch, with stand-ins for missing grads
-    scalars: int  # so many of its arguments, the first, are from `CallOf`
+    scalars: int  # so many of its arguments, the first, may change from step to step
 
 
 class _Watch:
     """One batch's call, and the record of its tensors."""
 
     def __init__(self, scan: Callable[[Any], None], call: BatchCall) -> None:
-        self.group, self.device, self.call = call.group, call.batch.device, Repeat(call.whole, call.scalars)
+        self._batch, self.call = call.batch, Repeat(call.whole, call.scalars)
+        self._accepted: dict[str, Any] | None = None
         self._scan, self._params = scan, call.batch.params
-        self._on_cpu = self.device.type == "cpu"  # torch formats that name each time, which takes 15 µs when cold
+        self._on_cpu = call.batch.device.type == "cpu"  # torch formats that name each time, which takes 15 µs when cold
         items = self.call.items
         self.grads = items[GRAD]
-        keys = [_KEYS.get(name) for name in self.call.list_names]
+        keys = [call.batch.keys.get(name) for name in self.call.list_names]
         ranges = items.size - len(self.grads) + 1
         self._arrays: dict[str, Any] = {
             **{name: np.zeros_like(items) for name in ("digests", "homes", "counters")},
@@ -71,6 +69,15 @@ class _Watch:
         count = self.scan(COMPARE, state)
         return count if all(map(is_, grads, map(grad_of, self._params))) else CHANGED
 
+    def accepts(self, guards: Guards, norm: torch.Tensor | None) -> bool:
+        numbers = self._batch.numbers()
+        if guards is not NO_GUARDS:
+            numbers = numbers | guards.arguments(self._batch.device, norm)
+        if numbers is self._accepted:
+            return self.call.is_current()
+        self._accepted = numbers
+        return self.call.accepts(numbers)
+
     def record(self, state: dict[Any, Any]) -> bool:
         if self.scan(RECORD, state) == CHANGED:
             return False
@@ -82,14 +89,14 @@ class _Watch:
 
 
 class Replay:
-    def __init__(self, known: list[Batches], watches: list[_Watch], norm: Repeat | None) -> None:
-        self._known, self._watches, self._norm = known, watches, norm
+    def __init__(self, roster: Roster, watches: list[_Watch], norm: Repeat | None) -> None:
+        self._roster, self._watches, self._norm = roster, watches, norm
         self.grad_norm: torch.Tensor | None = None
 
-    def take(self, optimizer: torch.optim.Optimizer, call_of: CallOf) -> bool:
+    def take(self, optimizer: torch.optim.Optimizer, guards: Guards) -> bool:
         """False if anything has changed, and then no param has moved."""
-        groups, state = optimizer.param_groups, optimizer.state
-        if not _is_plain(state) or not serve_all(self._known, groups):
+        state, self.grad_norm = optimizer.state, guards.given_norm
+        if not _is_plain(state) or not self._roster.serves(optimizer.param_groups):
             return False
         busy: list[_Watch] = []
         held: list[object] = []
@@ -99,12 +106,12 @@ class Replay:
             if count:
                 busy.append(watch)
         if self._norm is not None:
-            if not self._norm.accepts("merged_norm", {}):
+            if not self._norm.is_current():
                 return False
             np.concatenate([watch.grads for watch in self._watches], out=self._norm.items[0])
             (self.grad_norm,) = self._norm.run()
         for watch in busy:
-            if not watch.call.accepts(*call_of(groups[watch.group], watch.device, self.grad_norm)):
+            if not watch.accepts(guards, self.grad_norm):
                 return False
         try:
             for watch in busy:
@@ -116,10 +123,11 @@ class Replay:
 
 
 def record(
-    optimizer: torch.optim.Optimizer, known: list[Batches], calls: Sequence[BatchCall], norms: Sequence[Staged]
+    optimizer: torch.optim.Optimizer, roster: Roster, calls: Sequence[BatchCall], norms: Sequence[Staged]
 ) -> Replay | None:
     """Of the step just taken, if it can be replayed."""
     plain = all(call.batch.sharding is None and not call.batch.dtype.is_complex for call in calls)
+    plain &= all(cohort.rule.sparse != "only" for cohort in roster.cohorts)
     direct = all(staged.executor.leaves_out for staged in (*norms, *(call.whole for call in calls)))
     if not (calls and plain and direct and len(norms) <= 1 and _is_plain(optimizer.state)) or count_dispatch_modes():
         return None
@@ -131,7 +139,7 @@ def record(
     watches = [_Watch(compile_scan(fields), call) for call in calls]
     if not all(watch.record(optimizer.state) for watch in watches):
         return None
-    return Replay(known, watches, Repeat(norms[0], 0) if norms else None)
+    return Replay(roster, watches, Repeat(norms[0], 0) if norms else None)
 
 
 def _is_plain(state: object) -> bool:

@@ -1,0 +1,55 @@
+"""The loop over the rows of a sparse grad. See `gpu/lazy_rows.py`."""
+
+import triton
+import triton.language as tl
+
+from phi.kernels.gpu.loops.conversions import load, load_scalars, store
+from phi.kernels.gpu.loops.draws import draw_run
+from phi.kernels.gpu.loops.overlap import await_turn
+from phi.kernels.lowering.lazy_rows import ROW_SEED_SHIFT
+
+_ROW_SEED_SHIFT = tl.constexpr(ROW_SEED_SHIFT)
+
+
+@triton.jit
+def lazy_row_loop(
+    elements: tl.tuple,
+    cells: tl.tuple,
+    outputs: tl.tuple,
+    cell_outputs: tl.tuple,
+    numbers: tl.tuple,
+    geometry: tl.tuple,
+    functor: tl.constexpr,
+    shape: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    """`cell_outputs` is the sorted ids, their order, and any seed. An id's first place sums its rows, and steps."""
+    await_turn(overlap)
+    count, height, width, row_stride, column_stride = geometry
+    ids, order = cell_outputs[0], cell_outputs[1]
+    parts, block = (width + (shape.block - 1)) // shape.block, tl.program_id(0).to(tl.int64)
+    place, start = block // parts, block % parts * shape.block
+    row = tl.load(ids + place)
+    if (row >= 0) & (row < height) & (tl.load(ids + place - 1, mask=place > 0, other=-1) != row):
+        columns = start + tl.arange(0, shape.block)
+        mask, values, offsets = columns < width, elements[0] + columns * column_stride, row * width + columns
+        inputs: tl.tuple = ()
+        for i in tl.static_range(1, len(elements)):
+            inputs += (load(elements[i] + offsets, mask),)
+        total = _wide(load(values + tl.load(order + place) * row_stride, mask))
+        place += 1
+        while tl.load(ids + place, mask=place < count, other=-1) == row:
+            total += _wide(load(values + tl.load(order + place) * row_stride, mask))
+            place += 1
+        if shape.drawn:
+            seed = tl.load(cell_outputs[2]) + ((row + 1) << _ROW_SEED_SHIFT)
+            inputs += (draw_run(seed, tl.load(cell_outputs[2] + 1), start, shape.block),)
+        skip, results = functor((total,) + inputs + load_scalars(cells, numbers))  # noqa: RUF005  (Triton has no *)
+        if not skip:
+            for i in tl.static_range(len(outputs)):
+                store(outputs[i] + offsets, results[i], mask)
+
+
+@triton.jit
+def _wide(values: tl.tensor) -> tl.tensor:
+    return values if values.dtype == tl.float64 else values.to(tl.float32)

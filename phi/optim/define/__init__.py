@@ -1,0 +1,1 @@
+"""`@phi.optimizer`: from a rule to its op and its class."""

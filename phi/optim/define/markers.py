@@ -1,0 +1,48 @@
+"""What the parameters of an optimizer's rule are annotated with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated
+
+from phi.functor import Value
+
+
+class Mark(Enum):
+    FIRST_MOMENT = "phi.FirstMoment"
+    SECOND_MOMENT = "phi.SecondMoment"
+    NONE_IF_ZERO = "phi.NoneIfZero"
+
+
+FirstMoment = Annotated[Value, Mark.FIRST_MOMENT]
+"""Marks state that is a running mean or sum of grads."""
+SecondMoment = Annotated[Value, Mark.SECOND_MOMENT]
+"""Marks state that is a running mean of squares."""
+NoneIfZero = Annotated[Value | None, Mark.NONE_IF_ZERO]
+"""Marks a float option that reaches the rule as None where it is 0, so that the rule may branch on that."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class State:
+    """Says more about a rule's state, as in `peak: Annotated[Value, phi.State(when="amsgrad")]`.
+
+    It exists only `when` that option is true or not 0, and is None otherwise. It has the value `start` at first: a
+    number, or an option's name. With `per_tensor` it is one number for each param.
+    """
+
+    when: str | None = None
+    start: float | str = 0.0
+    per_tensor: bool = False
+
+
+class Matrix:
+    """What a rule's `matrix` parameter is. Calling it hands a value through the decorator's `on_matrices`."""
+
+    rows: Value
+    columns: Value
+
+    def __init__(self, rows: Value, columns: Value, hand_through: Callable[[Value], Value]) -> None:
+        self.rows, self.columns, self._hand_through = rows, columns, hand_through
+
+    def __call__(self, value: Value) -> Value:
+        return self._hand_through(value)

@@ -1,0 +1,58 @@
+"""`Adam` and `AdamW`."""
+
+from typing import Annotated
+
+import torch
+
+from phi import functor as fn
+from phi.core.dtype import DataType
+from phi.functor import Value
+from phi.ops.adam import adam_update
+from phi.ops.merged_adam import merged_adam, merged_adamw
+from phi.ops.parts.optimizer_math import with_decay
+from phi.optim.base import MergedOptimizer
+from phi.optim.define.decorator import constructor, optimizer
+from phi.optim.define.markers import FirstMoment, SecondMoment, State
+from phi.optim.rules.paddle_ops import paddle_ops
+from phi.optim.rules.parts import Beta, Finite, NotNegative, Update
+
+
+@optimizer(like=torch.optim.Adam, sparse=True, op=paddle_ops(merged_adam, merged_adamw))
+def Adam(
+    param: Value,
+    grad: Value,
+    exp_avg: FirstMoment,
+    exp_avg_sq: SecondMoment,
+    max_exp_avg_sq: Annotated[Value | None, State(when="amsgrad")],
+    step: Value,
+    *,
+    lr: NotNegative,
+    betas: tuple[Beta, Beta],
+    eps: NotNegative,
+    weight_decay: Finite,
+    amsgrad: bool,
+    decoupled_weight_decay: bool,
+    compatible: bool,
+) -> Update:
+    """`torch.optim.Adam`, in one pass over the model. `foreach` and `fused` change nothing.
+
+    `max_grad_norm` clips the norm of all grads inside the step, and leaves it in `grad_norm`. `skip_nonfinite` skips a
+    step whose norm is inf or NaN. `master_weights` keeps float32 copies of half params, and `moment_dtype` stores the
+    moments as float32 or bfloat16. `stochastic_rounding` is for bfloat16 params without such a copy, and for
+    bfloat16 moments. `norm_group` is the process group over which params that are plain shards sum their norm.
+    With `lazy_mode`, a sparse grad leaves its absent rows alone.
+    """
+    grad = grad if decoupled_weight_decay else with_decay(grad, param, weight_decay, exact=compatible)
+    tensors = param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq
+    powers = fn.exp(step * fn.log(betas[0])), fn.exp(step * fn.log(betas[1]))
+    decay = weight_decay if decoupled_weight_decay else None
+    param, exp_avg, exp_avg_sq, peak = adam_update(*tensors, lr, decay, *betas, eps, *powers, step, compatible)
+    if max_exp_avg_sq is not None and max_exp_avg_sq.stored_as is DataType.BFLOAT16:
+        peak = fn.round_to(peak, max_exp_avg_sq)  # at random, a maximum would creep up
+    return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "max_exp_avg_sq": peak}
+
+
+class AdamW(Adam, MergedOptimizer, torch.optim.AdamW):  # type: ignore[misc,valid-type]
+    """`torch.optim.AdamW`, in one pass over the model. The further options are those of `phi.optim.Adam`."""
+
+    __init__ = constructor(Adam._rule, torch.optim.AdamW)

@@ -1,0 +1,90 @@
+"""`Muon`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+
+from phi import functor as fn
+from phi.core.errors import InvalidArgumentError
+from phi.functor import Value
+from phi.optim.define.decorator import optimizer
+from phi.optim.define.markers import FirstMoment, Matrix
+from phi.optim.define.rule import Rule
+from phi.optim.options import Group, checked_switch
+from phi.optim.rules.adam import AdamW
+from phi.optim.rules.parts import Finite, NotNegative, Update
+
+_FOR_ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "decoupled_weight_decay": True}
+
+
+def newton_schulz(
+    stack: torch.Tensor,
+    *,
+    ns_coefficients: tuple[float, float, float],
+    eps: float,
+    ns_steps: Annotated[int, Field(lt=100)],
+) -> torch.Tensor:
+    """Bring the singular values of each matrix near 1, with torch's roundings. A tall one is never transposed."""
+    (a, b, c), is_tall = ns_coefficients, stack.shape[1] > stack.shape[2]
+    stack.div_(torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_(min=eps))
+    for _ in range(ns_steps):
+        gram = stack.mT @ stack if is_tall else stack @ stack.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        stack = torch.baddbmm(stack, *((stack, polynomial) if is_tall else (polynomial, stack)), beta=a)
+    return stack
+
+
+@optimizer(like=torch.optim.Muon, on_matrices=newton_schulz, yields=True)
+def _Muon(
+    param: Value,
+    grad: Value,
+    momentum_buffer: FirstMoment,
+    matrix: Matrix,
+    *,
+    lr: Value,
+    weight_decay: Finite,
+    momentum: NotNegative,
+    nesterov: bool,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None,
+) -> Update:
+    """One step along the orthogonalised momentum of each matrix."""
+    buffer = momentum_buffer + (1 - momentum) * (grad - momentum_buffer)
+    direction = matrix(grad + momentum * (buffer - grad) if nesterov else buffer)
+    if adjust_lr_fn == "match_rms_adamw":
+        scale = 0.2 * fn.sqrt(fn.maximum(matrix.rows, matrix.columns))
+    else:
+        scale = fn.sqrt(fn.maximum(matrix.rows / matrix.columns, 1))
+    return {"param": param * (1 - lr * weight_decay) - lr * scale * direction, "momentum_buffer": buffer}
+
+
+class Muon(_Muon):  # type: ignore[misc,valid-type]
+    """`torch.optim.Muon`, with the matrices of one shape orthogonalised together.
+
+    A 3-D param is a stack of matrices, and one of more dimensions is a matrix of (out, rest). A group with
+    `use_muon=False` takes AdamW, with its own `betas` and `eps` or else AdamW's.
+    """
+
+    _choosing = ("use_muon",)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and "use_muon" in param_group:
+            param_group["use_muon"] = checked_switch("use_muon", param_group["use_muon"])
+            param_group.update({} if param_group["use_muon"] else _FOR_ADAMW | param_group)
+        super().add_param_group(param_group)
+        for param in param_group["params"] if param_group.get("use_muon", True) else ():
+            if param.ndim < 2:
+                self.param_groups.pop()
+                raise InvalidArgumentError(
+                    f"Muon only supports 2D parameters and higher, but one has size {param.size()}. Put it in a group "
+                    "with use_muon=False. If FSDP1 has flattened it, use FSDP2's fully_shard"
+                )
+
+    def _set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
+        like.__init__(self, [{"params": []}], **arguments)  # which would take only two dimensions
+        torch.optim.Optimizer.__init__(self, params, self.defaults)
+
+    def _rule_for(self, group: Mapping[str, Any]) -> Rule:
+        rule: Rule = self._rule if group.get("use_muon", True) else AdamW._rule
+        return rule

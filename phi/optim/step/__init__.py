@@ -1,0 +1,1 @@
+"""One step of any optimizer, and its replay."""
