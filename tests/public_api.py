@@ -51,7 +51,8 @@ INTERNAL = {
     "Event": "laps spans",
     "Explanation": "rejections route",
     "Functor": "first_traces graph roles",
-    "Kernel": "aliases check_against fuses objection overrides in_torch_ops may_draw reads_rows reads_signs schema stacked_on",
+    "Kernel": "aliases check_against fuses objection overrides in_torch_ops may_draw reads_rows reads_signs schema "
+    "stacked_on",
     "MergedOptimizer": "profile_hook_step",
     "Op": "argument_names has_gradient infer unread_for",
     "OutputTensor": "memory written",

@@ -10,7 +10,6 @@ from phi.optim.rules import adam as adam
 from phi.optim.rules import radam as radam
 from phi.optim.rules.adadelta import Adadelta
 from phi.optim.rules.adagrad import Adagrad
-from phi.optim.rules.adam import AdamW
 from phi.optim.rules.adamax import Adamax
 from phi.optim.rules.lamb import Lamb
 from phi.optim.rules.lion import Lion
@@ -25,11 +24,13 @@ if TYPE_CHECKING:  # which would take a decorated function for no type
     class Adam(MergedOptimizer, torch.optim.Adam):
         def __init__(self, params: Any, *arguments: Any, **options: Any) -> None: ...
 
+    class AdamW(Adam, torch.optim.AdamW): ...
+
     class RAdam(MergedOptimizer, torch.optim.RAdam):
         def __init__(self, params: Any, *arguments: Any, **options: Any) -> None: ...
 
 else:
-    Adam, RAdam = adam.Adam, radam.RAdam
+    Adam, AdamW, RAdam = adam.Adam, adam.AdamW, radam.RAdam
 
 __all__ = [
     "SGD",

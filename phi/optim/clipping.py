@@ -15,6 +15,7 @@ from phi.core.support.grouping import grouped
 from phi.core.tensor_list import unchecked_list
 from phi.core.torch_internals import graph_break, is_wrapper_type
 from phi.optim.ranks import IN_DOUBT, NormGroup, Spread, checked_norm_group, has_ranks
+from phi.optim.step.batches import grad_of
 from phi.optim.step.guards import beside
 from phi.optim.step.inspection import check_steppable
 from phi.optim.step.norm import GradNorm, Home
@@ -37,7 +38,7 @@ class NonFiniteNormError(NonFiniteError, RuntimeError):
 def grad_norm(params: Params, *, norm_group: NormGroup = None) -> torch.Tensor:
     """The 2-norm of all the params' grads as one vector, for `step(grad_norm=...)`.
 
-    It is float32 unless one is float64. It is summed across ranks as an optimizer's is, and `norm_group` means the same.
+    It is float32 unless one is float64. It is summed across ranks as an optimizer's is, also over a `norm_group`.
     """
     return _norm(_listed(params), checked_norm_group(norm_group), warns=True)
 
@@ -99,8 +100,10 @@ def _norm(params: list[torch.Tensor], norm_group: Any, warns: bool) -> torch.Ten
 
     try:
         for (home, _), each in grouped(params, home_of).items():
-            grads = [(param.grad, param) for param in each if param.grad is not None]
-            listed = reachable_grads(*zip(*grads, strict=True), [False] * len(grads)) if grads else unchecked_list([])
+            each = [param for param in each if param.grad is not None]
+            listed = (
+                reachable_grads(list(map(grad_of, each)), each, [False] * len(each)) if each else unchecked_list([])
+            )
             norm.include(home, listed, None)
         return norm.measure()
     except (PhiError, RuntimeError):

@@ -9,6 +9,9 @@ from unittest import mock
 
 import phi
 from phi import functor as fn
+from phi.core.memory.selected_rows import lazily
+from phi.core.per_item import PerItem
+from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
 from phi.kernels.gpu.list_launch import BucketLoops
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loops import launchers
@@ -71,6 +74,11 @@ def list_launches_of(op, dtype, **more):
 
     arguments = {"param": metas(dtype), "grad": metas(dtype), "learning_rate": 0.1, "step": metas("float32", ())}
     arguments |= dict.fromkeys(("moment1", "moment2"), metas(dtype)) | more
+    if op == "merged_lamb_":
+        arguments = {
+            {"moment1": "exp_avg", "moment2": "exp_avg_sq", "learning_rate": "lr"}.get(name, name): x
+            for name, x in arguments.items()
+        }
     values = tuple(arguments.values())
     form, flags = CallForm(op, tuple(arguments), values), phi.core.flags.current_flags()
     call = call_of(form, values, form.adopt(values, allow_metas=True))
@@ -81,6 +89,14 @@ def list_launches_of(op, dtype, **more):
         Executor(form, call, make_plan(call, flags), flags)
     passes = [work for each in built.call_args_list for work in each.args[0].passes]
     return [work.spec for work in (*passes, *finish.call_args.args[0])]
+
+
+def lazy_rows_launches():
+    dense, cell = phi.TensorMeta((50, 128), "bfloat16", "gpu"), phi.TensorMeta((1,), "float32", "gpu")
+    arguments = {"param": dense, "grad": lazily(dense), "learning_rate": 0.1, "moment1": dense, "moment2": dense}
+    with mock.patch.object(LazyRowsLaunch, "__init__", autospec=True, side_effect=LazyRowsLaunch.__init__) as built:
+        launches_of("adam_", arguments | {"beta1_pow": cell, "beta2_pow": cell})
+    return [work.spec for work in built.call_args.args[0].passes]
 
 
 @phi.elementwise
@@ -149,6 +165,9 @@ def main(target_name):
     }
     calls |= strided_calls() | row_calls()
     calls["merged"] = list_launches_of("merged_radam_", "bfloat16", max_grad_norm=1.0, stochastic_rounding=True)
+    rates = PerItem((0.1, 0.2), [0, 1, 1])
+    calls["lamb"] = list_launches_of("merged_lamb_", "bfloat16", learning_rate=rates, max_grad_norm=1.0)
+    calls["lazy_rows"] = lazy_rows_launches()
     target = target_named(target_name)
     json.dump({name: [describe(spec, target) for spec in specs] for name, specs in calls.items()}, sys.stdout)
 

@@ -165,7 +165,8 @@ def test_a_power_of_the_step(base, step):
         return base**step
 
     param = torch.zeros(1, dtype=torch.double)
-    assert train(Power([param], base), range(step)) and param.item() == pytest.approx(base**step, rel=1e-14)
+    train(Power([param], base), range(step))
+    assert param.item() == pytest.approx(base**step, rel=1e-14)
 
 
 def test_loaded_state_without_a_count_has_been_started():

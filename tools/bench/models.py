@@ -53,6 +53,13 @@ def _resnet50() -> list[Shape]:
     return [*shapes, (1000, inputs), (1000,)]
 
 
+def _qwen3_layer() -> list[Shape]:
+    attention: list[Shape] = [(2048, 1024), (1024, 1024), (1024, 1024), (1024, 2048), (128,), (128,)]
+    return [*attention, (3072, 1024), (3072, 1024), (1024, 3072), (1024,), (1024,)]
+
+
+QWEN = Model("Qwen3-0.6B (310 tensors)", [(151_936, 1024), *_qwen3_layer() * 28, (1024,)])
+QWEN_MATRICES = Model("Qwen3-0.6B's 196 matrices", [shape for shape in QWEN.shapes[1:] if shape[1:]])
 GPT2 = Model("GPT-2 (148 tensors)", _gpt2())
 RESNET = Model("ResNet-50 (161 tensors)", _resnet50())
 RESNET_NHWC = Model("ResNet-50, channels-last", _resnet50(), channels_last=True)

@@ -19,7 +19,7 @@ Params = list[torch.nn.Parameter]
 Maker = Callable[[Params], Work]
 
 
-def _step_of(optimizer: Callable[..., torch.optim.Optimizer], **options: object) -> Maker:
+def step_of(optimizer: Callable[..., torch.optim.Optimizer], **options: object) -> Maker:
     return lambda params: optimizer(params, **options).step
 
 
@@ -29,9 +29,9 @@ def _clipped_fused(params: Params) -> Work:
 
 
 ADAMW = {
-    "torch `fused=True`": _step_of(torch.optim.AdamW, fused=True),
-    "torch's default": _step_of(torch.optim.AdamW),
-    "phi": _step_of(phi.optim.AdamW),
+    "torch `fused=True`": step_of(torch.optim.AdamW, fused=True),
+    "torch's default": step_of(torch.optim.AdamW),
+    "phi": step_of(phi.optim.AdamW),
 }
 
 
@@ -46,8 +46,8 @@ def _by_layer(optimizer: Callable[..., torch.optim.Optimizer], **options: object
 
 
 GROUPED = {"torch `fused=True`": _by_layer(torch.optim.AdamW, fused=True), "phi": _by_layer(phi.optim.AdamW)}
-CLIPPED = {"torch `clip_grad_norm_` + fused": _clipped_fused, "phi": _step_of(phi.optim.AdamW, max_grad_norm=MAX_NORM)}
-RADAM = {"torch `foreach=True`": _step_of(torch.optim.RAdam, foreach=True), "phi": _step_of(phi.optim.RAdam)}
+CLIPPED = {"torch `clip_grad_norm_` + fused": _clipped_fused, "phi": step_of(phi.optim.AdamW, max_grad_norm=MAX_NORM)}
+RADAM = {"torch `foreach=True`": step_of(torch.optim.RAdam, foreach=True), "phi": step_of(phi.optim.RAdam)}
 TABLES = {"A step of `AdamW`": ADAMW, "A step of `AdamW` with clipping": CLIPPED, "A step of `RAdam`": RADAM}
 # The dtype, the bytes that an element moves, and the options.
 PRECISIONS: dict[str, tuple[torch.dtype, int, dict[str, object]]] = {
@@ -81,7 +81,7 @@ def cpu_suite(settings: Settings) -> Iterator[Race]:
             yield _wall_time(settings, table, model, contestants)
 
 
-def _new_grads(params: Params, missing: float = 0) -> Work:
+def new_grads(params: Params, missing: float = 0) -> Work:
     """The last ones are still alive when the next are made, so no address is the same as a step ago."""
     values = [torch.randn_like(param) for param in params]
 
@@ -97,7 +97,7 @@ def _new_grads(params: Params, missing: float = 0) -> Work:
 def _wall_time(settings: Settings, table: str, model: Model, makers: Mapping[str, Maker], missing: float = 0) -> Race:
     device, on_gpu = settings.device, settings.device.type == "cuda"
     params = model.within(settings.elements).params(device)
-    restore = _new_grads(params, missing)
+    restore = new_grads(params, missing)
     contestants = {name: PreparedWork(make(params), restore=restore) for name, make in makers.items()}
     for work in contestants.values():
         for _ in range(UNRECTIFIED_STEPS if makers is RADAM else 0):
@@ -111,15 +111,15 @@ def _bandwidth(settings: Settings, precision: str) -> Race:
     dtype, element_bytes, options = PRECISIONS[precision]
     model = GPT2.within(settings.elements)
     params, moved = model.params(settings.device, dtype), model.numel * element_bytes
-    _new_grads(params)
-    contestants = {"plain copy": copy_of(moved, settings.device), "phi": _step_of(phi.optim.AdamW, **options)(params)}
+    new_grads(params)
+    contestants = {"plain copy": copy_of(moved, settings.device), "phi": step_of(phi.optim.AdamW, **options)(params)}
     timings = race(contestants, device_clock(), settings.rounds)
     return Race(title=f"GPU time of `AdamW` on GPT-2, {precision}", timings=timings, bytes_moved=moved)
 
 
 def _extra_memory(settings: Settings, model: Model) -> Fact:
     params = model.within(settings.elements).params(settings.device)
-    _new_grads(params)
+    new_grads(params)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]  # the allocator's rounding is not phi's

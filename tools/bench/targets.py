@@ -49,6 +49,8 @@ _COPY, _FUSED, _EAGER, _COMPILED = "plain copy", "torch .?fused", "torch eager",
 _VIEWS, _BOTH_WAYS = "Views .*: ", "Dropout, forward and backward: "
 _CPU_ADAMW, _CPU_LAYERS = "`adamw_`: ", "Layers, .*: "
 _RMS, _OTHER_NORMS = "Layers: RMS.* (128|1,024|4,096)$", "Layers: .* norm.* (768|2,560|3,584|5,120|16,384)$"
+_RULES, _GROUPS = "A step of (?!`Lamb).* on (Qwen|GPT)", "`AdamW` with a rate for each group: "
+_TORCHS_RULES = "A step of `(RAdam|Adagrad|RMSprop|Adadelta|Adamax|NAdam)` on"
 _PEERS = "torch|Liger"
 TRAINING, _PEAK, _LONG = "A training step: ", "Its peak memory: ", ".*, 4 x 2,048$"
 _LLAMA, _QWEN = (f"{TRAINING}{model}{_LONG}" for model in ("Llama", "Qwen"))
@@ -76,6 +78,15 @@ ON_GPU = (
     Target("with clipping, the others", "speed", 4, Ratio(CLIPPED + "(ResNet|448)", "torch")),
     Target("`RAdam`, GPT-2, against foreach", "speed", 4, Ratio(RADAM + "GPT", "torch")),
     Target("`RAdam`, the others", "speed", 8, Ratio(RADAM + "(ResNet|448)", "torch")),
+    Target("each elementwise rule and a user's, Qwen3-0.6B", "share", 0.92, Ratio(_RULES, _COPY)),
+    Target("the same, against fused", "speed", 1.3, Ratio(_RULES, _FUSED)),
+    Target("against foreach, where torch has no fused form", "speed", 3, Ratio(_TORCHS_RULES, "torch")),
+    Target("`Lion` and a user's rule, against foreach ops", "speed", 3, Ratio("A step of (`Lion|a user)", "torch")),
+    Target("`Lamb`", "share", 0.85, Ratio("A step of `Lamb`", _COPY)),
+    Target("62 groups, against one", "time", 1.05, Ratio(_GROUPS + "62", "one group")),
+    Target("1,000 groups, against fused", "speed", 1, Ratio(_GROUPS + "1,000", _FUSED)),
+    Target("`Muon`", "speed", 3, Ratio("Other steps: `Muon", "torch")),
+    Target("`SparseAdam`", "speed", 3, Ratio("Other steps: `Sparse", "torch")),
     Target("`x + d.T`, `contiguous(d.T)`, `x + row`", "share", 0.9, Ratio(_VIEWS + r"`(.*d\.T|x . row)", _COPY)),
     Target("NCHW + NHWC", "share", 0.85, Ratio(_VIEWS + "NCHW", _COPY)),
     Target("`x + d`, against eager", "speed", 0.98, Ratio(_VIEWS + "`x . d`", _EAGER)),
@@ -121,6 +132,8 @@ ON_CPU = (
     Target("`radam_`, against foreach", "speed", 5, Ratio("`radam_`: ", "torch")),
     Target("`AdamW`, both models, against fused", "speed", 1, Ratio(STEP, _FUSED)),
     Target("the same, against torch's default", "speed", 4, Ratio(STEP, "torch's default")),
+    Target("each rule on GPT-2, against each of torch's forms", "speed", 1, Ratio(_RULES, "torch")),
+    Target("`Muon` and `SparseAdam`", "speed", 1, Ratio("Other steps", "torch")),
     Target("`x + d.T`, against eager", "speed", 2, Ratio(_VIEWS + r"`x \+ d\.T", _EAGER)),
     Target("`multiply_grad`", "speed", 1.5, Ratio(_VIEWS + "`multiply_grad", _EAGER)),
     Target("`x + d`", "speed", 0.95, Ratio(_VIEWS + r"`x \+ d`", _EAGER)),

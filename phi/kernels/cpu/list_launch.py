@@ -61,7 +61,7 @@ class BucketLoops:
         for at, name in enumerate(bucket.per_item, len(bucket.slots)):
             slots[:, at] = numbers[places[name]].column[bucket.indices]
         table, singles = np.concatenate((self._fixed_columns, columns)), self._read_singles(tensors, numbers)
-        guard = numbers[places[flush.attribute]] if flush else 0.0
+        guard: Any = numbers[places[flush.attribute]] if flush else 0.0
         guard = min(guard.values) if flush and flush.attribute in bucket.per_item else guard
         for turn, kernel, apart in self._rounds:
             if kernel is not None:

@@ -38,7 +38,8 @@ def matrix_dims(dims: Dims) -> tuple[int, int]:
 def prepare_matrices(
     function: Callable[..., torch.Tensor], functor: Functor, loops: ListLoops, binding: Binding
 ) -> ListLaunch:
-    lists, shards, params = binding.lists, binding.attributes.get("shards"), binding.lists["param"]
+    lists, params = binding.lists, binding.lists["param"]
+    shards: Any = binding.attributes["shards"]
     wholes = shards.dims if shards else [meta.dims for meta in params.metas]
     apply = partial(function, **those_taken(function, dict(binding.attributes)))
     # The stacks' addresses go after the call's, but for the last, which may be that of its own norm.
@@ -49,7 +50,7 @@ def prepare_matrices(
     numbers = {**binding.numbers, **{name: at for at, name in enumerate(MATRIX_DIMS, len(binding.numbers))}}
     read = {name: slots for name, slots in lists.items() if not name.endswith("_out")}
     halves = ({**read, MATRIX_OUT: stacked}, {**lists, MATRIX: stacked})
-    stacks = [
+    stacks: list[Any] = [
         (
             members,
             *(prepare_members(functor, loops, replace(binding, numbers=numbers, lists=x), members) for x in halves),

@@ -93,7 +93,9 @@ class BucketLoops:
         def load(passes: Sequence[LoopPass]) -> Launch:
             return partial(load_passes(passes, device, *counts), extents_of(passes))
 
-        self._stages = [(load(each), None) if isinstance(each, list) else (None, each) for each in self._work]
+        self._stages: list[Any] = [
+            (load(each), None) if isinstance(each, list) else (None, each) for each in self._work
+        ]
         return self
 
     def __call__(self, tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> torch.Tensor:

@@ -119,7 +119,7 @@ class Bucket:
 
     def reduce_across_shards(self, turn: Round, slots: torch.Tensor) -> None:
         """`slots` has a row for each member."""
-        shards = self.binding.attributes.get("shards")
+        shards: Any = self.binding.attributes.get("shards")
         for is_maximum in sorted(set(turn.reductions.values())) if shards else ():
             chosen = [self.slots.index(name) for name, kind in turn.reductions.items() if kind == is_maximum]
             totals = torch.stack([slots[:, at] for at in chosen])

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
 
 from phi.core.errors import InvalidArgumentError, naming
+from phi.kernels.define.from_function import Function
 from phi.optim.base import MergedOptimizer
 from phi.optim.define.list_op import Ops, register_rule
 from phi.optim.define.rule import Rule, Sparse
@@ -18,8 +19,20 @@ from phi.registry.define.table import all_or_nothing
 _Parameter = inspect.Parameter
 
 
+@overload
+def optimizer(function: Function, /) -> Any: ...
+@overload
 def optimizer(
-    function: Callable[..., Any] | None = None,
+    *,
+    like: type[torch.optim.Optimizer] | None = None,
+    sparse: Sparse = False,
+    on_matrices: Callable[..., torch.Tensor] | None = None,
+    op: str | Callable[[Rule], Ops] | None = None,
+    replace: bool = False,
+    yields: bool = False,
+) -> Callable[[Function], Any]: ...
+def optimizer(
+    function: Function | None = None,
     /,
     *,
     like: type[torch.optim.Optimizer] | None = None,
@@ -44,7 +57,7 @@ def optimizer(
     calls of the `op`, by default "merged_" and the name in lower case; `replace` and `yields` are as for `register_op`.
     """
 
-    def decorate(function: Callable[..., Any]) -> type[MergedOptimizer]:
+    def decorate(function: Function) -> type[MergedOptimizer]:
         name = name_of(function)
         with naming(f"optimizer {name}"), all_or_nothing():
             if like is not None and not (isinstance(like, type) and issubclass(like, torch.optim.Optimizer)):

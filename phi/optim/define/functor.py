@@ -48,7 +48,8 @@ def functor_of(
 
 def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     """The new param and state."""
-    param, master, count = given["param"], given.get(MASTER), given[STEP] + 1
+    param, count = given["param"], given[STEP] + 1
+    master: Any = given.get(MASTER)
     param.tracer.over_tensors = True
     has_master = given["multi_precision"] and master is not None
     start = param

@@ -10,7 +10,6 @@ from phi.functor import Value
 from phi.ops.adam import adam_update
 from phi.ops.merged_adam import merged_adam, merged_adamw
 from phi.ops.parts.optimizer_math import with_decay
-from phi.optim.base import MergedOptimizer
 from phi.optim.define.decorator import constructor, optimizer
 from phi.optim.define.markers import FirstMoment, SecondMoment, State
 from phi.optim.rules.paddle_ops import paddle_ops
@@ -52,7 +51,7 @@ def Adam(
     return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "max_exp_avg_sq": peak}
 
 
-class AdamW(Adam, MergedOptimizer, torch.optim.AdamW):  # type: ignore[misc,valid-type]
+class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc,valid-type]
     """`torch.optim.AdamW`, in one pass over the model. The further options are those of `phi.optim.Adam`."""
 
     __init__ = constructor(Adam._rule, torch.optim.AdamW)

@@ -120,7 +120,8 @@ class Roster:
         self._lengths = list(map(len, map(_params_of, groups)))
         self.params = list(chain.from_iterable(map(_params_of, groups)))
         alone = [Cohort(optimizer._rule_for(group), [group], optimizer._choosing) for group in groups]
-        self.cohorts, places = [], {}
+        self.cohorts: list[Cohort] = []
+        places: dict[int, tuple[Cohort, int]] = {}
         for numbers in grouped(range(len(groups)), lambda at: alone[at].kind if merges else at).values():
             first = alone[numbers[0]]
             self.cohorts.append(

@@ -48,7 +48,8 @@ class Cohort:
         """Read the numbers that have changed. False if more has."""
         if all(map(is_, map(dict.get, self._holders, self._asked), self._seen)):
             return True
-        values, size = list(map(dict.get, self._holders, self._asked)), len(self.groups)
+        values: list[Any] = list(map(dict.get, self._holders, self._asked))
+        size = len(self.groups)
         self.version += 1
         for at in sorted({at // size for at in compress(count(), map(is_not, values, self._seen))}):
             key, part = self._keys[at], slice(at * size, (at + 1) * size)
