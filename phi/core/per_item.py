@@ -7,8 +7,9 @@ import numpy.typing as npt
 class PerItem:
     """Index `i` takes `values[owners[i]]`. Only the generated kernels over lists take one."""
 
-    __slots__ = ("column", "values")
+    __slots__ = ("bytes", "column", "values")
 
     def __init__(self, values: tuple[float, ...], owners: npt.NDArray[np.int64]) -> None:
         self.values = values
         self.column = np.array(values, np.float64).take(owners)
+        self.bytes = self.column.data.cast("B")

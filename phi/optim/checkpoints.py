@@ -42,17 +42,18 @@ def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
     rule = optimizer._rule_for(own)
     if isinstance(saved, Mapping) and optimizer._rule_for(saved) is not rule:
         raise InvalidArgumentError("it takes another rule than the optimizer's group")
-    needed = ("params", *(name for name, option in rule.options.items() if option.numbers))
+    numeric = [name for name, option in rule.options.items() if option.numbers]
+    needed = ("params", *(name for name in numeric if not rule.may_be_none(name)))  # old ones of torch's lack those
     if missing := [key for key in needed if not isinstance(saved, Mapping) or key not in saved]:
         raise InvalidArgumentError(f"it has no {missing[0]}, so it is that of another optimizer")
     if len(saved["params"]) != len(own["params"]):
         raise InvalidArgumentError(
             f"it doesn't match the size of the optimizer's: {len(saved['params'])} params, not {len(own['params'])}"
         )
-    check_numbers(rule, saved, is_scheduled=True)
+    check_numbers(rule, dict.fromkeys(numeric, 0) | dict(saved), is_scheduled=True)
 
     group = {**{name: own[name] for name in GROUP_OPTIONS if name in own}, **saved, **checked_options(saved)}
-    for name in needed[1:]:  # a CUDA graph needs a tensor on the GPU, whatever map_location did
+    for name in saved.keys() & numeric:  # a CUDA graph needs a tensor on the GPU, whatever map_location did
         is_tuple = rule.options[name].is_tuple
         group[name] = (
             tuple(map(_placed_like, saved[name], own[name])) if is_tuple else _placed_like(saved[name], own[name])

@@ -11,9 +11,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from phi.core.dtensor import whole_of
 from phi.core.errors import NonFiniteError, PhiError, UnsupportedError
+from phi.core.memory.selected_rows import SelectedRows
 from phi.core.support.grouping import grouped
 from phi.core.tensor_list import unchecked_list
 from phi.core.torch_internals import graph_break, is_wrapper_type
+from phi.ops.parts.optimizer_math import NORM_EPSILON
 from phi.optim.ranks import IN_DOUBT, NormGroup, Spread, checked_norm_group, has_ranks
 from phi.optim.step.batches import grad_of
 from phi.optim.step.guards import beside
@@ -57,13 +59,13 @@ def clip_grad_norm_(
     params, max_norm, norm_group = _listed(parameters), float(max_norm), checked_norm_group(norm_group)
     if isinstance(parameters, GeneratorType) and not params:
         warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=caller()[1])
-    grads = [param.grad for param in params if param.grad is not None]
+    grads = [grad for grad in map(grad_of, params) if grad is not None]
     if float(norm_type) == 2:
         norm = _norm(params, norm_group, warns=False)
     elif norm_group:
         raise UnsupportedError(f"clip_grad_norm_: norm_group is for the 2-norm, but norm_type is {norm_type}")
     else:
-        norm = whole_of(torch.nn.utils.get_total_norm(grads, norm_type, foreach=foreach))
+        norm = torch.nn.utils.get_total_norm([_other_norm(grad, float(norm_type)) for grad in grads], norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise NonFiniteNormError(f"clip_grad_norm_: the grads' norm of order {norm_type} is non-finite: {norm.item()}")
     seen: Counter[int] = Counter()
@@ -75,14 +77,24 @@ def clip_grad_norm_(
         return grad.device, grad.is_complex(), sharding_of(grad), seen[identity]
 
     with torch.no_grad():
-        dense = [grad._values() if grad.is_sparse else grad.conj() if grad.is_conj() else grad for grad in grads]
+        dense = [grad.conj() if grad.is_conj() else grad for grad in grads if not grad.is_sparse]
         calls = [
             stage(built_in("merged_clip_"), {"x": reachable(each), "norm": beside(norm, key[0]), "max_norm": max_norm})
             for key, each in grouped(dense, call_of).items()
         ]
+        # autograd lets sparse grads share their values with each other and with dense ones. So they get new ones, first.
+        for param in params if len(dense) < len(grads) else ():
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = param.grad * (max_norm / (norm.to(param.device) + NORM_EPSILON)).clamp(max=1)
         for call in calls:
             call.run()
     return norm
+
+
+def _other_norm(grad: torch.Tensor, order: float) -> torch.Tensor:
+    values = SelectedRows(grad).summed()[1] if grad.is_sparse else grad.detach()
+    values = values if values.numel() else values.new_zeros(1)
+    return whole_of(torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, torch.float32)))
 
 
 def _listed(params: Params) -> list[torch.Tensor]:

@@ -45,7 +45,10 @@ class ForeignTensor(Foreign):
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
-        self.meta = TensorMeta(tensor.shape, dtype_of(tensor.dtype), place_of(tensor))
+
+    @property
+    def meta(self) -> TensorMeta:  # type: ignore[override]
+        return TensorMeta(self.tensor.shape, dtype_of(self.tensor.dtype), place_of(self.tensor))
 
     def data_ptr(self) -> int:
         """Any but 0, which would leave it out of a list."""

@@ -23,15 +23,17 @@ class SelectedRows(ForeignTensor):
     writable = False
 
     def __init__(self, tensor: torch.Tensor, lazy: bool = False) -> None:
-        super().__init__(tensor.detach() if tensor.requires_grad else tensor)
-        if lazy:
-            self.meta = lazily(self.meta)
+        self.tensor, self._is_lazy = tensor.detach() if tensor.requires_grad else tensor, lazy
         self._sizes = tensor.shape[: tensor.sparse_dim()]
         self.height, self.width = math.prod(self._sizes), math.prod(tensor.shape[len(self._sizes) :])
         if tensor.is_cpu:  # on a GPU the host would have to wait
             for ids, size in zip(self.tensor._indices(), self._sizes, strict=True):
                 if len(ids) and not 0 <= ids.min() <= ids.max() < size:
                     raise InvalidArgumentError(f"the sparse tensor has an index outside its {size} rows")
+
+    @property
+    def meta(self) -> TensorMeta:  # type: ignore[override]
+        return lazily(super().meta) if self._is_lazy else super().meta
 
     def listed(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The ids and the rows, in any order and with repeats."""
@@ -50,7 +52,8 @@ class SelectedRows(ForeignTensor):
         ids = indices[0] if self._sizes else indices.new_zeros(indices.shape[1])
         for dim, size in enumerate(self._sizes[1:], 1):
             ids = ids * size + indices[dim]
-        return ids, tensor._values().resolve_neg().reshape(len(ids), self.width)
+        values = tensor._values().resolve_neg()
+        return ids, values if values.ndim == 2 else values.reshape(len(ids), self.width)
 
 
 def lazily(meta: TensorMeta) -> RowsMeta:

@@ -28,6 +28,7 @@ class TensorFields(NamedTuple):
     rank: int  # in the TensorImpl
     sizes: int
     strides: int
+    offset: int
     kind: int
     keys: int  # dispatch keys, which tell sparse, nested, negated and wrapped tensors from plain ones
     storage: int
@@ -36,7 +37,7 @@ class TensorFields(NamedTuple):
     owner: int  # its Python object, if it has one; the lowest bit may be a flag
     grad: int  # in the AutogradMeta
     version: int  # in the counter
-    data: int  # in the StorageImpl
+    data: int  # in the StorageImpl; a lazy clone changes the two words after it
     capacity: int
     no_tensor: int  # the TensorImpl of a grad that is None
     get_data_ptr: int  # the addresses of C functions: one of torch's stable ones, and one of Python's
@@ -94,7 +95,12 @@ def _find() -> TensorFields:
     data = _first_in_both(*((described, memory.data_ptr()) for described, memory in memories))
     capacity = _first_in_both(*((described, memory.nbytes()) for described, memory in memories))
 
-    places = header.index(id(torch.Tensor)), header.index(_impl(probe)), rank, sizes, strides, kind, keys
+    described, clone = memories[1][0], plain.detach()._lazy_clone()
+    _require(
+        _words(memories[1][1]._cdata, data + 3)[data + 1 :] != described[data + 1 : data + 3] and clone.numel() > 0
+    )
+
+    places = header.index(id(torch.Tensor)), header.index(_impl(probe)), rank, sizes, strides, strides + 5, kind, keys
     functions = (
         ctypes.CDLL(extension_library())["aoti_torch_get_data_ptr"],
         ctypes.pythonapi["_PyDict_GetItem_KnownHash"],

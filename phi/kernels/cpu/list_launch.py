@@ -47,7 +47,11 @@ class BucketLoops:
         self._firsts, self._blocks = first_blocks(sizes, self._block)
         self._fixed_columns = np.stack((sizes, self._firsts, bucket.seeds))
         self._rounds = [
-            (each, isa and ListKernel(self._spec(each), isa), Apart(bucket, each, self._single_loop, isa is None))
+            (
+                each,
+                isa and ListKernel(self._spec(each), isa),
+                Apart(bucket, each, len(self._slots), self._single_loop, isa is None),
+            )
             for each in bucket.rounds
         ]
         self.partial_sums = self._blocks + len(self._rounds[0][2])
@@ -72,10 +76,12 @@ class BucketLoops:
             reduces = bool(turn.reductions) and not bucket.summed
             if reduces:
                 self._reduce_members(turn, partials, slots)
-            if apart or reduces:
-                own, sums = torch.from_numpy(slots), torch.from_numpy(partials[self._blocks :])
-                apart.run(tensors, addresses, own, sums, lambda member: (*slots[member].tolist(), guard))
-                bucket.reduce_across_shards(turn, own)
+            if apart:
+                apart.run(
+                    tensors, addresses, torch.from_numpy(scratch), lambda member: (*slots[member].tolist(), guard)
+                )
+            if reduces:
+                bucket.reduce_across_shards(turn, torch.from_numpy(slots))
         return torch.from_numpy(scratch)
 
     def _reduce_members(self, turn: Round, partials: Array, slots: Array) -> None:

@@ -5,7 +5,14 @@ import ctypes
 RECORD, COMPARE, RAISE_VERSIONS = range(3)
 PARAM, GRAD, FIRST_STATE = range(3)  # columns
 CHANGED = -1
-TRAIL = 3
+
+# The words of a member's record. A digest is a hash of all that a plan depends on, and of where a target lies.
+OBJECT, GRAD_SPAN, GRAD_DIGEST, WRITTEN_DIGEST, IS_PRESENT, TRAILS = range(6)
+TRAIL = 3  # for each column, addresses that the last scan passed through
+
+
+def record_words(columns: int) -> int:
+    return TRAILS + TRAIL * columns
 
 
 class ScanArguments(ctypes.Structure):
@@ -18,15 +25,12 @@ class ScanArguments(ctypes.Structure):
             "result",  # the number of members that have a grad, or CHANGED
             "state",  # the dict from each param to its dict of tensors
             "members",
-            "columns",
-            "params",  # for each member its object
+            "has_dense_grads",  # otherwise the caller looks at them
+            "records",
             "keys",  # for each column its key, if it is state
             "key_hashes",
-            "digests",  # for each tensor, as recorded: a hash of all that a plan depends on
-            "homes",  # its address as recorded
+            "homes",  # for each tensor, its address as recorded
             "addresses",  # its address now; 0 in a member without a grad
-            "counters",  # its version counter, if it is written and has one
-            "trails",  # what the last scan passed through: TRAIL addresses for each tensor, a member after the other
             "spans",  # the bytes that it reaches over
             "ranges",  # the number of those that are written
             "starts",  # in order, from a 0 to one more, which is past all memory

@@ -5,7 +5,7 @@ from typing import Any
 
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.kernels.gpu.list_spec import LazyRows
+from phi.kernels.gpu.list_spec import LazyRows, Ranks
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.lowering.buckets import DRAWS
 from phi.kernels.lowering.lazy_rows import lazy_input
@@ -14,6 +14,9 @@ from phi.registry.define.prepared import Binding
 from phi.registry.observe.compiles import loading_a_compiler
 
 _COLUMNS, _WARPS = 128, 2  # of a block
+_RANKING = 16, 4  # ids and warps
+_MOST_RANKED = 1 << 14  # ranking is one launch, where torch's sort is ten; but its work grows with the square
+_IDS, _VALUES, _SORTED, _ORDER = range(-4, 0)  # they go after the call's addresses
 _GEOMETRY = ("i64",) * 5  # the listed rows, the table's height and width, and the two strides of the values
 
 
@@ -34,25 +37,38 @@ class LazyRowsLaunch:
         names, shape = (sparse, *dense, *[DRAWS] * len(draws), *cells), LazyRows(_COLUMNS, drawn=bool(draws))
         spec = LoopSpec(program, names, (grad.meta.dtype, *read), cell_types, written, ids, 0, _GEOMETRY, shape, _WARPS)
         positions = [[slot.position for slot in group] for group in (dense.values(), cells.values(), outputs)]
-        # The values, the sorted ids and their order go after the call's addresses.
-        groups = (-3, *positions[0]), tuple(positions[1]), tuple(positions[2]), (-2, -1, *draws)
-        self.passes = [LoopPass(spec, 0, dict(zip(spec.pointer_groups, groups, strict=True)), (), ())]
+        groups = (_VALUES, *positions[0]), tuple(positions[1]), tuple(positions[2]), (_SORTED, _ORDER, *draws)
+        ranking = LoopSpec(
+            Graph((), ()), (), ids[:1], (), ids[:2], (), 0, _GEOMETRY[:2], Ranks(_RANKING[0]), _RANKING[1], leads=True
+        )
+        self.passes = [
+            LoopPass(each, 0, dict(zip(each.pointer_groups, pointers, strict=True)), (), ())
+            for each, pointers in ((ranking, ((_IDS,), (), (_SORTED, _ORDER), ())), (spec, groups))
+        ]
         self._grad, self._device = grad.position, binding.lead.place.device
-        self._launch: SizedLaunch | None = None
+        self._launches: list[SizedLaunch] = []
 
-    def load_for(self, addresses: tuple[int, ...]) -> SizedLaunch:
-        if self._launch is None:
+    def load_for(self, addresses: tuple[int, ...]) -> list[SizedLaunch]:
+        """With the ranking, and without."""
+        if not self._launches:
             with loading_a_compiler():
                 from phi.kernels.gpu.loops.launchers import load_passes  # imports Triton
 
-            self._launch = load_passes(self.passes, self._device, len(addresses) + 3, 0)
-        return self._launch
+            self._launches = [load_passes(self.passes[at:], self._device, len(addresses) - _IDS, 0) for at in (0, 1)]
+        return self._launches
 
     def __call__(self, tensors: Sequence[Any], addresses: tuple[int, ...], _: tuple[Any, ...]) -> None:
-        grad, launch = tensors[self._grad], self.load_for(addresses)
+        grad, launches = tensors[self._grad], self.load_for(addresses)
         ids, values = grad.listed()
-        if values.numel():
-            ids, order = ids.contiguous().sort(stable=True)
-            blocks = len(ids) * ceil_div(grad.width, _COLUMNS)
-            extents = Extents([blocks], [len(ids), grad.height, grad.width, *values.stride()])
-            launch(extents, (), (*addresses, values.data_ptr(), ids.data_ptr(), order.data_ptr()), ())
+        count, ids = values.shape[0], ids.contiguous()
+        if not (count and grad.width):
+            return
+        blocks, sizes = [count * ceil_div(grad.width, _COLUMNS)], [count, grad.height, grad.width, *values.stride()]
+        if count <= _MOST_RANKED and grad.height < 2**30:
+            memory = ids.new_empty(2 * count)
+            launch, extents = launches[0], Extents([ceil_div(count, _RANKING[0]), *blocks], sizes[:2] + sizes)
+            own = memory.data_ptr(), memory.data_ptr() + 8 * count
+        else:
+            launch, extents, in_order = launches[1], Extents(blocks, sizes), ids.sort(stable=True)
+            own = in_order.values.data_ptr(), in_order.indices.data_ptr()
+        launch(extents, (), (*addresses, ids.data_ptr(), values.data_ptr(), *own), ())

@@ -66,7 +66,7 @@ class BucketLoops:
 
         powers = [split_at_powers(each.scalars) for each in rounds]
         self._width = len(bucket.slots) + max(len(each.names) if each else 0 for each in powers)
-        apart = [Apart(bucket, each, _single_loop) for each in rounds]
+        apart = [Apart(bucket, each, self._width, _single_loop) for each in rounds]
         self._last_apart = None if bucket.summed else apart[-1]
         self.partial_sums = self._blocks + len(apart[0])
         partials = self.partial_sums if bucket.summed else self._blocks * max(len(each.reductions) for each in rounds)
@@ -108,14 +108,13 @@ class BucketLoops:
         pointers = (table.address, mailbox, scratch.data_ptr() or mailbox, *map(addresses.item, self._cell_positions))
         numbers = (*self._pick_by_value(numbers), *map(torch.Tensor.item, self._pick_on_host(tensors)), mailed)
         if self._last_apart:  # compiled now, before any count has advanced
-            for loop, own in self._last_apart.loops(addresses, self._slots_in(scratch)):
+            for loop, own in self._last_apart.loops(addresses, scratch):
                 loop.load_for(own)
         for launch, in_between in self._stages:
             if launch is not None:
                 launch((), pointers, numbers)
             else:
-                with torch.inference_mode():  # in which the scratch memory may have been made
-                    in_between(tensors, addresses, scratch)
+                in_between(tensors, addresses, scratch)
         self._tables.put_back(table)
         return scratch
 
@@ -126,14 +125,14 @@ class BucketLoops:
         bucket, slots = self._bucket, [*self._bucket.slots, *(powers.names if powers else ())]
         for_members = partial(self._pass, Members, slots, ceil_div(bucket.members, _SCALARS[0]), *_SCALARS)
 
+        @torch.inference_mode()  # in which the scratch memory may have been made
         def raise_to_powers(_: object, __: object, scratch: torch.Tensor) -> None:
             assert powers is not None
             own = self._slots_in(scratch)[:, len(bucket.slots) : len(slots)]
             bases, exponents, _ = own.to(powers.dtype.torch_dtype).chunk(3, dim=1)
             own.chunk(3, dim=1)[2].copy_(torch.pow(bases, exponents))
 
-        def finish_round(tensors: Sequence[Any], addresses: Addresses, scratch: torch.Tensor) -> None:
-            apart.run(tensors, addresses, self._slots_in(scratch), scratch[self._blocks :])
+        def reduce_across_shards(_: object, __: object, scratch: torch.Tensor) -> None:
             bucket.reduce_across_shards(turn, self._slots_in(scratch))
 
         work: list[LoopPass | _InBetween] = [for_members(powers.before if powers else turn.scalars)]
@@ -145,7 +144,8 @@ class BucketLoops:
             written = tuple(map(slots.index, turn.reductions))
             totals = self._pass(MemberTotals, slots, bucket.members, *_TOTAL, Graph((), ()), maxima, written)
             work.append(totals._replace(spec=totals.spec._replace(geometry=("i32",) * 2), geometry=self._counts()))
-        return work + [finish_round] * bool(apart or (maxima and bucket.binding.attributes.get("shards")))
+        work += [apart.run] if apart else ()
+        return work + [reduce_across_shards] * bool(maxima and bucket.binding.attributes.get("shards"))
 
     def _counts(self) -> tuple[int, int]:
         return self._bucket.members, self._blocks

@@ -50,5 +50,10 @@ class Total(Members):
 
 
 @dataclass(frozen=True)
+class Ranks(Members):
+    """The loop that sorts a few ids, by counting for each those that go before it."""
+
+
+@dataclass(frozen=True)
 class LazyRows(Members):
     """The loop over the rows of one sparse grad. It has no table."""

@@ -25,17 +25,19 @@ class _Mailbox:
     def is_fetched(self) -> bool:
         return self._all_fetched.startswith(self._bytes[: self._used])
 
-    def fill(self, content: bytes) -> None:
-        self._used = len(content)
-        self._bytes[: self._used] = content
+    def fill(self, columns: list[bytearray]) -> None:
+        self._used = 0
+        for column in columns:
+            self._bytes[self._used : self._used + len(column)] = column
+            self._used += len(column)
 
 
 _by_capacity: defaultdict[int, deque[_Mailbox]] = defaultdict(deque)  # the longest since it was filled comes first
 
 
-def post(content: bytes) -> int | None:
-    """Where a kernel must now fetch it. None if the GPU is far behind, and then the host has time for a copy."""
-    capacity = 1 << len(content).bit_length()
+def post(columns: list[bytearray]) -> int | None:
+    """Where a kernel must now fetch them. None if the GPU is far behind, and then the host has time for a copy."""
+    capacity = 1 << (len(columns) * len(columns[0])).bit_length()
     boxes = _by_capacity[capacity]
     try:
         box = boxes.popleft()
@@ -46,6 +48,6 @@ def post(content: bytes) -> int | None:
         if len(boxes) >= _MOST_OF_A_SIZE:
             return None
         box = _Mailbox(capacity)
-    box.fill(content)
+    box.fill(columns)
     boxes.append(box)
     return box.address

@@ -26,9 +26,15 @@ class Apart(Generic[_Loop]):
     """For one round. A loop's addresses are the member's columns, its slots, and then where its terms go."""
 
     def __init__(
-        self, bucket: Bucket, turn: Round, prepare: Callable[[Graph, Binding], _Loop], everything: bool = False
+        self,
+        bucket: Bucket,
+        turn: Round,
+        width: int,
+        prepare: Callable[[Graph, Binding], _Loop],
+        everything: bool = False,
     ) -> None:
-        self._bucket, self._turn = bucket, turn
+        """Scratch memory has `width` slots for each member."""
+        self._bucket, self._turn, self._width = bucket, turn, width
         self._members: list[tuple[int, _Loop, list[TensorMeta]]] = []
         for likes in bucket.likes if turn.elements.outputs else ():
             if likes.numel and (everything or not likes.flat):
@@ -36,42 +42,44 @@ class Apart(Generic[_Loop]):
                 terms = [] if bucket.summed else [binding.outputs[name].meta for name in turn.reductions]
                 loop = prepare(turn.elements, binding)
                 self._members += [(member, loop, terms) for member in likes.members]
+        self._positions = {member: bucket.positions[:, member].tolist() for member, _, _ in self._members}
 
     def __len__(self) -> int:
         return len(self._members)
 
-    def loops(self, addresses: Addresses, slots: torch.Tensor) -> Iterator[tuple[_Loop, tuple[int, ...]]]:
+    def loops(self, addresses: Addresses, scratch: torch.Tensor) -> Iterator[tuple[_Loop, tuple[int, ...]]]:
         """Of the members that take part, with their addresses up to the terms."""
-        return ((loop, own) for member, loop, _ in self._members if (own := self._own(member, addresses, slots)))
+        return ((loop, own) for member, loop, _ in self._members if (own := self._own(member, addresses, scratch)))
 
     def run(
         self,
         tensors: Sequence[Any],
         addresses: Addresses,
-        slots: torch.Tensor,
-        partial_sums: torch.Tensor,
+        scratch: torch.Tensor,
         numbers_of: Callable[[int], tuple[Any, ...]] = lambda _: (),
     ) -> None:
-        """`slots` has a row for each member. A bucket that is summed has a partial sum for each one here."""
+        """In a bucket that is summed, scratch memory ends with a partial sum for each member here."""
         bucket = self._bucket
-        for index, (member, loop, metas) in enumerate(self._members):
-            if own := self._own(member, addresses, slots):
-                terms = [partial_sums[index]] if bucket.summed else list(map(allocate, metas))
-                items = [tensors[at] for at in bucket.positions[:, member].tolist()]
+        for index, (member, loop, metas) in enumerate(self._members, -len(self._members)):
+            if own := self._own(member, addresses, scratch):
+                terms = [scratch[index]] if bucket.summed else list(map(allocate, metas))
+                items = [tensors[at] for at in self._positions[member]]
                 loop(items, (*own, *map(torch.Tensor.data_ptr, terms)), numbers_of(member))
-                for (name, is_maximum), each in zip(
-                    self._turn.reductions.items(), terms if metas else (), strict=False
-                ):
-                    slots[member, bucket.slots.index(name)] = each.amax() if is_maximum else each.sum()
+                if metas:
+                    self._reduce(terms, scratch[member * self._width :])
             elif bucket.summed:
-                partial_sums[index].zero_()
+                scratch[index].zero_()
 
-    def _own(self, member: int, addresses: Addresses, slots: torch.Tensor) -> tuple[int, ...]:
-        columns = addresses[self._bucket.positions[:, member]].tolist()
-        first = slots.data_ptr() + SLOT_BYTES * member * slots.shape[1]
-        return (
-            (*columns, *range(first, first + SLOT_BYTES * len(self._bucket.slots), SLOT_BYTES)) if columns[-1] else ()
-        )
+    @torch.inference_mode()  # in which the scratch memory may have been made
+    def _reduce(self, terms: list[torch.Tensor], slots: torch.Tensor) -> None:
+        for (name, is_maximum), each in zip(self._turn.reductions.items(), terms, strict=True):
+            slots[self._bucket.slots.index(name)] = each.amax() if is_maximum else each.sum()
+
+    def _own(self, member: int, addresses: Addresses, scratch: torch.Tensor) -> tuple[int, ...]:
+        columns = list(map(addresses.item, self._positions[member]))
+        first = scratch.data_ptr() + SLOT_BYTES * member * self._width
+        slots = range(first, first + SLOT_BYTES * len(self._bucket.slots), SLOT_BYTES)
+        return (*columns, *slots) if columns[-1] else ()
 
     def _binding(self, likes: Likes) -> Binding:
         bucket, program = self._bucket, self._turn.elements

@@ -117,6 +117,7 @@ class Bucket:
             sizes[like.members] = like.numel * like.flat
         return sizes
 
+    @torch.inference_mode()  # in which the scratch memory may have been made
     def reduce_across_shards(self, turn: Round, slots: torch.Tensor) -> None:
         """`slots` has a row for each member."""
         shards: Any = self.binding.attributes.get("shards")

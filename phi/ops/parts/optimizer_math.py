@@ -3,12 +3,12 @@
 from phi import functor as fn
 from phi.functor import Value
 
-_NORM_EPSILON = 1e-6  # as in clip_grad_norm_
+NORM_EPSILON = 1e-6  # as in clip_grad_norm_
 _SHIFT = 2.0**-64
 
 
 def clipping_factor(norm: Value, max_norm: Value) -> Value:
-    return fn.minimum(max_norm / (norm + _NORM_EPSILON), 1)
+    return fn.minimum(max_norm / (norm + NORM_EPSILON), 1)
 
 
 def scaled_down(x: Value, factor: Value) -> Value:

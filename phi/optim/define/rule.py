@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import torch
-from pydantic import Field
+from pydantic import AfterValidator
 
 from phi.core.errors import InvalidArgumentError, UnsupportedError, unknown
 from phi.functor import Functor, Value
@@ -26,6 +26,15 @@ _TAKEN = {
 }
 
 
+def _refuse_nan(number: float) -> float:
+    if math.isnan(number):
+        raise ValueError("expected a number")
+    return number
+
+
+_NOT_NAN = AfterValidator(_refuse_nan)
+
+
 class Number(NamedTuple):
     """A float option, or one item of a tuple of them."""
 
@@ -35,7 +44,7 @@ class Number(NamedTuple):
 
     @property
     def constraints(self) -> tuple[Any, ...]:
-        return self.limits or (Field(ge=-math.inf),)  # which refuses only NaN
+        return self.limits or (_NOT_NAN,)
 
 
 class Option(NamedTuple):
@@ -85,6 +94,9 @@ class Rule:
         self.numbers = {name: each for option in self.options.values() for name, each in option.numbers.items()}
         self._check_names()
 
+    def may_be_none(self, option: str) -> bool:
+        return option in self.numbers and self.numbers[option].none_if_zero
+
     def needs(self, key: str, group: Mapping[str, Any]) -> bool:
         """Whether a group's params have this state."""
         when = self.states[key].when
@@ -106,17 +118,13 @@ class Rule:
         for name in names:
             if name in _TAKEN or name.endswith("_out") or name.startswith("_") or names.count(name) > 1:
                 raise InvalidArgumentError(f"phi has its own use for the name {name!r}; choose another")
-        switches = [name for name, x in self.options.items() if not x.numbers or _is_none_if_zero(x, name)]
+        switches = [name for name, x in self.options.items() if not x.numbers or self.may_be_none(name)]
         for key, state in self.states.items():
             if state.when is not None and state.when not in switches:
                 problem = unknown("switch or phi.NoneIfZero option", state.when, switches)
                 raise InvalidArgumentError(f"{key} exists when an {problem}")
             if isinstance(state.start, str) and state.start not in self.options:
                 raise InvalidArgumentError(f"{key} starts from an {unknown('option', state.start, self.options)}")
-
-
-def _is_none_if_zero(option: Option, name: str) -> bool:
-    return name in option.numbers and option.numbers[name].none_if_zero
 
 
 def _keywords_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

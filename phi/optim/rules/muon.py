@@ -1,10 +1,9 @@
 """`Muon`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import Field
 
 from phi import functor as fn
 from phi.core.errors import InvalidArgumentError
@@ -14,26 +13,10 @@ from phi.optim.define.markers import FirstMoment, Matrix
 from phi.optim.define.rule import Rule
 from phi.optim.options import Group, checked_switch
 from phi.optim.rules.adam import AdamW
+from phi.optim.rules.newton_schulz import newton_schulz
 from phi.optim.rules.parts import Finite, NotNegative, Update
 
 _FOR_ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "decoupled_weight_decay": True}
-
-
-def newton_schulz(
-    stack: torch.Tensor,
-    *,
-    ns_coefficients: tuple[float, float, float],
-    eps: float,
-    ns_steps: Annotated[int, Field(lt=100)],
-) -> torch.Tensor:
-    """Bring the singular values of each matrix near 1, with torch's roundings. A tall one is never transposed."""
-    (a, b, c), is_tall = ns_coefficients, stack.shape[1] > stack.shape[2]
-    stack.div_(torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_(min=eps))
-    for _ in range(ns_steps):
-        gram = stack.mT @ stack if is_tall else stack @ stack.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        stack = torch.baddbmm(stack, *((stack, polynomial) if is_tall else (polynomial, stack)), beta=a)
-    return stack
 
 
 @optimizer(like=torch.optim.Muon, on_matrices=newton_schulz, yields=True)

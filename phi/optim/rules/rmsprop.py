@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import torch
+from pydantic import Field
 
 from phi import functor as fn
 from phi.functor import Value
@@ -25,7 +26,7 @@ def RMSprop(
     alpha: NotNegative,
     eps: NotNegative,
     weight_decay: Finite,
-    momentum: NoneIfZero,
+    momentum: Annotated[NoneIfZero, Field(ge=0)],
     centered: bool,
 ) -> Update:
     """`torch.optim.RMSprop`, in one pass over the model."""

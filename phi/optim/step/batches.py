@@ -81,20 +81,23 @@ class Batch:
                     self._numbers[name] = float(values[0])
         return self._numbers
 
+    def laziness(self) -> list[bool]:
+        """Whether each param has a grad of which just the rows are stepped. Raises for one that the rule refuses."""
+        rule, groups, grads = self.cohort.rule, self.cohort.groups, map(grad_of, self.params)
+        owners = zip(grads, self._owners.tolist(), strict=True)
+        return [grad is not None and check_grad(grad, rule, groups[at]) for grad, at in owners]
+
     def arguments(self, state: Mapping[Any, State]) -> tuple[dict[str, Any], list[bool] | None]:
         """The lists and the settings. A param stands in for its missing grad, so that the plan still holds.
 
         Then it also returns which ones have a grad.
         """
-        params, rule, groups = self.params, self.cohort.rule, self.cohort.groups
+        params, rule = self.params, self.cohort.rule
         grads, present = list(map(grad_of, params)), None
         if NoneType in map(type, grads):
             present = [grad is not None for grad in grads]
             grads = [param.detach() if grad is None else grad for param, grad in zip(params, grads, strict=True)]
-        lazy = None
-        if rule.sparse == "only" or any(map(_is_sparse, grads)):
-            owners = zip(params, self._owners.tolist(), strict=True)
-            lazy = [param.grad is not None and check_grad(param.grad, rule, groups[at]) for param, at in owners]
+        lazy = self.laziness() if rule.sparse == "only" or any(map(_is_sparse, grads)) else None
         arguments = {"param": reachable(params), "grad": reachable_grads(grads, params, lazy), **self._fixed}
         states = list(map(state.get, params))
         for name, key in self.keys.items():

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from itertools import compress, count
+from itertools import chain, compress
 from numbers import Real
-from operator import is_, is_not
+from operator import is_not
 from types import NoneType
 from typing import Any
 
@@ -20,7 +20,6 @@ from phi.registry.plan.attribute_values import frozen
 
 _WATCHED = (*GROUP_OPTIONS, *GLOBAL_OPTIONS, "differentiable")
 _IMMUTABLE = {float, int, bool, str, NoneType, torch.dtype}
-_UNREAD = object()
 
 
 class Cohort:
@@ -28,9 +27,10 @@ class Cohort:
 
     def __init__(self, rule: Rule, groups: Sequence[Group], choosing: Sequence[str]) -> None:
         self.rule, self.groups = rule, groups
-        self._keys = [*rule.options, *_WATCHED, *choosing]
-        self._holders, self._asked = [*groups] * len(self._keys), [key for key in self._keys for _ in groups]
-        self._seen: list[Any] = [_UNREAD] * len(self._asked)
+        self._watched = (*rule.options, *_WATCHED, *choosing)
+        self._keys: list[Any] = []  # of each group in turn, as they were last read; and their values
+        self._values: list[Any] = []
+        self._mutable: set[str] = set()  # options that may change in place
         self.settings: dict[str, Any] = {}  # all else, on which a plan may depend
         self.numbers: dict[str, tuple[Any, ...] | None] = {}
         self.version = 0  # of the numbers
@@ -46,20 +46,23 @@ class Cohort:
 
     def refresh(self) -> bool:
         """Read the numbers that have changed. False if more has."""
-        if all(map(is_, map(dict.get, self._holders, self._asked), self._seen)):
+        keys: list[Any] = []
+        values: list[Any] = []
+        for group in self.groups:
+            keys += group
+            values += group.values()
+        changed = set(compress(keys, map(is_not, values, self._values))) if keys == self._keys else set(self._watched)
+        if not (changed or self._mutable):
             return True
-        values: list[Any] = list(map(dict.get, self._holders, self._asked))
-        size = len(self.groups)
-        self.version += 1
-        for at in sorted({at // size for at in compress(count(), map(is_not, values, self._seen))}):
-            key, part = self._keys[at], slice(at * size, (at + 1) * size)
-            option, column = self.rule.options.get(key), values[part]
-            read = self._read_numbers if option and option.numbers else self._read_setting
-            if not read(key, option, column):
+        self.version, self._keys = self.version + 1, []
+        for key in filter((changed | self._mutable).__contains__, self._watched):
+            option, column = self.rule.options.get(key), [group.get(key) for group in self.groups]
+            if not (self._read_numbers if option and option.numbers else self._read_setting)(key, option, column):
                 return False
             kinds = set(map(type, column))
-            kinds = {type(item) for each in column for item in each} if kinds == {tuple} else kinds
-            self._seen[part] = column if kinds <= _IMMUTABLE else [_UNREAD] * size  # or it may change in place
+            kinds = set(map(type, chain.from_iterable(column))) if kinds == {tuple} else kinds  # type: ignore[arg-type]
+            (self._mutable.discard if kinds <= _IMMUTABLE else self._mutable.add)(key)
+        self._keys, self._values = keys, values
         return True
 
     def _read_setting(self, key: str, option: Any, column: list[Any]) -> bool:
@@ -75,7 +78,7 @@ class Cohort:
         return True
 
     def _read_numbers(self, key: str, option: Any, column: list[Any]) -> bool:
-        if any(value is None for value in column):
+        if NoneType in map(type, column):
             column = [group[key] if key in group else _default_of(key, option) for group in self.groups]
         for (name, number), values in zip(option.numbers.items(), _items_of(key, option, column), strict=True):
             if set(map(type, values)) != {float} or min(values) < 0:

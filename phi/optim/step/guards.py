@@ -51,7 +51,7 @@ def beside(scalar: Any, device: torch.device) -> Any:
 
 def _as_norm(norm: Any) -> torch.Tensor | None:
     if isinstance(norm, torch.Tensor) and norm.numel() == 1 and norm.is_floating_point():
-        return whole_of(norm)
+        return whole_of(norm).reshape(()) if norm.ndim else whole_of(norm)
     if isinstance(norm, Real) and not isinstance(norm, bool) and not norm < 0:
         return torch.tensor(float(norm), dtype=torch.float64, device="cpu")
     if norm is not None:

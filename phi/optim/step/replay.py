@@ -3,20 +3,25 @@
 import ctypes
 import gc
 from collections.abc import Callable, Sequence
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from phi.core.errors import PhiError
+from phi.core.memory.selected_rows import SelectedRows
 from phi.core.memory.tensor_fields import tensor_fields
 from phi.core.torch_internals import count_dispatch_modes
+from phi.kernels.cpu import scan_spec
 from phi.kernels.cpu.isa import BASELINE, can_use, llvm_lock
-from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, TRAIL, ScanArguments
+from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, ScanArguments
 from phi.optim.step.batches import Batch, Roster, grad_of
 from phi.optim.step.guards import NO_GUARDS, Guards
 from phi.registry.execute.repeat import Repeat
 from phi.registry.execute.staging import Staged
+
+_traits = attrgetter("shape", "device")
 
 
 class BatchCall(NamedTuple):
@@ -33,23 +38,28 @@ class _Watch:
         self._accepted: dict[str, Any] | None = None
         self._scan, self._params = scan, call.batch.params
         self._on_cpu = call.batch.device.type == "cpu"  # torch formats that name each time, which takes 15 µs when cold
-        items = self.call.items
+        self.is_lazy, items = call.whole.executor.call.has_lazy_rows, self.call.items
         self.grads = items[GRAD]
+        self._dtype = call.whole.executor.call.metas["grad"][0].dtype.torch_dtype
         keys = [call.batch.keys.get(name) for name in self.call.list_names]
         ranges = items.size - len(self.grads) + 1
+        records = np.zeros((len(self.grads), scan_spec.record_words(len(items))), np.int64)
+        records[:, scan_spec.OBJECT], records[:, scan_spec.GRAD_SPAN] = (
+            list(map(id, self._params)),
+            self.call.spans[GRAD],
+        )
         self._arrays: dict[str, Any] = {
-            **{name: np.zeros_like(items) for name in ("digests", "homes", "counters")},
+            "records": records,
+            "homes": np.ones_like(items),  # a sparse grad's stays so
             "starts": np.append(np.zeros(ranges, np.int64), np.iinfo(np.int64).max),
             "ends": np.zeros(ranges, np.int64),
-            "params": np.fromiter(map(id, self._params), np.int64),
             "keys": np.fromiter(map(id, keys), np.int64),
             "key_hashes": np.fromiter(map(hash, keys), np.int64),
             "addresses": items,
-            "trails": np.zeros(items.size * TRAIL, np.int64),
             "spans": self.call.spans,
         }
         pointers = {name: array.ctypes.data for name, array in self._arrays.items()}
-        sizes = {"columns": len(items), "members": len(self.grads), "ranges": ranges}
+        sizes = {"members": len(self.grads), "ranges": ranges, "has_dense_grads": not self.is_lazy}
         self._arguments = ScanArguments(**pointers, **sizes)
         self._reference = ctypes.byref(self._arguments)
 
@@ -61,6 +71,8 @@ class _Watch:
 
     def compare(self, state: dict[Any, Any], held: list[object]) -> int:
         """A CPU kernel runs without the GIL, so its tensors go into `held`, where no other thread can free them."""
+        if self.is_lazy and not self._take_sparse_grads():
+            return CHANGED
         if not self._on_cpu:
             return self.scan(COMPARE, state)
         if not held:
@@ -68,6 +80,19 @@ class _Watch:
         held.append(grads := list(map(grad_of, self._params)))
         count = self.scan(COMPARE, state)
         return count if all(map(is_, grads, map(grad_of, self._params))) else CHANGED
+
+    def _take_sparse_grads(self) -> bool:
+        grads: list[Any] = []
+        try:
+            for param, is_lazy in zip(self._params, self._batch.laziness(), strict=True):
+                grad: Any = param.grad
+                if grad is not None and not (is_lazy and _traits(grad) == _traits(param) and grad.dtype is self._dtype):
+                    return False
+                grads.append(None if grad is None else SelectedRows(grad, lazy=True))
+        except PhiError:
+            return False
+        self.call.hand_over(GRAD, grads)
+        return True
 
     def accepts(self, guards: Guards, norm: torch.Tensor | None) -> bool:
         numbers = self._batch.numbers()
@@ -94,7 +119,7 @@ class Replay:
         self.grad_norm: torch.Tensor | None = None
 
     def take(self, optimizer: torch.optim.Optimizer, guards: Guards) -> bool:
-        """False if anything has changed, and then no param has moved."""
+        """False if anything has changed, and then no param has moved and the replay is of no more use."""
         state, self.grad_norm = optimizer.state, guards.given_norm
         if not _is_plain(state) or not self._roster.serves(optimizer.param_groups):
             return False
@@ -119,15 +144,21 @@ class Replay:
         finally:
             for watch in busy:
                 watch.scan(RAISE_VERSIONS, state)
+                if watch.is_lazy:
+                    watch.call.hand_over(GRAD, [None] * len(watch.grads))
         return True
 
 
 def record(
-    optimizer: torch.optim.Optimizer, roster: Roster, calls: Sequence[BatchCall], norms: Sequence[Staged]
+    optimizer: torch.optim.Optimizer,
+    roster: Roster,
+    calls: Sequence[BatchCall],
+    norms: Sequence[Staged],
+    measures: bool,
 ) -> Replay | None:
     """Of the step just taken, if it can be replayed."""
     plain = all(call.batch.sharding is None and not call.batch.dtype.is_complex for call in calls)
-    plain &= all(cohort.rule.sparse != "only" for cohort in roster.cohorts)
+    plain = plain and all(_has_one_kind_of_grad(call, measures) for call in calls)
     direct = all(staged.executor.leaves_out for staged in (*norms, *(call.whole for call in calls)))
     if not (calls and plain and direct and len(norms) <= 1 and _is_plain(optimizer.state)) or count_dispatch_modes():
         return None
@@ -136,10 +167,18 @@ def record(
         return None
     with llvm_lock:
         from phi.kernels.cpu.jit.scan import compile_scan  # imports llvmlite
-    watches = [_Watch(compile_scan(fields), call) for call in calls]
+    watches = [_Watch(compile_scan(fields, len(call.whole.executor.form.list_names)), call) for call in calls]
     if not all(watch.record(optimizer.state) for watch in watches):
         return None
     return Replay(roster, watches, Repeat(norms[0], 0) if norms else None)
+
+
+def _has_one_kind_of_grad(call: BatchCall, measures: bool) -> bool:
+    """All are dense, or all are lazy rows of one dtype, whose norm no replay takes."""
+    described = call.whole.executor.call
+    if not described.has_lazy_rows:
+        return call.batch.cohort.rule.sparse != "only"
+    return not measures and len({(type(meta), meta.dtype) for meta in described.distinct_metas["grad"]}) == 1
 
 
 def _is_plain(state: object) -> bool:

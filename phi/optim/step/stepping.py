@@ -56,7 +56,9 @@ class Stepper:
             norm = step.run()
             # A replay may give up after its norm, and that rank alone would then sum it twice.
             if not capturing and (self._spread is None or self._spread.is_local):
-                self._replay = record(optimizer, step.roster, step.calls, step.norm.calls if step.norm else ())
+                self._replay = record(
+                    optimizer, step.roster, step.calls, step.norm.calls if step.norm else (), guards.measures
+                )
         return norm
 
     def _staged(self, optimizer: torch.optim.Optimizer, guards: Guards, capturing: bool) -> "_Step":

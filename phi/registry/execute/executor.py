@@ -78,8 +78,8 @@ class Executor:
         self.invocation = invocation_of(form, call, plan, may_be_direct=not (self.checks_finite or call.lists))
         self.invoke = as_invoke(self.invocation, len(operands))
         self.has_foreign = any(operand.foreign for operand in operands)
-        in_place = not (plan.transforms or route.lists.results or self.checks_finite or self.has_foreign)
-        # Then its kernel needs no item but by its address, and leaves out those at 0.
+        in_place = not (plan.transforms or route.lists.results or self.checks_finite)
+        # Then its kernel needs no dense item but by its address, and leaves out those at 0.
         self.leaves_out = in_place and plan.kernel is not None and isinstance(plan.kernel.function, prepared)
 
     def check(

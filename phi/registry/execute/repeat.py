@@ -39,6 +39,11 @@ class Repeat:
         self.items = self._addresses[len(singles) :].reshape(len(lists), -1)
         self.spans = staged.executor.memory.spans[len(singles) :].reshape(self.items.shape)
 
+    def hand_over(self, column: int, items: list[Any]) -> None:
+        """A list whose items the kernel needs themselves. The caller takes them back by handing over Nones."""
+        start = len(self._form.tensor_names) + column * len(items)
+        self._tensors[start : start + len(items)] = items
+
     def is_current(self) -> bool:
         """Whether it may run again with the arguments that it last accepted, if none of those is a tensor."""
         return cache.shelves is self._shelves and not is_watched()

@@ -185,7 +185,15 @@ def _items(listed: Any) -> Sequence[Any]:
 
 def _each_of(annotation: Any) -> Any:
     check = validator("a number", GenericAlias(tuple, (annotation, ...)))
-    return Annotated[Any, AfterValidator(lambda numbers: check(numbers.values) and numbers)]
+    passed: list[PerItem] = []  # of a step's numbers, mostly only the rates are new
+
+    def checked(numbers: PerItem) -> PerItem:
+        if numbers not in passed:
+            check(numbers.values)
+            passed[:] = [numbers]
+        return numbers
+
+    return Annotated[Any, AfterValidator(checked)]
 
 
 def _is_plain(annotation: Any, kind: type) -> bool:

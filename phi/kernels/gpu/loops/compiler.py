@@ -3,11 +3,11 @@
 from typing import Any
 
 from phi.core.dtype import DataType
-from phi.kernels.gpu.list_spec import Elements, LazyRows, Members, MemberTotals, Total
+from phi.kernels.gpu.list_spec import Elements, LazyRows, Members, MemberTotals, Ranks, Total
 from phi.kernels.gpu.loop_spec import LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
-from phi.kernels.gpu.loops.lazy_rows import lazy_row_loop
+from phi.kernels.gpu.loops.lazy_rows import lazy_row_loop, rank_loop
 from phi.kernels.gpu.loops.lists import element_loop, member_loop, member_total_loop, total_loop
 from phi.kernels.gpu.loops.overlap import LEADS, NEVER, WAITS
 from phi.kernels.gpu.loops.rows.loop import row_loop
@@ -30,7 +30,7 @@ def loop_of(spec: LoopSpec, has_ptx: bool = False) -> Any:
     if isinstance(spec.shape, Rows):
         return row_loop(spec.program, spec.inputs, spec.shape, has_ptx)
     loops = {int: flat_loop, Nest: tile_loop, Members: member_loop, Elements: element_loop, Total: total_loop}
-    return (loops | {MemberTotals: member_total_loop, LazyRows: lazy_row_loop})[type(spec.shape)]
+    return (loops | {MemberTotals: member_total_loop, Ranks: rank_loop, LazyRows: lazy_row_loop})[type(spec.shape)]
 
 
 def functor_of(spec: LoopSpec, has_ptx: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""The loop over the rows of a sparse grad. See `gpu/lazy_rows.py`."""
+"""The loops over the rows of a sparse grad. See `gpu/lazy_rows.py`."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,42 @@ from phi.kernels.gpu.loops.overlap import await_turn
 from phi.kernels.lowering.lazy_rows import ROW_SEED_SHIFT
 
 _ROW_SEED_SHIFT = tl.constexpr(ROW_SEED_SHIFT)
+_OTHERS = tl.constexpr(512)  # ids that a block compares its own with at a time
+
+
+@triton.jit
+def rank_loop(
+    elements: tl.tuple,
+    cells: tl.tuple,
+    outputs: tl.tuple,
+    cell_outputs: tl.tuple,
+    numbers: tl.tuple,
+    geometry: tl.tuple,
+    functor: tl.constexpr,
+    shape: tl.constexpr,
+    overlap: tl.constexpr,
+) -> None:
+    """From the ids to the sorted ids and their order. Equal ones keep theirs. The table's height fits 30 bits."""
+    await_turn(overlap)
+    count, height = geometry[0].to(tl.int32), geometry[1]
+    places = tl.program_id(0) * shape.block + tl.arange(0, shape.block)
+    own = _ids_at(elements[0], places, count, height)
+    before, start = tl.zeros((shape.block, _OTHERS), tl.int32), 0
+    while start < count:
+        others = start + tl.arange(0, _OTHERS)
+        theirs = _ids_at(elements[0], others, count, height)
+        before += (theirs[None, :] < own[:, None] + (others[None, :] < places[:, None]).to(tl.int32)).to(tl.int32)
+        start += _OTHERS
+    ranks = tl.sum(before, 1)
+    tl.store(outputs[0] + ranks, own, mask=places < count)
+    tl.store(outputs[1] + ranks, places, mask=places < count)
+
+
+@triton.jit
+def _ids_at(ids: tl.tensor, places: tl.tensor, count: tl.tensor, height: tl.tensor) -> tl.tensor:
+    """`height` for any that is outside the table, or past the last."""
+    found = tl.load(ids + places, mask=places < count, other=-1)
+    return tl.where((found >= 0) & (found < height), found, height).to(tl.int32)
 
 
 @triton.jit
