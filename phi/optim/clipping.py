@@ -82,7 +82,7 @@ def clip_grad_norm_(
             stage(built_in("merged_clip_"), {"x": reachable(each), "norm": beside(norm, key[0]), "max_norm": max_norm})
             for key, each in grouped(dense, call_of).items()
         ]
-        # autograd lets sparse grads share their values with each other and with dense ones. So they get new ones, first.
+        # autograd lets a sparse grad share its values, even with a dense one. So it gets new ones, first.
         for param in params if len(dense) < len(grads) else ():
             if param.grad is not None and param.grad.is_sparse:
                 param.grad = param.grad * (max_norm / (norm.to(param.device) + NORM_EPSILON)).clamp(max=1)
