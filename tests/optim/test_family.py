@@ -309,6 +309,18 @@ def test_torchs_sgd_has_no_count_and_has_started():
     assert (ours.state[twin]["momentum_buffer"].item(), twin.item()) == (0.75, -1.75)
 
 
+def test_an_sgd_whose_first_step_was_skipped_has_not_started_for_torch():
+    param = torch.zeros(1)
+    param.grad = torch.full((1,), math.nan)
+    ours = phi.optim.SGD([param], lr=1.0, momentum=0.5, dampening=0.75, skip_nonfinite=True)
+    ours.step()
+    theirs = resumed(ours, torch.optim.SGD)
+    (twin,) = params_of(theirs)
+    twin.grad = torch.ones(1)
+    theirs.step()
+    assert twin.item() == -1
+
+
 def test_an_old_sgds_buffer_of_none_has_not_started():
     pair = Pair("SGD", new_params("cpu"), **FULL["SGD"])
     for optimizer in (pair.ours, pair.theirs):
