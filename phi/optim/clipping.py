@@ -14,7 +14,7 @@ from phi.core.errors import NonFiniteError, PhiError, UnsupportedError
 from phi.core.memory.selected_rows import SelectedRows
 from phi.core.support.grouping import grouped
 from phi.core.tensor_list import unchecked_list
-from phi.core.torch_internals import graph_break, is_wrapper_type
+from phi.core.torch_internals import graph_break, increment_versions, is_wrapper_type
 from phi.ops.parts.optimizer_math import NORM_EPSILON
 from phi.optim.ranks import IN_DOUBT, NormGroup, Spread, checked_norm_group, has_ranks
 from phi.optim.step.batches import grad_of
@@ -77,15 +77,16 @@ def clip_grad_norm_(
         return grad.device, grad.is_complex(), sharding_of(grad), seen[identity]
 
     with torch.no_grad():
+        sparse = [grad for grad in grads if grad.is_sparse]
         dense = [grad.conj() if grad.is_conj() else grad for grad in grads if not grad.is_sparse]
         calls = [
             stage(built_in("merged_clip_"), {"x": reachable(each), "norm": beside(norm, key[0]), "max_norm": max_norm})
             for key, each in grouped(dense, call_of).items()
         ]
         # autograd lets a sparse grad share its values, even with a dense one. So it gets new ones, first.
-        for param in params if len(dense) < len(grads) else ():
-            if param.grad is not None and param.grad.is_sparse:
-                param.grad = param.grad * (max_norm / (norm.to(param.device) + NORM_EPSILON)).clamp(max=1)
+        for grad in sparse:
+            grad.data = grad * (max_norm / (norm.to(grad.device) + NORM_EPSILON)).clamp(max=1)
+        increment_versions(sparse)
         for call in calls:
             call.run()
     return norm

@@ -208,13 +208,19 @@ def test_a_view_is_clipped_where_it_lies(view):
         pytest.param(lambda x: having(x[:3], x[3:]), id="a_bucket"),
         pytest.param(lambda x: having(x[::2], x[1::2]), id="interleaved"),
         pytest.param(lambda x: having(*x.view(2, 4).chunk(2, 1)), id="columns"),
-        pytest.param(lambda x: having(x[:5], x[3:]), id="overlapping"),
     ],
 )
 def test_grads_that_share_memory(shared):
     ours, theirs = torch.arange(8.0), torch.arange(8.0)
     torch.testing.assert_close(clip_grad_norm_(shared(ours), 4), torch.nn.utils.clip_grad_norm_(shared(theirs), 4))
     torch.testing.assert_close(ours, theirs)
+
+
+def test_grads_that_partly_overlap_are_refused():
+    memory = torch.arange(8.0)
+    with pytest.raises(phi.InvalidArgumentError, match="overlaps"):
+        clip_grad_norm_(having(memory[:5], memory[3:]), 4)
+    assert memory.tolist() == list(range(8))
 
 
 def test_an_expanded_grad_is_refused_before_any_is_scaled():

@@ -25,6 +25,7 @@ class TensorFields(NamedTuple):
 
     type: int  # in a Python object
     impl: int
+    length: int  # in a Python list, whose next word points to the items
     rank: int  # in the TensorImpl
     sizes: int
     strides: int
@@ -100,7 +101,21 @@ def _find() -> TensorFields:
         _words(memories[1][1]._cdata, data + 3)[data + 1 :] != described[data + 1 : data + 3] and clone.numel() > 0
     )
 
-    places = header.index(id(torch.Tensor)), header.index(_impl(probe)), rank, sizes, strides, strides + 5, kind, keys
+    listed = [probe, plain, *[None] * 75]
+    length = _words(id(listed), 4).index(77, 1)
+    _require(_words(_words(id(listed), length + 2)[-1], 2) == [id(probe), id(plain)])
+
+    places = (
+        header.index(id(torch.Tensor)),
+        header.index(_impl(probe)),
+        length,
+        rank,
+        sizes,
+        strides,
+        strides + 5,
+        kind,
+        keys,
+    )
     functions = (
         ctypes.CDLL(extension_library())["aoti_torch_get_data_ptr"],
         ctypes.pythonapi["_PyDict_GetItem_KnownHash"],

@@ -25,6 +25,7 @@ from phi.kernels.define.lists import ListLoops, prepare_members
 from phi.kernels.lowering.tiling import ceil_div
 from phi.registry.define.kernel import those_taken
 from phi.registry.define.prepared import Addresses, Binding, ListLaunch, Slots
+from phi.registry.run import run
 
 MATRIX, MATRIX_OUT, MATRIX_DIMS = "matrix", "matrix_out", ("matrix_rows", "matrix_columns")
 _LARGEST_STACK = 1 << 27  # elements, unless one item has more. It bounds the extra memory, and still fills a GPU
@@ -67,7 +68,8 @@ def prepare_matrices(
             result = apply(matrices)
         if not isinstance(result, torch.Tensor) or (result.shape, result.device) != (matrices.shape, matrices.device):
             raise InvalidArgumentError(f"{function.__name__} must return a tensor of the shape and device it is given")
-        return result.to(items.dtype).contiguous().view(items.shape)
+        result = result if result.dtype is items.dtype else run("phi::cast", result, dtype=items.dtype)
+        return (result if result.is_contiguous() else run("phi::contiguous", result)).view(items.shape)
 
     def launch(tensors: Sequence[Any], addresses: Addresses, given: tuple[Any, ...]) -> None:
         tensors = [*tensors[:end], *[None] * len(metas), tensors[-1]]

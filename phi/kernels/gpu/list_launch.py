@@ -17,14 +17,15 @@ from phi.core.support.picking import picker
 from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
 from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Members, MemberTotals, Total
 from phi.kernels.gpu.loop_launch import LoopLaunch
-from phi.kernels.gpu.loop_spec import LoopPass, LoopSpec, back_to_back, extents_of
+from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch, back_to_back, extents_of, frame_of
 from phi.kernels.gpu.pointer_table import PointerTables
+from phi.kernels.gpu.standby import Standby
 from phi.kernels.gpu.torch_pow import Powers, split_at_powers
 from phi.kernels.lowering.apart import Apart
 from phi.kernels.lowering.buckets import DRAWS, Bucket, Finish, Round, first_blocks
 from phi.kernels.lowering.lazy_rows import lazy_input
 from phi.kernels.lowering.tiling import ceil_div
-from phi.registry.define.prepared import Addresses, Binding, Launch
+from phi.registry.define.prepared import Addresses, Binding
 from phi.registry.observe.compiles import loading_a_compiler
 
 # Elements or members, and warps. The first four are the best of sweeps on an H100 and an H200.
@@ -90,33 +91,45 @@ class BucketLoops:
         device = self._bucket.binding.lead.place.device
         counts = _OWN_POINTERS + len(self._cells), len(self._numbers) + 1  # the last number tells what is mailed
 
-        def load(passes: Sequence[LoopPass]) -> Launch:
-            return partial(load_passes(passes, device, *counts), extents_of(passes))
+        def load(passes: Sequence[LoopPass]) -> tuple[SizedLaunch, Extents]:
+            return load_passes(passes, device, *counts), extents_of(passes)
 
-        self._stages: list[Any] = [
-            (load(each), None) if isinstance(each, list) else (None, each) for each in self._work
-        ]
+        self._stages: list[Any] = [load(each) if isinstance(each, list) else (each, None) for each in self._work]
         return self
 
     def __call__(self, tensors: Sequence[torch.Tensor], addresses: Addresses, numbers: tuple[Any, ...]) -> torch.Tensor:
-        table = self._tables.take(addresses, self._pick_per_item(numbers))
+        cells, by_value, per_item = self._arguments(addresses, tensors, numbers)
+        table = self._tables.take(addresses, per_item)
         scratch = table.scratch
         if scratch is None:
             scratch = self._allocate()
             table.scratch = None if self._bucket.summed else scratch  # partial sums are read after it is put back
         mailbox, mailed = table.mail or (table.address, 0)
-        pointers = (table.address, mailbox, scratch.data_ptr() or mailbox, *map(addresses.item, self._cell_positions))
-        numbers = (*self._pick_by_value(numbers), *map(torch.Tensor.item, self._pick_on_host(tensors)), mailed)
+        pointers, numbers = (table.address, mailbox, scratch.data_ptr() or mailbox, *cells), (*by_value, mailed)
         if self._last_apart:  # compiled now, before any count has advanced
             for loop, own in self._last_apart.loops(addresses, scratch):
                 loop.load_for(own)
-        for launch, in_between in self._stages:
-            if launch is not None:
-                launch((), pointers, numbers)
+        for work, extents in self._stages:
+            if extents is not None:
+                work(extents, (), pointers, numbers)
             else:
-                in_between(tensors, addresses, scratch)
+                work(tensors, addresses, scratch)
         self._tables.put_back(table)
         return scratch
+
+    def standby(self, addresses: Addresses, numbers: tuple[Any, ...], changing: str) -> Standby | None:
+        """For more calls with this very array, in which the addresses of one list and of single tensors change."""
+        first, *more = self._stages
+        tables, column = self._tables, self._bucket.columns.get(changing)
+        if more or column is None or (table := tables.unshared(addresses, self._pick_per_item(numbers))) is None:
+            return None
+        table.scratch, frame = self._allocate(), frame_of(*first)
+        new, gpu = addresses.data.cast("B")[tables.runs[column]], self._bucket.binding.lead.place.device.index
+        return Standby(table, frame, partial(self._arguments, addresses), column, new, tables.own, gpu)
+
+    def _arguments(self, addresses: Addresses, tensors: Sequence[Any], numbers: tuple[Any, ...]) -> Any:
+        by_value = (*self._pick_by_value(numbers), *map(torch.Tensor.item, self._pick_on_host(tensors)))
+        return tuple(map(addresses.item, self._cell_positions)), by_value, self._pick_per_item(numbers)
 
     def _slots_in(self, scratch: torch.Tensor) -> torch.Tensor:
         return scratch[: self._bucket.members * self._width].view(self._bucket.members, self._width)

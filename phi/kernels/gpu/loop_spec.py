@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -152,6 +153,25 @@ class Extents(NamedTuple):
 
 
 SizedLaunch = Callable[[Extents, Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]], None]
+
+
+class Frame:
+    """A launch whose arguments are given ahead of time."""
+
+    def __init__(self, launch: SizedLaunch, extents: Extents) -> None:
+        self._launch, self._extents = launch, extents
+
+    def fill(self, addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        self._arguments = addresses, numbers
+
+    def start(self) -> None:
+        self._launch(self._extents, (), *self._arguments)
+
+
+def frame_of(launch: SizedLaunch, extents: Extents) -> Frame:
+    """For the current stream."""
+    frame: Frame = getattr(launch, "frame", partial(Frame, launch))(extents)
+    return frame
 
 
 def extents_of(passes: Sequence[LoopPass]) -> Extents:

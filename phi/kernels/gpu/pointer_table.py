@@ -29,7 +29,7 @@ class Table:
         self.owner, self._memory, self.address = owner, memory, memory.data_ptr()
         self.mail: tuple[int, int] | None = None  # for the next launch: a mailbox, and a bit for each column in it
         self.scratch: torch.Tensor | None = None  # kept for the launches that use the table
-        self._columns = list(map(bytearray, columns))
+        self.columns = list(map(bytearray, columns))
         source = torch.empty(len(memory), dtype=torch.uint8, device="cpu", pin_memory=not EMULATE_GPU)
         ctypes.memmove(source.data_ptr(), b"".join((*columns, fixed)), len(memory))
         memory.copy_(source, non_blocking=True)
@@ -40,7 +40,7 @@ class Table:
         Nothing large is allocated: that would make malloc sort all that the last grads have left, before the launch.
         """
         self.mail, bits, changed = None, 0, []
-        for number, held in enumerate(self._columns):
+        for number, held in enumerate(self.columns):
             if held != columns[number]:
                 memoryview(held)[:] = columns[number]
                 bits |= 1 << number
@@ -60,8 +60,8 @@ class PointerTables:
         is_in_runs = bool((np.diff(positions) == 1).all() and (np.diff(bucket.indices) == 1).all())
         self._scattered = None if is_in_runs else (positions.ravel(), bucket.indices)
         starts = positions[:, 0].tolist() if is_in_runs else range(0, positions.size, bucket.members)
-        self._runs = [slice(8 * start, 8 * (start + bucket.members)) for start in starts]
-        self._own = slice(8 * int(bucket.indices[0]), 8 * (int(bucket.indices[0]) + bucket.members))
+        self.runs = [slice(8 * start, 8 * (start + bucket.members)) for start in starts]
+        self.own = slice(8 * int(bucket.indices[0]), 8 * (int(bucket.indices[0]) + bucket.members))
         self._fixed = np.concatenate(fixed_columns).tobytes()
         self._gpu = place.device.index
         size = positions.nbytes + len(bucket.per_item) * bucket.indices.nbytes + len(self._fixed)
@@ -74,14 +74,22 @@ class PointerTables:
             stream = 0 if EMULATE_GPU else current_stream(self._gpu)
             owner = stream, 0 if self._anchor is None else addresses.item(self._anchor)
         table = self._tables.pop(owner, None)
-        if self._scattered is None:
-            columns = [*map(addresses.data.cast("B").__getitem__, self._runs), *(x.bytes[self._own] for x in numbers)]
-        else:
-            columns = list(map(addresses.take(self._scattered[0]).data.cast("B").__getitem__, self._runs))
-            columns += [each.column.take(self._scattered[1]).data.cast("B") for each in numbers]
+        columns = self._columns(addresses, numbers)
         if table is not None and table.update(columns):
             return table
         return Table(owner, columns, self._fixed, self._allocate())
+
+    def unshared(self, addresses: Addresses, numbers: Sequence[PerItem]) -> Table | None:
+        """For the caller to keep, if its columns are `runs` of the call's addresses."""
+        if self._scattered is not None or len(self.runs) + len(numbers) > _MOST_MAILED:
+            return None
+        return Table(None, self._columns(addresses, numbers), self._fixed, self._allocate())
+
+    def _columns(self, addresses: Addresses, numbers: Sequence[PerItem]) -> list[memoryview]:
+        if self._scattered is None:
+            return [*map(addresses.data.cast("B").__getitem__, self.runs), *[x.bytes[self.own] for x in numbers]]
+        columns = list(map(addresses.take(self._scattered[0]).data.cast("B").__getitem__, self.runs))
+        return columns + [each.column.take(self._scattered[1]).data.cast("B") for each in numbers]
 
     def put_back(self, table: Table) -> None:
         if len(self._tables) >= _MOST_TABLES:

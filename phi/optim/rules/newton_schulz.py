@@ -1,11 +1,17 @@
 """Muon's iteration, which brings the singular values of each matrix in a stack near 1."""
 
+import functools
 from typing import Annotated
 
 import torch
 from pydantic import Field
 
+from phi import functor as fn
 from phi.core.flags import current_flags
+from phi.kernels.define.elementwise import elementwise
+from phi.registry.define.definition import Definition
+from phi.registry.define.table import defined_apart
+from phi.registry.run import dispatch
 
 Coefficients = tuple[float, float, float]
 
@@ -20,7 +26,17 @@ def newton_schulz(
     norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_(min=eps)
     if stack.is_cpu or current_flags().use_accuracy_compatible_kernel:
         return _as_in_torch(stack.div_(norms), ns_coefficients, ns_steps)
-    return in_runs(torch.div(stack, norms, out=stack.view(torch.float16)), ns_coefficients, ns_steps)
+    return in_runs(dispatch(_divide_to_half(), (stack, norms), {}), ns_coefficients, ns_steps)
+
+
+@functools.cache
+def _divide_to_half() -> Definition:
+    """torch's division takes three times as long when it converts."""
+
+    def divide_to_half(x: fn.Value, y: fn.Value) -> fn.Value:
+        return fn.round_to(x / y, "float16")
+
+    return defined_apart("divide_to_half", lambda: elementwise(divide_to_half))
 
 
 def _as_in_torch(stack: torch.Tensor, coefficients: Coefficients, steps: int) -> torch.Tensor:

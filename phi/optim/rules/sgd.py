@@ -1,6 +1,6 @@
 """`SGD`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 
@@ -20,7 +20,7 @@ def _is_lazy(group: Group) -> bool:
 
 
 @optimizer(like=torch.optim.SGD, sparse=_is_lazy, yields=True)
-def SGD(
+def _SGD(
     param: Value,
     grad: Value,
     momentum_buffer: Annotated[FirstMoment, State(when="momentum")],
@@ -32,9 +32,20 @@ def SGD(
     weight_decay: Finite,
     nesterov: bool,
 ) -> Update:
-    """`torch.optim.SGD`, in one pass over the model."""
+    """One step of gradient descent, with or without momentum."""
     grad = with_decay(grad, param, weight_decay)
     if momentum is None:
         return {"param": param - lr * grad}
     buffer = momentum * momentum_buffer + fn.where((step == 1) | (momentum == 0), 1, 1 - dampening) * grad
     return {"param": param - lr * (grad + momentum * buffer if nesterov else buffer), "momentum_buffer": buffer}
+
+
+class SGD(_SGD):  # type: ignore[misc,valid-type]
+    """`torch.optim.SGD`, in one pass over the model."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the state of a param whose first step was skipped, since torch would dampen the next."""
+        checkpoint: dict[str, Any] = super().state_dict()
+        dampened = {key for group in checkpoint["param_groups"] if group["dampening"] for key in group["params"]}
+        states = checkpoint["state"].items()
+        return checkpoint | {"state": {key: x for key, x in states if key not in dampened or x.get("step", 1)}}

@@ -158,6 +158,10 @@ class Roster:
         listed = list(map(_params_of, groups))
         if list(map(len, listed)) != self._lengths or not all(map(is_, chain.from_iterable(listed), self.params)):
             return False
+        return self.refresh()
+
+    def refresh(self) -> bool:
+        """The same, for a caller that vouches for the groups and their params."""
         others_are_idle = not self._idle or set(map(type, map(grad_of, self._idle))) == {NoneType}
         return others_are_idle and all(map(Cohort.refresh, self.cohorts))
 

@@ -21,6 +21,7 @@ from phi.optim.step.guards import NO_GUARDS, Guards
 from phi.registry.execute.repeat import Repeat
 from phi.registry.execute.staging import Staged
 
+_PARAMS = "params"
 _traits = attrgetter("shape", "device")
 
 
@@ -35,6 +36,7 @@ class _Watch:
 
     def __init__(self, scan: Callable[[Any], None], call: BatchCall) -> None:
         self._batch, self.call = call.batch, Repeat(call.whole, call.scalars)
+        self.is_whole = False  # each param has a grad
         self._accepted: dict[str, Any] | None = None
         self._scan, self._params = scan, call.batch.params
         self._on_cpu = call.batch.device.type == "cpu"  # torch formats that name each time, which takes 15 µs when cold
@@ -62,6 +64,12 @@ class _Watch:
         sizes = {"members": len(self.grads), "ranges": ranges, "has_dense_grads": not self.is_lazy}
         self._arguments = ScanArguments(**pointers, **sizes)
         self._reference = ctypes.byref(self._arguments)
+
+    def guard_groups(self, groups: list[Any]) -> None:
+        """Its scans also insist that these are still the groups, with the same params. The roster keeps those alive."""
+        listed = [word for x in groups for word in (id(x), len(x["params"]), *map(id, x["params"]))]
+        self._arrays["listed"] = np.array([len(groups), id(_PARAMS), hash(_PARAMS), *listed], np.int64)
+        self._arguments.groups, self._arguments.listed = id(groups), self._arrays["listed"].ctypes.data
 
     def scan(self, task: int, state: dict[Any, Any]) -> int:
         arguments = self._arguments
@@ -114,14 +122,15 @@ class _Watch:
 
 
 class Replay:
-    def __init__(self, roster: Roster, watches: list[_Watch], norm: Repeat | None) -> None:
+    def __init__(self, groups: list[Any], roster: Roster, watches: list[_Watch], norm: Repeat | None) -> None:
+        self._groups = groups
         self._roster, self._watches, self._norm = roster, watches, norm
         self.grad_norm: torch.Tensor | None = None
 
     def take(self, optimizer: torch.optim.Optimizer, guards: Guards) -> bool:
         """False if anything has changed, and then no param has moved and the replay is of no more use."""
         state, self.grad_norm = optimizer.state, guards.given_norm
-        if not _is_plain(state) or not self._roster.serves(optimizer.param_groups):
+        if not _is_plain(state) or optimizer.param_groups is not self._groups or not self._roster.refresh():
             return False
         busy: list[_Watch] = []
         held: list[object] = []
@@ -129,6 +138,7 @@ class Replay:
             if (count := watch.compare(state, held)) == CHANGED:
                 return False
             if count:
+                watch.is_whole = count == len(watch.grads)
                 busy.append(watch)
         if self._norm is not None:
             if not self._norm.is_current():
@@ -140,7 +150,7 @@ class Replay:
                 return False
         try:
             for watch in busy:
-                watch.call.run()
+                watch.call.run_whole("grad") if watch.is_whole else watch.call.run()
         finally:
             for watch in busy:
                 watch.scan(RAISE_VERSIONS, state)
@@ -168,9 +178,10 @@ def record(
     with llvm_lock:
         from phi.kernels.cpu.jit.scan import compile_scan  # imports llvmlite
     watches = [_Watch(compile_scan(fields, len(call.whole.executor.form.list_names)), call) for call in calls]
+    watches[0].guard_groups(optimizer.param_groups)
     if not all(watch.record(optimizer.state) for watch in watches):
         return None
-    return Replay(roster, watches, Repeat(norms[0], 0) if norms else None)
+    return Replay(optimizer.param_groups, roster, watches, Repeat(norms[0], 0) if norms else None)
 
 
 def _has_one_kind_of_grad(call: BatchCall, measures: bool) -> bool:

@@ -19,7 +19,10 @@ Launch = Callable[[Sequence[torch.Tensor], tuple[int, ...], tuple[Any, ...]], No
 Addresses = npt.NDArray[np.int64]
 Mask = npt.NDArray[np.bool_]
 ListLaunch = Callable[[Sequence[torch.Tensor], Addresses, tuple[Any, ...]], None]
-"""The same for an op with lists. It leaves out each index at which all lists have the address 0."""
+"""The same for an op with lists. It leaves out each index at which all lists have the address 0.
+
+It may have a method `standby(addresses, numbers, name)`, for more calls in which just the list of that name has moved.
+"""
 
 Aliases = Callable[[Mapping[str, TensorMeta], Sequence[str]], Mapping[str, str]]
 """From the inputs' metas and the wanted outputs."""

@@ -88,7 +88,7 @@ def _instantiator(
             sized = [operand.meta for operand in operands]
             agrees = per_size(_agrees, executor, list(map(meta_per_size, sized)), opinions)
             sizing.require(sizing.spelled(agrees))
-        invoke, launch, allocators = invocation_of(form, call, plan, may_be_direct=not executor.checks_finite)
+        invoke, launch, allocators, _ = invocation_of(form, call, plan, may_be_direct=not executor.checks_finite)
         parts = ", ".join(map(sizing.spelled, (call.touched_spans(plan.route.unread), invoke, launch, *allocators)))
         lines = sizing.close()
     if plan != executor.plan or all(size.lowest == size.highest for size in symbols.values()):

@@ -33,6 +33,7 @@ class Invocation(NamedTuple):
     invoke: Invoke | None = None
     launch: Launch | None = None
     allocators: Sequence[Callable[[], torch.Tensor]] = ()
+    standby: Callable[..., Any] | None = None  # if the launch offers one; see `ListLaunch`
 
 
 def invocation_of(form: CallForm, call: Call, plan: Plan, may_be_direct: bool = False) -> Invocation:
@@ -48,7 +49,8 @@ def invocation_of(form: CallForm, call: Call, plan: Plan, may_be_direct: bool = 
     new = [(at, allocator(route.metas[at])) for at in written if at >= given and at not in route.aliases]
     if may_be_direct and not (route.aliases or plan.transforms):
         return Invocation(None, launch, [allocate for _, allocate in new])
-    return Invocation(per_size(partial, _invoke_prepared, launch, new, route.aliases))
+    standby = getattr(launch, "standby", None) if call.lists and not new else None
+    return Invocation(per_size(partial, _invoke_prepared, launch, new, route.aliases), standby=standby)
 
 
 def as_invoke(invocation: Invocation, given: int) -> Invoke:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from phi.core.support.picking import picker
-from phi.core.torch_internals import is_watched, tensor_matcher
+from phi.core.torch_internals import PROFILER_IS_ON, current_gpu, is_watched, profiler_state, tensor_matcher
 from phi.registry.execute.staging import Staged
 from phi.registry.observe.recorder import Recording, recorder
 from phi.registry.plan.cache import cache
@@ -35,6 +35,8 @@ class Repeat:
         self._addresses = np.zeros_like(staged.addresses)
         self._tensors: list[Any] = [None] * len(staged.tensors)
         self._numbers = staged.numbers
+        self._standby: Any = None
+        self._offers_standby, self._are_new = staged.executor.invocation.standby, True
         self.list_names = form.list_names
         self.items = self._addresses[len(singles) :].reshape(len(lists), -1)
         self.spans = staged.executor.memory.spans[len(singles) :].reshape(self.items.shape)
@@ -56,7 +58,7 @@ class Repeat:
         form, values = self._form, values + self._rest
         if self._pick_static(values) != self._static:
             return False
-        self._numbers = form.numbers(values)
+        self._numbers, self._are_new = form.numbers(values), True
         if form.tensor_names:
             singles = form.pick_tensors(values)
             if self._matches is None or any(map(_is_unusual, singles)) or not self._matches(*singles):
@@ -66,6 +68,17 @@ class Repeat:
                 if not self._executor.memory.has_memory(position, tensor):
                     return False
         return True
+
+    def run_whole(self, moved: str) -> None:
+        """For a call that leaves no index out, and in which no other list has ever `moved`."""
+        is_observed = recorder.logs or profiler_state[PROFILER_IS_ON]
+        if self._standby and not is_observed and self._standby(self._tensors, self._numbers, self._are_new):
+            self._are_new = False
+            return
+        self.run()
+        if self._offers_standby and (self._executor.gpu is None or self._executor.gpu == current_gpu()):
+            offer, self._offers_standby = self._offers_standby, None
+            self._standby = offer(self._addresses, self._numbers, moved)
 
     def run(self) -> list[torch.Tensor]:
         """Returns the outputs that are new."""

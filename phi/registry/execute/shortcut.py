@@ -60,7 +60,7 @@ class _Steps(NamedTuple):
 
 def shortcut_to(executor: Executor, matches: Matcher, in_full: Callable[[tuple[Any, ...]], Any]) -> Shortcut:
     """`matches` tells whether other tensors are like those that the plan was made for."""
-    invoke, launch, allocators = executor.invocation
+    invoke, launch, allocators, _ = executor.invocation
     return binder_of(executor, in_full, False)(
         matches, tuple(executor.memory.spans.tolist()), invoke, launch, *allocators
     )

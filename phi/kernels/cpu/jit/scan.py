@@ -24,6 +24,7 @@ from phi.kernels.cpu.jit.arithmetic.expression import (
     call,
     counting,
     define,
+    folding,
     last_index,
     prefetch_line,
     select,
@@ -76,12 +77,35 @@ class _Scan:
             with counting(self._zero, given["members"]) as member:
                 self._raise_versions(self._record(member))
             builder.ret_void()
+        with builder.if_then((given["groups"] != 0).value):
+            self._scan_groups()
         self._result.store(self._zero)
         with counting(self._zero, given["members"]) as member:
             _prefetch(self._record(member + _RECORDS_AHEAD), self._record_bytes)
             self._prefetch_ahead_of(member)
             self._scan_member(member)
         builder.ret_void()
+
+    def _scan_groups(self) -> None:
+        count, key, key_hash = (_word(self._given["listed"], 8 * at) for at in range(3))
+        groups = self._items_of(self._given["groups"], count)
+
+        def scan_group(index: Expr, cursor: list[Expr]) -> list[Expr]:
+            group, length = _word(cursor[0]), _word(cursor[0], 8)
+            self._insist(_word(groups + index * 8) == group)
+            params = self._call(self._fields.get_hashed_item, group, key, key_hash)
+            self._insist(params != 0)
+            items = self._items_of(params, length)
+            with counting(self._zero, length * 8, 8) as offset:
+                self._insist(_word(items + offset) == _word(cursor[0] + offset, 16))
+            return [cursor[0] + (length + 2) * 8]
+
+        folding(self._zero, count, 1, [self._given["listed"] + 24], scan_group)
+
+    def _items_of(self, listed: Expr, length: Expr) -> Expr:
+        self._insist(_word(listed, self._fields.type) == id(list))
+        self._insist(_word(listed, self._fields.length) == length)
+        return _word(listed, self._fields.length + 8)
 
     def _raise_versions(self, record: Expr) -> None:
         with self._builder.if_then((_word(record, 8 * spec.IS_PRESENT) != 0).value):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from phi.core.torch_internals import current_stream
-from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
+from phi.kernels.gpu.loop_spec import Extents, Frame, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.gpu.loops.triton_internals import driver_function, plain_kernel
 from phi.kernels.lowering.tiling import leaves
 
@@ -123,7 +123,30 @@ def direct_launch(
                 break
         idle_frames.append((slots, launches, extents))
 
+    new_frame = functools.partial(_new_frame, passes, binaries, address_count, number_count)
+    launch.__dict__["frame"] = functools.partial(_DirectFrame, new_frame, pack, through_triton, gpu)
     return launch
+
+
+class _DirectFrame(Frame):
+    def __init__(self, new_frame: Any, pack: Any, through_triton: Any, gpu: int, extents: Extents) -> None:
+        self._through_triton, self._extents, self._gpu = through_triton, extents, gpu
+        (slots, self._launches), self._launch_kernel = new_frame(), _launch_kernel_ex()
+        self._pack = functools.partial(pack, slots, 0)
+        slots[-1 - len(extents.integers) : -1] = extents.integers
+        for (config, *_), blocks in zip(self._launches, extents.blocks, strict=True):
+            config.blocks, config.stream = blocks, current_stream(gpu)
+
+    def fill(self, addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
+        self._arguments = addresses, numbers
+        self._pack(*addresses, *numbers)
+
+    def start(self) -> None:
+        for _, arguments, index in self._launches:
+            if self._launch_kernel(*arguments):
+                _ensure_context(self._gpu)
+                self._through_triton(self._extents, (), *self._arguments, index)
+                break
 
 
 def _new_frame(

@@ -29,7 +29,7 @@ def rank_loop(
     count, height = geometry[0].to(tl.int32), geometry[1]
     places = tl.program_id(0) * shape.block + tl.arange(0, shape.block)
     own = _ids_at(elements[0], places, count, height)
-    before, start = tl.zeros((shape.block, _OTHERS), tl.int32), 0
+    before, start = tl.zeros((places.shape[0], _OTHERS), tl.int32), count * 0
     while start < count:
         others = start + tl.arange(0, _OTHERS)
         theirs = _ids_at(elements[0], others, count, height)
