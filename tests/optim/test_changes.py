@@ -160,8 +160,8 @@ def test_ten_thousand_steps_leak_nothing(place):
     if place == "cuda":  # a GPU that falls behind makes more mailboxes, up to a limit; so let it do that first
         optimizer.step()
         torch.cuda._sleep(1_000_000_000)
-    before = steps(range(100))
-    steps(range(100, 9000))
+    before = steps(range(200))
+    steps(range(200, 9000))
     tracemalloc.start()
     traced = [(steps(range(start, start + 500)), tracemalloc.get_traced_memory()[0]) for start in (9000, 9500)]
     tracemalloc.stop()

@@ -116,7 +116,7 @@ def _prepared(makers: Mapping[str, Maker], params: Params, restore: Work) -> dic
 def _race(settings: Settings, works: Mapping[str, Work], fewer: int = 2) -> Any:
     """A copy is timed on the device, so that its rate has no host time in it."""
     on_gpu = settings.device.type == "cuda"
-    for_steps = step_clock(settings.device, 3 if on_gpu else 1)
+    for_steps = step_clock(settings.device, 5 if on_gpu else 1)
 
     def clock(work: Work) -> float:
         return (for_steps if isinstance(work, PreparedWork) else device_clock())(work)
