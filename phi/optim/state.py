@@ -12,7 +12,7 @@ from phi.core.torch_internals import is_wrapper_type
 from phi.ops.parts.merged_schema import STEP_TYPES
 from phi.optim.define.rule import MASTER, STEP, Rule
 from phi.optim.options import Group
-from phi.optim.views import sharding_of
+from phi.optim.views import is_wrapped, sharding_of
 
 State = dict[str, Any]
 
@@ -62,6 +62,8 @@ def fitted(state: Mapping[str, Any], param: torch.Tensor, rule: Rule, group: Gro
     State without a count has been started. A param that gets the first of its rule's state starts its count again.
     """
     new, keys = dict(state), keys_of(param, rule, group)
+    # A wrapper's state is plain, so that no step has to copy it.
+    like = torch.empty((), device=param.device).expand(param.shape) if is_wrapped(param) else param
     is_started = any(state.get(key) is not None for key in rule.states)
     goes_on = is_started or not rule.states.keys() & keys
     new[STEP] = _one_number(STEP, state.get(STEP, int(is_started)) if goes_on else 0, param, torch.float32, copy)
@@ -76,11 +78,11 @@ def fitted(state: Mapping[str, Any], param: torch.Tensor, rule: Rule, group: Gro
         dtype = _single_or_wider(param.dtype) if key == MASTER else _moment_dtype(param, group, held, MASTER in keys)
         if held is None and key != MASTER:
             start = _start(key, rule, group)
-            new[key] = _empty_like(param, dtype).fill_(complex(start, start) if dtype.is_complex else start)
+            new[key] = torch.full_like(like, complex(start, start) if dtype.is_complex else start, dtype=dtype)
         elif held is None or copy or held.is_sparse or (held.dtype, held.device) != (dtype, param.device):
             source = param if held is None else held.to_dense() if held.is_sparse else held
             _check_readable("param" if held is None else key, source)
-            new[key] = _empty_like(param, dtype).copy_(source)
+            new[key] = torch.empty_like(like, dtype=dtype).copy_(source)
     return new
 
 
@@ -103,13 +105,6 @@ def _one_number(key: str, value: Any, param: torch.Tensor, dtype: torch.dtype, c
     if key == STEP and not 0 <= number < math.inf:
         raise InvalidArgumentError(f"{key} is {value!r:.100}; expected one number, not below 0")
     return value if is_kept else torch.full((), number, dtype=dtype, device=param.device)
-
-
-def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A wrapper's state is plain, so that no step has to copy it."""
-    if is_wrapper_type(type(param)) and sharding_of(param) is None:
-        return torch.empty(param.shape, dtype=dtype, device=param.device)
-    return torch.empty_like(param, dtype=dtype)
 
 
 def _check_readable(name: str, value: object) -> None:

@@ -10,6 +10,7 @@ from phi.core.memory.foreign import ForeignTensor
 from phi.core.memory.selected_rows import SelectedRows
 from phi.core.tensor_list import TensorList, unchecked_list
 from phi.core.torch_internals import is_wrapper_type
+from phi.interop.torch_internals import is_stand_in
 from phi.registry.plan.form import PLAIN_TYPES
 from phi.registry.run import run
 
@@ -22,6 +23,11 @@ def sharding_of(tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]] | None:
     return tensor.device_mesh, tuple(tensor.placements)
 
 
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a step reaches it through copies. A fake tensor has nothing to copy."""
+    return is_wrapper_type(type(tensor)) and not is_stand_in(tensor) and sharding_of(tensor) is None
+
+
 def reachable(tensors: Sequence[Any]) -> TensorList:
     """They are all DTensors or none is, and likewise complex."""
     if sharding_of(tensors[0]) is not None:
@@ -29,7 +35,7 @@ def reachable(tensors: Sequence[Any]) -> TensorList:
     if tensors[0].is_complex():
         tensors = list(map(torch.view_as_real, tensors))
     if not PLAIN_TYPES.issuperset(map(type, tensors)):
-        tensors = [ForeignTensor(tensor) if is_wrapper_type(type(tensor)) else tensor for tensor in tensors]
+        tensors = [ForeignTensor(tensor) if is_wrapped(tensor) else tensor for tensor in tensors]
     return unchecked_list(tensors)
 
 

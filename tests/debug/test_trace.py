@@ -131,7 +131,7 @@ def test_an_optimizers_steps_are_timed_replays_too():
         for _ in range(3):
             sum(params).sum().backward()
             line = optimizer.step() or here()
-    assert [event.op for event in trace.events] == ["merged_norm", "merged_adamw", "merged_adamw"] * 3
+    assert [event.op for event in trace.events] == ["merged_norm", "merged_adamw"] * 3
     assert {event.caller for event in trace.events} == {line}
     spans = sorted((start, end) for event in trace.events for _, start, end in event.spans())
     assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))

@@ -67,7 +67,7 @@ BAD = [
     ("grad", lambda a: a["param"].view(3, 4).T, "overlaps grad"),
     ("beta2_pow", lambda a: a["beta1_pow"], "overlaps beta2_pow"),
     ("learning_rate", lambda a: a["moment2"][3, 2], "overlaps learning_rate"),
-    ("grad", lambda a: a["grad"].to_sparse(), "grad: a sparse"),
+    ("moment1", lambda a: a["moment1"].to_sparse(), "moment1: a sparse"),
     ("grad", compressed, "grad: a sparse"),
     ("grad", lambda a: a["grad"].to("meta"), "grad: a meta tensor"),
     ("grad", nested, "grad: a nested"),

@@ -85,10 +85,10 @@ def test_readable_in_calls(place, kind):
         assert call(READABLE[kind](x), plain).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("kind", READABLE)
+@pytest.mark.parametrize("kind", [*READABLE, "wrapper"])
 def test_readable_as_the_grad_of_a_replay(kind):
     (odd, param), (plain, _) = after_a_step("cpu"), after_a_step("cpu")
-    param.grad = READABLE[kind](param.grad)
+    param.grad = READABLE.get(kind, Wrapper)(param.grad)
     odd.step()
     plain.step()
     assert_same(odd, plain)
@@ -113,7 +113,7 @@ def test_refused_in_calls(place, kind):
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 @pytest.mark.parametrize("role", ["grad", "exp_avg"])
-@pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.parametrize("kind", sorted(REFUSED.keys() - {"wrapper"}))
 def test_refused_in_a_replay(kind, role):
     make, message = REFUSED[kind]
     optimizer, param = after_a_step("cpu")

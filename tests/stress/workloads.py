@@ -13,11 +13,11 @@ def values(place, *dims, seed=0):
 
 
 def new_optimizer(place, size=8, seed=0, **options):
-    """Two groups, with grads."""
+    """Two groups that take a call each, with grads."""
     params = [torch.nn.Parameter(values(place, size + index, seed=seed)) for index in range(3)]
     for param in params:
         param.grad = values(place, len(param), seed=seed + 1)
-    return phi.optim.AdamW([{"params": params[:2]}, {"params": params[2:]}], lr=0.1, **options)
+    return phi.optim.AdamW([{"params": params[:2]}, {"params": params[2:], "maximize": True}], lr=0.1, **options)
 
 
 def arithmetic(place, size, seed):

@@ -46,15 +46,15 @@ class BucketLoops:
         self._block = min(max(1 << (self._total // _BLOCKS_WANTED).bit_length(), _SMALLEST_BLOCK), LARGEST_BLOCK)
         self._firsts, self._blocks = first_blocks(sizes, self._block)
         self._fixed_columns = np.stack((sizes, self._firsts, bucket.seeds))
-        self._rounds = [
+        self._rounds: list[Any] = [
             (
                 each,
                 isa and ListKernel(self._spec(each), isa),
-                Apart(bucket, each, len(self._slots), self._single_loop, isa is None),
+                Apart(bucket, each, len(self._slots), self._single_loop, isa is None) or None,
             )
             for each in bucket.rounds
         ]
-        self.partial_sums = self._blocks + len(self._rounds[0][2])
+        self.partial_sums = self._blocks + len(self._rounds[0][2] or ())
         self._in_slots = bucket.members * len(self._slots)
         self._scratch_size = self._in_slots + self.partial_sums * max(len(each.reductions) for each in bucket.rounds)
 
@@ -64,7 +64,8 @@ class BucketLoops:
         slots, partials = scratch[: self._in_slots].reshape(bucket.members, -1), scratch[self._in_slots :]
         for at, name in enumerate(bucket.per_item, len(bucket.slots)):
             slots[:, at] = numbers[places[name]].column[bucket.indices]
-        table, singles = np.concatenate((self._fixed_columns, columns)), self._read_singles(tensors, numbers)
+        table = np.concatenate((self._fixed_columns, columns))
+        singles = self._singles and self._read_singles(tensors, numbers)
         guard: Any = numbers[places[flush.attribute]] if flush else 0.0
         guard = min(guard.values) if flush and flush.attribute in bucket.per_item else guard
         for turn, kernel, apart in self._rounds:

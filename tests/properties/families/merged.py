@@ -1,4 +1,4 @@
-"""`merged_adam`, `merged_adamw`, `merged_radam` and `merged_norm`."""
+"""`merged_adam`, `merged_adamw`, `merged_radam`, `merged_norm` and `merged_clip`."""
 
 import math
 from functools import partial, reduce
@@ -6,7 +6,7 @@ from operator import add
 
 import torch
 
-from tests.properties.bounded import Bounded, compute_type, literal, where
+from tests.properties.bounded import Bounded, compute_type, computed_in, literal, where
 from tests.properties.case import Case
 from tests.properties.expected import Interval, exactly, nearest, stored, stored_stochastically, unchanged
 from tests.properties.families import updates
@@ -22,6 +22,15 @@ def norm(draw):
     dtypes = [draw.choice(FLOATS) for _ in range(draw.choice((1, 1, 2, 3)))]
     x = [draw.tensor(dims, draw.choice(dtypes)) for dims in _list_of_dims(draw)]
     return Case({"x": x}, {}, {"out": stored(*_norm(x))}, sums=True)
+
+
+def clip(draw):
+    in_place, dtypes = draw.chance(0.7), [draw.choice(FLOATS) for _ in range(2)]
+    x = [draw.tensor(dims, draw.choice(dtypes), written=in_place) for dims in _list_of_dims(draw)]
+    norm, max_norm = (draw.scalar(draw.data.choice((0.0, 0.5, 2.0, 500.0)), SCALAR_TYPES) for _ in range(2))
+    factor = min(1.0, number_in(max_norm) / (number_in(norm) + 1e-6))
+    out = [stored(computed_in(each.dtype, each.values) * computed_in(each.dtype, factor), each.dtype) for each in x]
+    return Case({"x": x, "norm": norm, "max_norm": max_norm}, {}, {"out": out}, {"out": "x"} if in_place else {})
 
 
 def step(op, draw):
@@ -162,4 +171,7 @@ def _updated(op, item, attributes, numbers, grad_norm, compatible):
     return expected | {"step": exactly(item["step"].values + 1)}
 
 
-GENERATORS = {op: partial(step, op) for op in ("merged_adam", "merged_adamw", "merged_radam")} | {"merged_norm": norm}
+GENERATORS = {op: partial(step, op) for op in ("merged_adam", "merged_adamw", "merged_radam")} | {
+    "merged_norm": norm,
+    "merged_clip": clip,
+}
