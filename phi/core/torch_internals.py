@@ -89,6 +89,23 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+_SPARSE = _sample((1, 1), (1, 1)).fill_(1).to_sparse()
+_has_raw_parts = all(
+    (
+        _private("Tensor._indices", None, lambda indices: indices(_SPARSE).shape == (2, 1)),
+        _private("Tensor._values", None, lambda values: values(_SPARSE).shape == (1,)),
+    )
+)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and values of a COO tensor, which the public methods give only once it is coalesced."""
+    if _has_raw_parts:
+        return tensor._indices(), tensor._values()
+    tensor = tensor.coalesce()
+    return tensor.indices(), tensor.values()
+
+
 def _guard(guards_type: Any, tensors: Sequence[torch.Tensor], dims: Any = None, strides: Any = None) -> Matcher:
     check: Matcher = guards_type(*tensors, dynamic_dims_sizes=dims, dynamic_dims_strides=strides).check
     return check

@@ -9,6 +9,7 @@ import torch
 
 import phi
 from phi.kernels.define import matrices
+from phi.optim.rules.newton_schulz import in_runs
 from tests.optim_support import assert_same, everything_of, give_grads, new_params, params_of, train, twins_of, widened
 from tests.support import same_bits
 
@@ -341,3 +342,22 @@ def test_a_captured_step_equals_eager_ones():
         eager.step()
     assert_same(graphed, eager)
     assert graphed.state[params[0]]["step"] == 6
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (64, 8), (16, 16)])
+@pytest.mark.parametrize("steps", [1, 5, 9])
+def test_the_gpus_iteration_is_the_same_polynomial_of_the_singular_values(shape, steps):
+    (a, b, c), stack = (3.4445, -4.775, 2.0315), torch.randn(2, *shape)
+    stack = (stack / stack.norm(dim=(1, 2), keepdim=True)).half()
+    left, values, right = torch.linalg.svd(stack.double(), full_matrices=False)
+    for _ in range(steps):
+        values = a * values + b * values**3 + c * values**5
+    expected = left * values[:, None] @ right
+    torch.testing.assert_close(in_runs(stack.double(), (a, b, c), steps), expected)
+    assert (in_runs(stack, (a, b, c), steps) - expected).norm() < 0.005 * (1 + steps) * expected.norm()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(1024, 3072), (2048, 512), (768, 768)])
+def test_large_matrices_on_a_gpu(shape):
+    follow(new_params("cuda", shapes=[shape]), steps=1)

@@ -1,5 +1,6 @@
 """Most steps are a replay, whose generated code reads torch's own records of the tensors."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -148,3 +149,37 @@ def test_the_profiler_and_late_hooks_see_a_step():
         optimizer.step()
     assert seen == [optimizer]
     assert optimizer.state[params_of(optimizer)[0]]["step"] == 4
+
+
+def test_launches_that_are_kept_ready_follow_each_change(gpu):
+    params = new_params(gpu, shapes=[(3,), (9,), (4,)])
+    pair = Pair("AdamW", params[:1], params[1:], lr=0.1, eps=0.1, max_grad_norm=1.0)
+    changes = {3: {"lr": 0.2}, 4: {"eps": 0.3}, 6: {"lr": 0.05}, 8: {"weight_decay": 0.5}}
+    for step in range(10):
+        for optimizer in (pair.ours, pair.theirs):
+            optimizer.param_groups[step % 2].update(changes.get(step, {}))
+        give_grads(params)
+        params[1].grad = None if step == 6 else params[1].grad
+        with phi.trace() if step == 8 else nullcontext():
+            pair.step(new_grads=False).check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda groups: groups.pop(),
+        lambda groups: groups[1]["params"].append(groups[0]["params"].pop()),
+        lambda groups: groups[0].update(params=groups[0]["params"][1:]),
+        lambda groups: groups[0].update(params=tuple(groups[0]["params"][:1])),
+        lambda groups: groups.__setitem__(0, groups[0] | {"lr": 0.5}),
+    ],
+)
+def test_groups_and_their_lists_may_change(change):
+    params = new_params("cpu")
+    pair = Pair("AdamW", params[:2], {"params": params[2:], "lr": 0.2}, lr=0.1).step().step()
+    twins = pair.twins
+    for optimizer in (pair.ours, pair.theirs):
+        change(optimizer.param_groups)
+    pair.step().step().check()
+    for ours, theirs in twins:
+        torch.testing.assert_close(ours.double(), theirs, rtol=1e-5, atol=1e-5)

@@ -282,3 +282,13 @@ def test_bad_options_are_refused_before_anything_moves():
         with pytest.raises(ValueError, match=r"share is 1\.5"):
             optimizer.step()
     assert_same(optimizer, before)
+
+
+@pytest.mark.cuda
+def test_reductions_over_more_blocks_than_one_load_takes():
+    params = new_params("cuda", shapes=[(5,), (20_000_003,), (9,)])
+    twins = list(map(widened, params))
+    train(Layerwise(params, kind="deviation", lr=1000.0), [0])
+    for param, twin in zip(params, twins, strict=True):
+        layerwise(twin, widened(param.grad), {}, lr=1000.0, kind="deviation")
+        torch.testing.assert_close(widened(param), twin, rtol=1e-4, atol=1e-4)

@@ -3,11 +3,14 @@
 import copy
 import math
 import pickle
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 
 import phi
+from phi.optim.step import batches
 from phi.registry.plan.cache import cache
 from tests.adam_support import PRECISIONS, STATE, adam_arguments, assert_state, cloned, expected_step
 from tests.optim_support import PHI_OPTIONS, assert_same, everything_of, new_params, params_of, twins_of, widened
@@ -484,3 +487,18 @@ def test_sparse_adam_never_waits_for_the_gpu():
     for twin.grad in grads:
         theirs.step()
     torch.testing.assert_close(param, twin)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [513, 2**14, 2**14 + 1])
+def test_as_many_ids_as_are_ranked_and_more(count):
+    follow("Adagrad", new_params("cuda", torch.double, [(3000, 5)]), lambda param, _: random_rows(param, count=count))
+
+
+def test_a_replay_keeps_no_sparse_grad():
+    optimizer = train(phi.optim.SparseAdam(params := new_params("cpu", shapes=[(6, 3)])), [0])
+    with mock.patch.object(batches, "stage", side_effect=AssertionError):
+        train(optimizer, [1, 2])
+    grad = weakref.ref(params[0].grad)
+    optimizer.zero_grad()
+    assert grad() is None

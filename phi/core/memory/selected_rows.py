@@ -8,6 +8,7 @@ from phi.core.dtype import dtype_of
 from phi.core.errors import InvalidArgumentError
 from phi.core.memory.foreign import ForeignTensor, Hindrance
 from phi.core.meta import TensorMeta
+from phi.core.torch_internals import sparse_parts
 
 
 class RowsMeta(TensorMeta):
@@ -27,7 +28,7 @@ class SelectedRows(ForeignTensor):
         self._sizes = tensor.shape[: tensor.sparse_dim()]
         self.height, self.width = math.prod(self._sizes), math.prod(tensor.shape[len(self._sizes) :])
         if tensor.is_cpu:  # on a GPU the host would have to wait
-            for ids, size in zip(self.tensor._indices(), self._sizes, strict=True):
+            for ids, size in zip(sparse_parts(self.tensor)[0], self._sizes, strict=True):
                 if len(ids) and not 0 <= ids.min() <= ids.max() < size:
                     raise InvalidArgumentError(f"the sparse tensor has an index outside its {size} rows")
 
@@ -48,11 +49,11 @@ class SelectedRows(ForeignTensor):
         target.zero_().view(self.height, self.width).index_copy_(0, ids, rows.to(target.dtype))
 
     def _flat(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        indices = tensor._indices()
+        indices, values = sparse_parts(tensor)
         ids = indices[0] if self._sizes else indices.new_zeros(indices.shape[1])
         for dim, size in enumerate(self._sizes[1:], 1):
             ids = ids * size + indices[dim]
-        values = tensor._values().resolve_neg()
+        values = values.resolve_neg()
         return ids, values if values.ndim == 2 else values.reshape(len(ids), self.width)
 
 

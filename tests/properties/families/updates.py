@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.properties.bounded import Bounded, compute_type, rearranged
+from tests.properties.bounded import Bounded, compute_type, rearranged, where
 
 MOST_ELEMENTS = 2**20  # the formulas have dozens of steps, which the reference takes one by one
 SCALARS = rearranged(torch.float64)
@@ -99,7 +99,9 @@ def adam_update(p, g, state, hyper, powers, amsgrad, compatible):
         p, (m, v) = p * (1 - lr * decay), _averages(g, state, beta1, beta2)
     new, u = {"moment1": m, "moment2": v}, v
     if amsgrad:  # torch's fused kernel keeps the old maximum beside a NaN
-        u = new["moment2_max"] = v.maximum(state["moment2_max"]).unless(v.value.isnan() & compatible)
+        held = state["moment2_max"]
+        held = held if compatible else where(held.value.isnan(), v, held)  # as in Paddle, a stored NaN is dropped
+        u = new["moment2_max"] = v.maximum(held).unless(v.value.isnan() & compatible)
     size, correction = lr / (1 - powers[0]), (1 - powers[1]).sqrt()
     denominator = u.sqrt() / correction + epsilon
     # Either order may overflow first.
