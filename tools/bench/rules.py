@@ -121,7 +121,7 @@ def _race(settings: Settings, works: Mapping[str, Work], fewer: int = 2) -> Any:
     def clock(work: Work) -> float:
         return (for_steps if isinstance(work, PreparedWork) else device_clock())(work)
 
-    return race(works, clock, max(settings.rounds // (fewer if on_gpu else 3 * fewer), 2))
+    return race(works, clock, max(settings.rounds // (fewer if on_gpu else 2 * fewer), 2))
 
 
 def _groups(settings: Settings, model: str, params: Params, count: int) -> Race:
