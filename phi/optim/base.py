@@ -1,6 +1,7 @@
 """What phi's optimizers share: their options, checkpoints and step. All else is torch's."""
 
 import functools
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -25,7 +26,7 @@ from phi.optim.options import (
 )
 from phi.optim.ranks import KeptByCopies, checked_norm_group
 from phi.optim.state import fitted
-from phi.optim.step.cohorts import check_numbers
+from phi.optim.step.cohorts import check_options
 from phi.optim.step.guards import Guards
 from phi.optim.step.stepping import Stepper
 from phi.registry.define.source import caller
@@ -34,8 +35,9 @@ from phi.registry.define.source import caller
 class MergedOptimizer(torch.optim.Optimizer):
     """It may go before one of torch's optimizers among a class's bases, which then checks torch's own arguments."""
 
-    _rule: Rule
-    _choosing: tuple[str, ...] = ()  # the keys of a group that `_rule_for` looks at
+    _phi_rule: Rule
+    _phi_has_plain_attributes: bool = True  # so a step may skip the descriptors, which take microseconds
+    _phi_choosing: tuple[str, ...] = ()  # the keys of a group that `_phi_rule_for` looks at
 
     grad_norm = Shared[torch.Tensor | None](None)
     """The norm of the last step's grads, before clipping, if `max_grad_norm` or `skip_nonfinite` asks for it."""
@@ -44,8 +46,18 @@ class MergedOptimizer(torch.optim.Optimizer):
     skip_nonfinite = Shared(False, functools.partial(checked_switch, "skip_nonfinite"))
     norm_group = Shared(None, checked_norm_group)
 
-    def _set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
-        like.__init__(self, params, **arguments)
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        are_own = (isinstance(inspect.getattr_static(cls, name), Shared) for name in (*GLOBAL_OPTIONS, "grad_norm"))
+        cls._phi_has_plain_attributes = all(are_own) and cls.__setattr__ is object.__setattr__
+
+    def _phi_set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
+        if like is None:
+            super().__init__(params, arguments)
+        elif like is torch.optim.Adam:  # AdamW's next base is torch's AdamW, which lacks one of these
+            like.__init__(self, params, **arguments)  # type: ignore[arg-type]
+        else:
+            super().__init__(params, **arguments)
 
     def _take_options(self, given: dict[str, Any]) -> None:
         """Those that torch's constructor has not had."""
@@ -59,23 +71,25 @@ class MergedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group.update(asked | group)
             warn_if_unrounded(group)
-            for param in filter(self.state.get, group["params"]):  # torch's Adagrad makes it at once
-                self.state[param] = fitted({}, param, self._rule, self._starting(group))
+            if (starting := self._phi_starting(group)) is not group:  # torch has made that state, in the param's dtype
+                for param in filter(self.state.get, group["params"]):
+                    self.state[param].update(fitted({}, param, self._phi_rule, starting))
 
-    def _rule_for(self, group: Mapping[str, Any]) -> Rule:
-        return self._rule
+    def _phi_rule_for(self, group: Mapping[str, Any]) -> Rule:
+        return self._phi_rule
 
-    def _starting(self, group: Group) -> Group:
+    def _phi_starting(self, group: Group) -> Group:
         """torch's optimizers start their state from the constructor's value of an option, whatever a group has."""
-        names = [state.start for state in self._rule.states.values() if isinstance(state.start, str)]
-        return group | {name: self.defaults[name] for name in names} if names and self._rule.like else group
+        names = [state.start for state in self._phi_rule.states.values() if isinstance(state.start, str)]
+        return group | {name: self.defaults[name] for name in names} if names and self._phi_rule.like else group
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             refuse_global_options([param_group])
             param_group.update(checked_options(param_group))
-            if self._rule.like is None:
-                check_numbers(self._rule, self.defaults | param_group, is_scheduled=False)
+            if self._phi_rule.like is None:
+                check_options(self._phi_rule, self.defaults | param_group, is_scheduled=False)
+            self._phi_rule.refuse_unread(self.defaults | param_group)
         super().add_param_group(param_group)
         if hasattr(self, "_stepper"):
             warn_if_unrounded(param_group)
@@ -138,8 +152,12 @@ class MergedOptimizer(torch.optim.Optimizer):
 
     @graph_break
     def _step_params(self, given_norm: Any) -> None:
-        own, shared = self.__dict__, Shared.home(self)
+        own, is_plain = self.__dict__, self._phi_has_plain_attributes and self._itself() is self
+        shared = own if is_plain else {name: getattr(self, name) for name in GLOBAL_OPTIONS}
         norm = self._stepper.step(self, Guards.of(shared, own, given_norm))
         if norm is not None and (scale := own.get("grad_scale")) is not None:
             norm = norm / torch.as_tensor(scale, device=norm.device).reshape(())
-        shared["grad_norm"] = norm
+        if is_plain:
+            own["grad_norm"] = norm
+        else:
+            self.grad_norm = norm

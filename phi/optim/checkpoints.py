@@ -9,7 +9,7 @@ from phi.core.errors import InvalidArgumentError, naming
 from phi.optim.define.rule import MASTER, STEP, Rule
 from phi.optim.options import GROUP_OPTIONS, Group, checked_options
 from phi.optim.state import State, check_fits, fitted
-from phi.optim.step.cohorts import check_numbers
+from phi.optim.step.cohorts import check_options
 
 
 def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list[Group], dict[Any, State]]:
@@ -26,7 +26,7 @@ def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list
     for number, (saved, own) in enumerate(zip(saved_groups, optimizer.param_groups, strict=True)):
         with naming(f"group {number}"):
             groups.append(group := _read_group(saved, own, optimizer))
-        rule = optimizer._rule_for(group)
+        rule = optimizer._phi_rule_for(group)
         for key, param in zip(group["params"], own["params"], strict=True):
             # A checkpoint that went through JSON, or the like, has its numbers as words.
             state = left.pop(key, None) or left.pop(str(key), None)
@@ -39,8 +39,8 @@ def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list
 def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
     if isinstance(saved, Mapping) and not own["params"]:  # torch.distributed.checkpoint drops its options
         saved = {**own, **saved}
-    rule = optimizer._rule_for(own)
-    if isinstance(saved, Mapping) and optimizer._rule_for(saved) is not rule:
+    rule = optimizer._phi_rule_for(own)
+    if isinstance(saved, Mapping) and optimizer._phi_rule_for(saved) is not rule:
         raise InvalidArgumentError("it takes another rule than the optimizer's group")
     numeric = [name for name, option in rule.options.items() if option.numbers]
     needed = ("params", *(name for name in numeric if not rule.may_be_none(name)))  # old ones of torch's lack those
@@ -50,7 +50,7 @@ def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
         raise InvalidArgumentError(
             f"it doesn't match the size of the optimizer's: {len(saved['params'])} params, not {len(own['params'])}"
         )
-    check_numbers(rule, dict.fromkeys(numeric, 0) | dict(saved), is_scheduled=True)
+    check_options(rule, saved, is_scheduled=True)
 
     group = {**{name: own[name] for name in GROUP_OPTIONS if name in own}, **saved, **checked_options(saved)}
     for name in saved.keys() & numeric:  # a CUDA graph needs a tensor on the GPU, whatever map_location did

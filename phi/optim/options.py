@@ -38,17 +38,17 @@ class Shared(Generic[_Value]):
         self._name = name
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> _Value:
-        value: _Value = self.home(optimizer).get(self._name, self._default)
+        value: _Value = self._home(optimizer).get(self._name, self._default)
         return value
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        self.home(optimizer)[self._name] = self._checked(value)
+        self._home(optimizer)[self._name] = self._checked(value)
 
     def __delete__(self, optimizer: Any) -> None:
-        self.home(optimizer).pop(self._name, None)
+        self._home(optimizer).pop(self._name, None)
 
     @staticmethod
-    def home(optimizer: Any) -> dict[str, Any]:
+    def _home(optimizer: Any) -> dict[str, Any]:
         itself = getattr(optimizer, "_itself", None)
         home: dict[str, Any] = getattr((itself and itself()) or optimizer, "__dict__", {})
         return home

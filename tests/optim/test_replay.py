@@ -1,5 +1,6 @@
 """Most steps are a replay, whose generated code reads torch's own records of the tensors."""
 
+from collections import UserDict
 from contextlib import nullcontext
 from unittest import mock
 
@@ -183,3 +184,23 @@ def test_groups_and_their_lists_may_change(change):
     pair.step().step().check()
     for ours, theirs in twins:
         torch.testing.assert_close(ours.double(), theirs, rtol=1e-5, atol=1e-5)
+
+
+def test_a_key_of_the_users_that_changes_in_each_step_keeps_the_replay():
+    optimizer = phi.optim.AdamW(new_params("cpu"))
+    for step in range(5):
+        optimizer.param_groups[0]["count"] = 1000 + step
+        with counting_stages() as stage:
+            train(optimizer, [step])
+        assert stage.called == (step == 0)
+
+
+def test_groups_that_are_no_plain_dicts():
+    class Halved(dict):
+        def __getitem__(self, key):
+            return super().__getitem__(key) / 2 if key == "lr" else super().__getitem__(key)
+
+    for kind, rate in ((UserDict, 0.1), (Halved, 0.2)):
+        pair = Pair("AdamW", new_params("cpu"), lr=0.1).step().step()
+        pair.ours.param_groups[0] = kind(pair.ours.param_groups[0] | {"lr": rate, "eps": "1e-8"})
+        pair.step().step().check()

@@ -6,6 +6,7 @@ import pickle
 import re
 from typing import Annotated, Literal
 
+import numpy as np
 import pytest
 import torch
 from pydantic import Field
@@ -27,7 +28,7 @@ def MyLion(param, grad, exp_avg: phi.FirstMoment, *, lr=1e-4, betas=(0.9, 0.99),
 def Layerwise(
     param,
     grad,
-    spread: Annotated[fn.Value, phi.State(per_tensor=True, start="floor")],
+    spread: phi.State(per_tensor=True, start="floor"),
     velocity: Annotated[fn.Value, phi.State(when="momentum")],
     step,
     *,
@@ -223,6 +224,10 @@ def branches(param, grad, *, careful=False, weight_decay=0.0):
     return grad
 
 
+def branches_beside_a_required_option(param, grad, *, k: int):
+    return param if grad > k else grad
+
+
 def too_many_numbers(param, grad, total: Annotated[fn.Value, phi.State(per_tensor=True)]):
     return {"total": total + grad}
 
@@ -232,6 +237,7 @@ def too_many_numbers(param, grad, total: Annotated[fn.Value, phi.State(per_tenso
     [
         (unknown_name, 3, "returns an unknown name 'exp_avgs'; did you mean 'exp_avg'"),
         (branches, 1, "cannot be traced: .*`if`"),
+        (branches_beside_a_required_option, 1, "cannot be traced"),
         (too_many_numbers, 1, "returns a total for each element"),
     ],
 )
@@ -255,12 +261,50 @@ def never(param, grad, peak: Annotated[fn.Value, phi.State(when="lr")], *, lr=0.
         (lambda param, grad: param - fn.sum(grad), {"sparse": True}, "cannot take sparse grads"),
         (lambda param, grad: (param, grad), {}, "returns a tuple for param"),
         (lambda param, grad, matrix: param, {}, "go together"),
+        (lambda param, grad, *, maximize=False: param, {}, "its own use for the name 'maximize'"),
+        (lambda param, grad, *, table={}: param, {}, "table is a dict, which can change"),
+        (lambda param, grad: param - 1, {"sparse": True}, "does not always read grad"),
+        (lambda param, grad: param, {"like": phi.optim.AdamW}, "give torch's"),
         (never, {}, "peak exists when an unknown switch"),
     ],
 )
 def test_bad_rules(rule, options, message):
     with pytest.raises(phi.InvalidArgumentError, match=message):
         phi.optimizer(op="merged_bad", **options)(rule)
+
+
+def test_state_that_is_never_returned_gets_a_warning():
+    with pytest.warns(UserWarning, match="never returns a new mean"):
+        phi.optimizer(op="merged_forgetful")(lambda param, grad, mean: param - (mean + grad))
+
+
+def test_a_rule_like_one_of_torchs_has_its_own_defaults_and_ignores_no_argument():
+    @phi.optimizer(like=torch.optim.SGD)
+    def Simple(param, grad, *, lr=0.5, weight_decay):
+        return param - lr * (grad + weight_decay * param)
+
+    params = [torch.ones(1), torch.ones(1)]
+    with pytest.raises(ValueError, match=r"momentum=0\.9 would have no effect"):
+        Simple(params, momentum=0.9)
+    for param in params:
+        param.grad = torch.ones(1)
+    with phi.trace() as trace:
+        Simple([{"params": params[:1]}, {"params": params[1:], "weight_decay": 0.5}]).step()
+    assert (torch.cat(params).tolist(), len(trace.events)) == ([0.5, 0.25], 1)
+
+
+def test_options_keep_their_order_and_their_types():
+    @phi.optimizer
+    def Picky(param, grad, *, lr=0.1, k: Annotated[int, Field(ge=1)], trusts=False, size=None):
+        return param - lr * grad**k * (size * 2 if trusts else 1)
+
+    param = torch.zeros(1)
+    for options, message in [({"k": 0}, "k is 0"), ({"k": 1, "trusts": 0.01}, "expected True or False")]:
+        with pytest.raises(ValueError, match=message):
+            Picky([param], **options)
+    param.grad = torch.full((1,), 3.0)
+    Picky([param], 0.5, k=np.int64(2), trusts=True, size=4).step()
+    assert param.item() == -36
 
 
 def test_bad_options_are_refused_before_anything_moves():

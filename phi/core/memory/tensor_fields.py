@@ -41,8 +41,10 @@ class TensorFields(NamedTuple):
     data: int  # in the StorageImpl; a lazy clone changes the two words after it
     capacity: int
     no_tensor: int  # the TensorImpl of a grad that is None
-    get_data_ptr: int  # the addresses of C functions: one of torch's stable ones, and one of Python's
+    get_data_ptr: int  # the addresses of C functions: one of torch's stable ones, and three of Python's
     get_hashed_item: int
+    dict_size: int
+    next_item: int
 
 
 @functools.cache
@@ -119,6 +121,8 @@ def _find() -> TensorFields:
     functions = (
         ctypes.CDLL(extension_library())["aoti_torch_get_data_ptr"],
         ctypes.pythonapi["_PyDict_GetItem_KnownHash"],
+        ctypes.pythonapi["PyDict_Size"],
+        ctypes.pythonapi["PyDict_Next"],
     )
     offsets = [8 * word for word in (*places, storage, autograd, counter, owner, grad, version, data, capacity)]
     addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]

@@ -25,7 +25,7 @@ class ScanArguments(ctypes.Structure):
             "result",  # the number of members that have a grad, or CHANGED
             "state",  # the dict from each param to its dict of tensors
             "groups",  # the list of them, or 0
-            "listed",  # their number, the key of their params and its hash; then each one, its length and its params
+            "listed",  # their number, the key of their params and its hash; then each, its copy, length and params
             "members",
             "has_dense_grads",  # otherwise the caller looks at them
             "records",

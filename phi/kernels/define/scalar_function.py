@@ -126,7 +126,7 @@ class ScalarFunction:
 
     def _probe(self, dtype: DataType, annotations: dict[str, Any]) -> Iterator[Graph]:
         """Its traces with all of its optional inputs, and with none."""
-        guesses = {name: _some_value(annotation) for name, annotation in annotations.items()}
+        guesses = {name: some_value(annotation) for name, annotation in annotations.items()}
         is_guessed = any(name not in self.defaults and name not in self.numbers for name in annotations)
         arguments = dict.fromkeys(self.inputs, TensorMeta((2,), dtype)) | guesses | self.defaults
         trials = list(dict.fromkeys(((), self.optional)))
@@ -223,9 +223,9 @@ def _by_name(result: Any, outputs: tuple[str, ...] | None) -> dict[str, Any]:
     return named
 
 
-def _some_value(annotation: Any) -> Any:
+def some_value(annotation: Any) -> Any:
     """For an attribute without a default."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return _some_value(arguments[0])
+        return some_value(arguments[0])
     return arguments[0] if origin is Literal else {bool: True, int: 1, str: ""}.get(annotation, (1, 1))

@@ -30,11 +30,12 @@ from phi.registry.observe.compiles import loading_a_compiler
 
 # Elements or members, and warps. The first four are the best of sweeps on an H100 and an H200.
 _STEPPING = 1024, 4
+_LIGHT = 2048, 4  # where an element moves at most `_LIGHT_BYTES`, or is reduced
 _DRAWING = 512, 2
-_REDUCING = 2048, 4
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16
+_LIGHT_BYTES = 10
 _TABLE, _MAILBOX, _SCRATCH, _OWN_POINTERS = range(4)
 
 _InBetween = Callable[[Sequence[Any], Addresses, torch.Tensor], None]
@@ -58,9 +59,7 @@ class BucketLoops:
         self._pick_on_host = picker(slot.position for slot in on_host.values())
 
         sizes = bucket.flat_sizes()
-        self._block = (
-            _SUMMING if bucket.summed else _DRAWING if bucket.drawn else _REDUCING if rounds[1:] else _STEPPING
-        )
+        self._block = _block_of(bucket)
         firsts, self._blocks = first_blocks(sizes, self._block[0])
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[bucket.indices[0]]
         self._tables = PointerTables(bucket, [sizes, firsts, *[bucket.seeds] * bucket.drawn], first_param)
@@ -203,6 +202,14 @@ class BucketLoops:
         cell_pointers = tuple(_OWN_POINTERS + list(self._cells).index(name) for name in cells)
         groups = dict(zip(spec.pointer_groups, ((_TABLE, _MAILBOX), cell_pointers, (_SCRATCH,), ()), strict=True))
         return LoopPass(spec, blocks, groups, by_value, bucket.members)
+
+
+def _block_of(bucket: Bucket) -> tuple[int, int]:
+    if bucket.summed or bucket.drawn:
+        return _SUMMING if bucket.summed else _DRAWING
+    *reducing, (_, program, _) = bucket.rounds
+    moved = sum(bucket.dtypes[x].itemsize for x in (*program.inputs, *program.output_names) if x in bucket.dtypes)
+    return _LIGHT if reducing or moved <= _LIGHT_BYTES else _STEPPING
 
 
 def _single_loop(program: Graph, binding: Binding) -> LoopLaunch | LazyRowsLaunch:

@@ -5,6 +5,7 @@ the mailbox and the launches' arguments are made ready after the last call, whil
 """
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from phi.core.flags import EMULATE_GPU
@@ -28,7 +29,7 @@ class Standby:
         self._table, self._frame, self._arguments, self._own, self._gpu = table, frame, arguments, own, gpu
         self._column, self._addresses, self._scratch = column, addresses, table.scratch.data_ptr()
         self._stream = 0 if EMULATE_GPU else current_stream(gpu)
-        self._sent: Sequence[PerItem | None] = ()
+        self._sent: Sequence[PerItem] = ()
         self._box = reserve(len(addresses) * len(table.columns))
         self._given: Any = None
 
@@ -43,8 +44,9 @@ class Standby:
         if are_new or self._given is None:
             cells, by_value, per_item = self._arguments(tensors, numbers)
             self._given, bits = (cells, by_value), 1 << self._column
-            for column, each in enumerate(per_item, len(self._table.columns) - len(per_item)):
-                if each is not (self._sent and self._sent[column - len(self._table.columns)]):
+            first = len(self._table.columns) - len(per_item)
+            for column, (each, sent) in enumerate(zip_longest(per_item, self._sent), first):
+                if each is not sent:
                     columns.append(each.bytes[self._own])
                     bits |= 1 << column
             self._sent = per_item

@@ -6,17 +6,21 @@ from typing import Any, overload
 
 import torch
 
+from phi.core.dtype import DataTypeLike
 from phi.core.errors import InvalidArgumentError, naming
 from phi.kernels.define.from_function import Function
 from phi.optim.base import MergedOptimizer
 from phi.optim.define.list_op import Ops, register_rule
 from phi.optim.define.rule import Rule, Sparse
 from phi.optim.options import OWN_ARGUMENTS, TORCHS_SWITCHES
+from phi.optim.ranks import NormGroup
 from phi.registry.define.schema import REQUIRED
 from phi.registry.define.source import name_of
 from phi.registry.define.table import all_or_nothing
 
 _Parameter = inspect.Parameter
+_TYPES: dict[str, Any] = {"max_grad_norm": float | None, "moment_dtype": DataTypeLike | None, "norm_group": NormGroup}
+_TYPES |= dict.fromkeys(("foreach", "fused"), bool | None)
 
 
 @overload
@@ -62,51 +66,78 @@ def optimizer(
         with naming(f"optimizer {name}"), all_or_nothing():
             if like is not None and not (isinstance(like, type) and issubclass(like, torch.optim.Optimizer)):
                 raise InvalidArgumentError(f"like is {like!r:.100}; expected a subclass of torch.optim.Optimizer")
+            if like is not None and issubclass(like, MergedOptimizer):
+                raise InvalidArgumentError(f"like is phi's {like.__name__}; give torch's, since all have phi's options")
             if not (sparse in (False, True, "only") or callable(sparse)):
                 raise InvalidArgumentError(f'sparse is {sparse!r:.100}; expected True, False, "only" or a function')
             rule = Rule(function, like, sparse, on_matrices)
-            if like and (lacked := rule.options.keys() - {"maximize", *inspect.signature(like).parameters}):
-                raise InvalidArgumentError(f"{like.__name__} has no argument {min(lacked)}")
             if callable(op):
                 rule.op_for = op(rule)
             else:
                 own = register_rule(op or f"merged_{name.lower().strip('_')}", rule, replace=replace, yields=yields)
                 rule.op_for = lambda _: own
         members = {key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")}
-        members |= {"_rule": rule, "__init__": constructor(rule, like)}
+        members |= {"_phi_rule": rule, "__init__": _constructor(rule, function.__qualname__)}
         return type(name, (MergedOptimizer, like) if like else (MergedOptimizer,), members)
 
     return decorate if function is None else decorate(function)
 
 
-def constructor(rule: Rule, like: type[torch.optim.Optimizer] | None) -> Any:
-    """It takes the arguments of the class that it is `like`, or else the rule's options; and then phi's."""
+def signature_of(rule: Rule, like: type[torch.optim.Optimizer] | None) -> inspect.Signature:
+    """A constructor takes the arguments of the class that it is `like`, or else the rule's options; and then phi's."""
+    options = {name: option for name, option in rule.options.items() if name != "maximize"}
     if like is None:
-        options = (x for x in rule.options.items() if x[0] != "maximize")
         first = [_Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
-        for name, option in sorted(options, key=lambda each: each[1].default is not REQUIRED):
-            first.append(_Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD, default=option.default))
+        for name, option in options.items():
+            is_late = option.default is REQUIRED and first[-1].default is not REQUIRED
+            first.append(
+                _Parameter(name, _Parameter.KEYWORD_ONLY if is_late else first[-1].kind, default=option.default)
+            )
     else:
-        first = list(inspect.signature(like.__init__).parameters.values())
-    taken = [each.name for each in first[2:]]
-    further = TORCHS_SWITCHES | {"maximize": rule.options["maximize"].default} | OWN_ARGUMENTS
-    further |= {"lazy_mode": False} if rule.sparse is True else {}
-    last = [_Parameter(name, _Parameter.KEYWORD_ONLY, default=x) for name, x in further.items() if name not in taken]
-    signature = inspect.Signature([*first, *last])
+        own = {
+            name: options[name].default
+            for name, x in rule.parameters.items()
+            if name in options and x.default is not REQUIRED
+        }
+        first = [
+            x.replace(default=own.get(x.name, x.default)) for x in inspect.signature(like.__init__).parameters.values()
+        ]
+    further = (
+        TORCHS_SWITCHES | {"maximize": False} | OWN_ARGUMENTS | ({"lazy_mode": False} if rule.sparse is True else {})
+    )
+    taken = {each.name for each in first}
+    last = (
+        _Parameter(name, _Parameter.KEYWORD_ONLY, default=x, annotation=_TYPES.get(name, bool))
+        for name, x in further.items()
+        if name not in taken
+    )
+    return inspect.Signature([*first, *last])
+
+
+def taking(signature: inspect.Signature, owner: str, set_up: Callable[..., None]) -> Any:
+    """A constructor, which hands `set_up` the optimizer, the params, and all other arguments by name."""
 
     def __init__(self: MergedOptimizer, *by_position: Any, **by_name: Any) -> None:
         try:
             (bound := signature.bind(self, *by_position, **by_name)).apply_defaults()
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}() {error}") from None
-        given = dict(list(bound.arguments.items())[2:])
-        params, theirs = list(bound.arguments.values())[1], {name: given.pop(name) for name in taken}
-        if like is None:
-            theirs |= {name: given.pop(name) for name in ("maximize", "capturable")}
-            torch.optim.Optimizer.__init__(self, params, theirs)
-        else:
-            self._set_up_as(like, params, theirs)
-        self._take_options(given)
+        _, (_, params), *others = bound.arguments.items()
+        set_up(self, params, dict(others))
 
-    __init__.__dict__["__signature__"] = signature
+    __init__.__dict__["__signature__"], __init__.__qualname__ = signature, f"{owner}.__init__"
+    __init__.__annotations__ = {
+        x.name: x.annotation for x in signature.parameters.values() if x.annotation is not x.empty
+    }
     return __init__
+
+
+def _constructor(rule: Rule, owner: str) -> Any:
+    like = rule.like
+    taken = list(inspect.signature(like).parameters)[1:] if like else [*rule.options, "capturable"]
+
+    def set_up(optimizer: MergedOptimizer, params: Any, given: dict[str, Any]) -> None:
+        optimizer._phi_set_up_as(like, params, {name: given.pop(name) for name in taken})
+        optimizer._take_options(given)
+
+    return taking(signature_of(rule, like), owner, set_up)

@@ -57,7 +57,7 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
         start = fn.where(_rounds_to(master, param), master, param) if given["follow_param"] else master
         start = _standing_for(master, start)
     grad = _unscaled_and_clipped(given)
-    grad = -grad if given["maximize"] and "maximize" not in rule.parameters else grad
+    grad = -grad if given["maximize"] else grad
     options = _options(rule, given)
     used = {key: x.when is None or isinstance(y := options[x.when], Value) or y for key, x in rule.states.items()}
     states = {key: given.get(key) if is_used else None for key, is_used in used.items()}

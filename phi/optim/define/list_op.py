@@ -1,36 +1,32 @@
 """The op over lists that runs a rule."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from phi.compiler.graph import REDUCTIONS, Level
-from phi.compiler.value import UntraceableError
-from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, item_name
 from phi.core.meta import TensorMeta
-from phi.functor import Functor, Input
+from phi.functor import Functor
 from phi.kernels.cpu.generated import FlushRule
 from phi.kernels.define.from_function import register_generated
 from phi.kernels.define.inference import declared
 from phi.kernels.define.lists import prepare_members, register_over_lists
-from phi.kernels.define.matrices import MATRIX, MATRIX_DIMS, prepare_matrices
-from phi.kernels.lowering.buckets import DRAWS
+from phi.kernels.define.matrices import prepare_matrices
 from phi.ops.merged_norm import norm_meta
 from phi.ops.parts.merged_schema import GradScale, Norm, Seeds, Tensors, check_lists, check_scalars, check_skip
 from phi.optim.define.functor import Arguments, functor_of
 from phi.optim.define.launch import prepare_step
-from phi.optim.define.rule import COMPATIBLE, MASTER, STEP, Rule
+from phi.optim.define.probing import SWITCHES, check_traces
+from phi.optim.define.rule import MASTER, STEP, Rule
 from phi.registry.define.definition import Definition, definitions_of
 from phi.registry.define.op import UNCHANGED, Inferred, Op
-from phi.registry.define.schema import REQUIRED, alternatives
+from phi.registry.define.schema import REQUIRED
 from phi.registry.define.table import as_it_stands, registered
 
 _SCALARS = {"skip_update": TensorMeta, "grad_scale": GradScale, "max_grad_norm": Norm, "grad_norm": TensorMeta}
-_SWITCHES = "multi_precision", "follow_param", "skip_nonfinite", "stochastic_rounding"
 
 
 class ListOp:
@@ -65,12 +61,10 @@ def register_rule(name: str, rule: Rule, **options: Any) -> ListOp:
         inputs[key] = kind if number.default is REQUIRED and not number.none_if_zero else kind | None
     inputs |= {key: kind | None for key, kind in _SCALARS.items()}
     attributes = {key: (x.annotation, x.default) for key, x in rule.options.items() if not x.numbers}
-    attributes |= dict.fromkeys(_SWITCHES, (bool, False)) | {"seeds": (Seeds, None)}
+    attributes |= dict.fromkeys(SWITCHES, (bool, False)) | {"seeds": (Seeds, None)}
 
     functor = functor_of(rule, (*inputs, *attributes), {}, dict)
-    needs_whole = any(list(_probes(rule, functor))) or rule.on_matrices is not None
-    if needs_whole and rule.sparse:
-        raise InvalidArgumentError("it looks at a whole param, so it cannot take sparse grads")
+    check_traces(rule, functor)
     attributes |= {"shards": (Any, None)}
     signature = inspect.Signature(
         [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in inputs]
@@ -86,11 +80,6 @@ def register_rule(name: str, rule: Rule, **options: Any) -> ListOp:
     op = register_generated(name, inference, partial(add_kernels, name, rule, functor), grad=False, **options)
     rule.functor = functor
     return ListOp(op, rule, {})
-
-
-def needs_whole_params(rule: Rule, options: Arguments) -> bool:
-    """With these options, where a number stands for any that is not 0."""
-    return rule.on_matrices is not None or (rule.functor is not None and _reduces(rule, rule.functor, options))
 
 
 def _infer(rule: Rule, given: Arguments) -> tuple[Inferred, ...]:
@@ -110,40 +99,3 @@ def _infer(rule: Rule, given: Arguments) -> tuple[Inferred, ...]:
     *states, master = (given[key] if is_used else UNCHANGED for key, is_used in used.items())
     takes_norm = given["grad_norm"] is None and (given["skip_nonfinite"] or given["max_grad_norm"] is not None)
     return param, *states, given[STEP], master, norm_meta(given["grad"], param[0]) if takes_norm else None
-
-
-def _probes(rule: Rule, functor: Functor) -> Iterator[bool]:
-    """Trace it with its defaults, and with other values of its switches, to find faults now. Whether each reduces."""
-    choices = {name: values for name, x in rule.options.items() if not x.numbers and (values := _values(x.annotation))}
-    choices |= {name: (None, 1.0) for name, number in rule.numbers.items() if number.none_if_zero}
-    defaults = {name: x.default for name, x in rule.options.items() if not x.numbers and x.default is not REQUIRED}
-    defaults = {name: values[0] for name, values in choices.items()} | defaults
-    if any(not option.numbers and name not in defaults for name, option in rule.options.items()):
-        return
-    if "maximize" not in rule.parameters:
-        del choices["maximize"]
-    changes = [{name: value} for name, values in choices.items() for value in values if value != defaults[name]]
-    for change in ({}, *changes, {name: values[-1] for name, values in choices.items()}):
-        try:
-            yield _reduces(rule, functor, defaults | change)
-        except UntraceableError:
-            raise
-        except Exception:  # it may refuse these options, or use a name that is defined later
-            continue
-
-
-def _values(annotation: Any) -> tuple[Any, ...]:
-    kinds = alternatives(annotation)[0]
-    literals = tuple(value for kind in kinds if get_origin(kind) is Literal for value in get_args(kind))
-    return (False, True) if bool in kinds else literals
-
-
-def _reduces(rule: Rule, functor: Functor, options: Arguments) -> bool:
-    element, number = Input(DataType.FLOAT32, True), Input(DataType.FLOAT64, False)
-    cells = dict.fromkeys((STEP, *(key for key, state in rule.states.items() if state.per_tensor)), Level.TENSOR)
-    arguments: Arguments = dict.fromkeys(("param", "grad", *rule.states, MATRIX, DRAWS), element)
-    arguments |= (
-        dict.fromkeys((*_SWITCHES, COMPATIBLE), False) | options | dict.fromkeys((*cells, *MATRIX_DIMS), number)
-    )
-    arguments |= {name: number for name in rule.numbers if options.get(name, 1) is not None}
-    return bool(functor.graph(DataType.FLOAT32, arguments, levels=cells).nodes_of(*REDUCTIONS))

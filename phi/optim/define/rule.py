@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import torch
@@ -13,7 +13,7 @@ from phi.functor import Functor, Value
 from phi.kernels.define.matrices import MATRIX, MATRIX_DIMS
 from phi.kernels.define.scalar_function import evaluated
 from phi.optim.define.markers import Mark, State
-from phi.optim.options import GLOBAL_OPTIONS, GROUP_OPTIONS, Group
+from phi.optim.options import GLOBAL_OPTIONS, GROUP_OPTIONS, TORCHS_SWITCHES, Group
 from phi.registry.define.schema import REQUIRED, alternatives
 
 STEP, MASTER, COMPATIBLE = "step", "master_param", "compatible"
@@ -22,7 +22,7 @@ Sparse = bool | Literal["only"] | Callable[[Group], bool]
 _TAKEN = {
     *(*GLOBAL_OPTIONS, *GROUP_OPTIONS, *MATRIX_DIMS, STEP, MASTER, MATRIX, "self", "params", "param_names", "outputs"),
     *("skip_update", "grad_scale", "grad_norm", "multi_precision", "follow_param", "seeds", "shards", "draws"),
-    *("foreach", "fused", "capturable", "differentiable", "draw_seed", "draw_offset"),
+    *("foreach", "fused", "capturable", "differentiable", "maximize", "draw_seed", "draw_offset"),
 }
 
 
@@ -80,8 +80,8 @@ class Rule:
         for name in (name for name in positional[2:] if name not in (STEP, MATRIX)):
             if parameters[name].default not in (REQUIRED, None):
                 raise InvalidArgumentError(f"{name} is state, and so has no default; put options after a *")
-            marks = alternatives(evaluated(parameters[name].annotation, function))[1]
-            self.states[name] = next((each for each in marks if isinstance(each, State)), State())
+            kinds, marks = alternatives(evaluated(parameters[name].annotation, function))
+            self.states[name] = next((each for each in (*kinds, *marks) if isinstance(each, State)), State())
             self.second_moments += [name] * (Mark.SECOND_MOMENT in marks)
 
         theirs = {name: each.default for name, each in inspect.signature(like).parameters.items()} if like else {}
@@ -90,9 +90,20 @@ class Rule:
             if name in self.options:
                 raise InvalidArgumentError(f"{name} is an option of both the rule and on_matrices")
             self.options[name] = _option(each, on_matrices, theirs, is_fixed=True)
-        self.options.setdefault("maximize", Option(False, bool, {}))
         self.numbers = {name: each for option in self.options.values() for name, each in option.numbers.items()}
         self._check_names()
+        self.options["maximize"] = Option(False, bool, {})
+        if like and (lacked := self.options.keys() - {"maximize", *theirs}):
+            raise InvalidArgumentError(f"{like.__name__} has no argument {min(lacked)}")
+        self._unread = {
+            x: default for x, default in theirs.items() if x not in (*self.options, *TORCHS_SWITCHES, "params")
+        }
+
+    def refuse_unread(self, group: Group) -> None:
+        """The class that it is like may have options that the rule lacks."""
+        for name, default in self._unread.items():
+            if group.get(name, default) != default:
+                raise InvalidArgumentError(f"{name}={group[name]!r} would have no effect, since the rule has no {name}")
 
     def may_be_none(self, option: str) -> bool:
         return option in self.numbers and self.numbers[option].none_if_zero
@@ -136,7 +147,10 @@ def _option(parameter: inspect.Parameter, function: Any, theirs: Mapping[str, An
     default = theirs.get(name, REQUIRED) if parameter.default is REQUIRED else parameter.default
     default = tuple(default) if isinstance(default, list) else default
     if annotation is REQUIRED:
-        annotation = float if name == "lr" else _annotation_for(default)
+        is_torchs_zero = type(default) is int and parameter.default is REQUIRED and not is_fixed
+        annotation = float if name == "lr" or is_torchs_zero else _annotation_for(default)
+    if not isinstance(default, Hashable):
+        raise InvalidArgumentError(f"{name} is a {type(default).__name__}, which can change; use a tuple")
     if is_fixed:
         return Option(default, annotation, {})
     if get_origin(annotation) is not tuple:

@@ -1,6 +1,6 @@
 """`Adam` and `AdamW`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 
@@ -10,7 +10,7 @@ from phi.functor import Value
 from phi.ops.adam import adam_update
 from phi.ops.merged_adam import merged_adam, merged_adamw
 from phi.ops.parts.optimizer_math import with_decay
-from phi.optim.define.decorator import constructor, optimizer
+from phi.optim.define.decorator import optimizer, signature_of, taking
 from phi.optim.define.markers import FirstMoment, SecondMoment, State
 from phi.optim.rules.paddle_ops import paddle_ops
 from phi.optim.rules.parts import Beta, Finite, NotNegative, Update
@@ -54,4 +54,7 @@ def Adam(
 class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc,valid-type]
     """`torch.optim.AdamW`, in one pass over the model. The further options are those of `phi.optim.Adam`."""
 
-    __init__ = constructor(Adam._rule, torch.optim.AdamW)
+    def _phi_set_up(self, params: Any, given: dict[str, Any]) -> None:
+        super().__init__(params, **given, decoupled_weight_decay=True)  # type: ignore[call-arg]
+
+    __init__ = taking(signature_of(Adam._phi_rule, torch.optim.AdamW), "AdamW", _phi_set_up)

@@ -49,7 +49,7 @@ class Muon(_Muon):  # type: ignore[misc,valid-type]
     `use_muon=False` takes AdamW, with its own `betas` and `eps` or else AdamW's.
     """
 
-    _choosing = ("use_muon",)
+    _phi_choosing = ("use_muon",)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and "use_muon" in param_group:
@@ -64,10 +64,10 @@ class Muon(_Muon):  # type: ignore[misc,valid-type]
                     "with use_muon=False. If FSDP1 has flattened it, use FSDP2's fully_shard"
                 )
 
-    def _set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
+    def _phi_set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
         like.__init__(self, [{"params": []}], **arguments)  # which would take only two dimensions
         torch.optim.Optimizer.__init__(self, params, self.defaults)
 
-    def _rule_for(self, group: Mapping[str, Any]) -> Rule:
-        rule: Rule = self._rule if group.get("use_muon", True) else AdamW._rule
+    def _phi_rule_for(self, group: Mapping[str, Any]) -> Rule:
+        rule: Rule = self._phi_rule if group.get("use_muon", True) else AdamW._phi_rule
         return rule

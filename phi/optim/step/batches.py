@@ -16,7 +16,8 @@ from phi.core.shards import Shards
 from phi.core.support.grouping import grouped
 from phi.core.tensor_list import TensorList, unchecked_list
 from phi.core.torch_internals import is_wrapper_type
-from phi.optim.define.list_op import ListOp, needs_whole_params
+from phi.optim.define.list_op import ListOp
+from phi.optim.define.probing import needs_whole_params
 from phi.optim.define.rule import MASTER, Rule
 from phi.optim.options import Group
 from phi.optim.state import State, is_one_number, keys_of
@@ -24,6 +25,7 @@ from phi.optim.step.cohorts import Cohort
 from phi.optim.step.guards import beside
 from phi.optim.views import reachable, reachable_grads, sharding_of
 from phi.registry.define.definition import Definition
+from phi.registry.define.prepared import prepared
 from phi.registry.execute.staging import Staged
 from phi.registry.plan.route import Plan
 from phi.registry.run import stage
@@ -122,13 +124,15 @@ class Roster:
         self._groups = groups = list(optimizer.param_groups)
         self._lengths = list(map(len, map(_params_of, groups)))
         self.params = list(chain.from_iterable(map(_params_of, groups)))
-        alone = [Cohort(optimizer._rule_for(group), [group], optimizer._choosing) for group in groups]
+        alone = [Cohort(optimizer._phi_rule_for(group), [group], optimizer._phi_choosing) for group in groups]
         self.cohorts: list[Cohort] = []
         places: dict[int, tuple[Cohort, int]] = {}
-        for numbers in grouped(range(len(groups)), lambda at: alone[at].kind if merges else at).values():
+        for numbers in grouped(
+            range(len(groups)), lambda at: alone[at].kind if merges and _is_generated(alone[at]) else at
+        ).values():
             first = alone[numbers[0]]
             self.cohorts.append(
-                Cohort(first.rule, [groups[at] for at in numbers], optimizer._choosing) if numbers[1:] else first
+                Cohort(first.rule, [groups[at] for at in numbers], optimizer._phi_choosing) if numbers[1:] else first
             )
             places |= {number: (self.cohorts[-1], owner) for owner, number in enumerate(numbers)}
 
@@ -158,12 +162,21 @@ class Roster:
         listed = list(map(_params_of, groups))
         if list(map(len, listed)) != self._lengths or not all(map(is_, chain.from_iterable(listed), self.params)):
             return False
-        return self.refresh()
+        return self._others_are_idle() and all(map(Cohort.refresh, self.cohorts))
 
     def refresh(self) -> bool:
-        """The same, for a caller that vouches for the groups and their params."""
-        others_are_idle = not self._idle or set(map(type, map(grad_of, self._idle))) == {NoneType}
-        return others_are_idle and all(map(Cohort.refresh, self.cohorts))
+        """The same for a replay, which itself compares the groups with the cohorts' copies, and their params."""
+        return (not self._idle or self._others_are_idle()) and all(map(Cohort.refresh_moving, self.cohorts))
+
+    def _others_are_idle(self) -> bool:
+        return set(map(type, map(grad_of, self._idle))) <= {NoneType}
+
+
+def _is_generated(cohort: Cohort) -> bool:
+    """A kernel that is written by hand, and its `when`, get one group at a time."""
+    return all(
+        isinstance(kernel.function, prepared) for kernel in cohort.rule.op_for(cohort.settings).definition.kernels
+    )
 
 
 def stage_present(op: Definition, arguments: dict[str, Any], present: Sequence[bool] | None) -> tuple[Staged, Staged]:

@@ -37,7 +37,7 @@ def inspect(optimizer: Any, capturing: bool) -> list[list[int]]:
     known = []
     for number, group in enumerate(optimizer.param_groups):
         group.update(checked_options(group))
-        rule, options, chosen = optimizer._rule_for(group), optimizer._starting(group), []
+        rule, options, chosen = optimizer._phi_rule_for(group), optimizer._phi_starting(group), []
         for index, param in enumerate(group["params"]):
             try:
                 if _admit(optimizer, param, rule, options, capturing):

@@ -65,9 +65,10 @@ class _Watch:
         self._arguments = ScanArguments(**pointers, **sizes)
         self._reference = ctypes.byref(self._arguments)
 
-    def guard_groups(self, groups: list[Any]) -> None:
-        """Its scans also insist that these are still the groups, with the same params. The roster keeps those alive."""
-        listed = [word for x in groups for word in (id(x), len(x["params"]), *map(id, x["params"]))]
+    def guard_groups(self, groups: list[Any], roster: Roster) -> None:
+        """Its scans also insist that these are the groups, with the same params and options. The roster keeps those."""
+        copies = {id(x): id(copy) for each in roster.cohorts for x, copy in zip(each.groups, each.copies, strict=True)}
+        listed = [word for x in groups for word in (id(x), copies[id(x)], len(x["params"]), *map(id, x["params"]))]
         self._arrays["listed"] = np.array([len(groups), id(_PARAMS), hash(_PARAMS), *listed], np.int64)
         self._arguments.groups, self._arguments.listed = id(groups), self._arrays["listed"].ctypes.data
 
@@ -123,7 +124,7 @@ class _Watch:
 
 class Replay:
     def __init__(self, groups: list[Any], roster: Roster, watches: list[_Watch], norm: Repeat | None) -> None:
-        self._groups = groups
+        self._groups, self.is_on_a_gpu = groups, any(batch.device.type == "cuda" for batch in roster.batches)
         self._roster, self._watches, self._norm = roster, watches, norm
         self.grad_norm: torch.Tensor | None = None
 
@@ -135,7 +136,10 @@ class Replay:
         busy: list[_Watch] = []
         held: list[object] = []
         for watch in self._watches:
-            if (count := watch.compare(state, held)) == CHANGED:
+            count = watch.compare(state, held)
+            if count == CHANGED and self._roster.serves(self._groups):  # perhaps a number, for the first time
+                count = watch.compare(state, held)
+            if count == CHANGED:
                 return False
             if count:
                 watch.is_whole = count == len(watch.grads)
@@ -168,6 +172,7 @@ def record(
 ) -> Replay | None:
     """Of the step just taken, if it can be replayed."""
     plain = all(call.batch.sharding is None and not call.batch.dtype.is_complex for call in calls)
+    plain = plain and {type(group) for group in optimizer.param_groups} == {dict}
     plain = plain and all(_has_one_kind_of_grad(call, measures) for call in calls)
     direct = all(staged.executor.leaves_out for staged in (*norms, *(call.whole for call in calls)))
     if not (calls and plain and direct and len(norms) <= 1 and _is_plain(optimizer.state)) or count_dispatch_modes():
@@ -178,7 +183,7 @@ def record(
     with llvm_lock:
         from phi.kernels.cpu.jit.scan import compile_scan  # imports llvmlite
     watches = [_Watch(compile_scan(fields, len(call.whole.executor.form.list_names)), call) for call in calls]
-    watches[0].guard_groups(optimizer.param_groups)
+    watches[0].guard_groups(optimizer.param_groups, roster)
     if not all(watch.record(optimizer.state) for watch in watches):
         return None
     return Replay(optimizer.param_groups, roster, watches, Repeat(norms[0], 0) if norms else None)

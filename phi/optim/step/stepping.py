@@ -44,8 +44,8 @@ class Stepper:
         """Returns the norm of the grads, if it has used one."""
         if (norm_options := (guards.measures, guards.norm_group)) != self._norm_options:
             self._norm_options, self._roster, self._spread, self._replay = norm_options, None, None, None
-        capturing = torch.cuda.is_initialized() and is_capturing()
         replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
+        capturing = ((replay is not None and replay.is_on_a_gpu) or torch.cuda.is_initialized()) and is_capturing()
         if replay is not None and not capturing and replay.take(optimizer, guards):
             self._replay = replay
             return replay.grad_norm
@@ -92,7 +92,7 @@ class Stepper:
         if whole and not flattened_params().keys().isdisjoint(whole):
             raise UnsupportedError(f"{name} needs each param whole, but FSDP1 flattens them; use FSDP2's fully_shard")
         if len(roster.cohorts) < len(chosen):
-            # A kernel of the user's takes one group at a time, and tensors may overlap only between calls.
+            # Tensors may overlap only between calls, and a message should count within a group.
             with suppress(InvalidArgumentError):
                 return _Step(optimizer, roster, guards, spread)
             roster = Roster(optimizer, chosen, fsdp_groups, merges=False)

@@ -91,16 +91,30 @@ class _Scan:
         groups = self._items_of(self._given["groups"], count)
 
         def scan_group(index: Expr, cursor: list[Expr]) -> list[Expr]:
-            group, length = _word(cursor[0]), _word(cursor[0], 8)
+            group, copy, length = (_word(cursor[0], 8 * at) for at in range(3))
             self._insist(_word(groups + index * 8) == group)
+            self._compare_dicts(group, copy)
             params = self._call(self._fields.get_hashed_item, group, key, key_hash)
             self._insist(params != 0)
             items = self._items_of(params, length)
             with counting(self._zero, length * 8, 8) as offset:
-                self._insist(_word(items + offset) == _word(cursor[0] + offset, 16))
-            return [cursor[0] + (length + 2) * 8]
+                self._insist(_word(items + offset) == _word(cursor[0] + offset, 24))
+            return [cursor[0] + (length + 3) * 8]
 
         folding(self._zero, count, 1, [self._given["listed"] + 24], scan_group)
+
+    def _compare_dicts(self, *dicts: Expr) -> None:
+        """Both have the very same keys and values, in one order."""
+        size, other_size = (self._call(self._fields.dict_size, each) for each in dicts)
+        self._insist(size == other_size)
+        found = [stack_memory(self._builder, 24) for _ in dicts]  # a position, a key and a value
+        for memory in found:
+            memory.store(self._zero)
+        with counting(self._zero, size):
+            for each, memory in zip(dicts, found, strict=True):
+                self._call(self._fields.next_item, each, memory, memory.at(8), memory.at(16))
+            for at in (8, 16):
+                self._insist(found[0].at(at).load(I64) == found[1].at(at).load(I64))
 
     def _items_of(self, listed: Expr, length: Expr) -> Expr:
         self._insist(_word(listed, self._fields.type) == id(list))
