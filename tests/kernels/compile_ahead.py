@@ -11,8 +11,8 @@ import phi
 from phi import functor as fn
 from phi.core.memory.selected_rows import lazily
 from phi.core.per_item import PerItem
-from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
-from phi.kernels.gpu.list_launch import BucketLoops
+from phi.kernels.gpu.lists.launch import BucketLoops
+from phi.kernels.gpu.lists.lazy_rows import LazyRowsLaunch
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loops import launchers
 from phi.kernels.gpu.loops.compiler import compile_loop

@@ -9,7 +9,7 @@ import torch
 
 import phi
 from phi.kernels.define import matrices
-from phi.optim.rules.newton_schulz import in_runs
+from phi.optim.rules.parts.newton_schulz import in_runs
 from tests.optim_support import assert_same, everything_of, give_grads, new_params, params_of, train, twins_of, widened
 from tests.support import same_bits
 

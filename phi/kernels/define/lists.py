@@ -10,13 +10,13 @@ from phi.compiler.graph import Graph
 from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.meta import TensorMeta
 from phi.functor import Functor
-from phi.kernels.cpu import list_launch as cpu_lists
 from phi.kernels.cpu.generated import FlushRule
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
+from phi.kernels.cpu.lists import launch as cpu_lists
 from phi.kernels.define.optimizers import ON_VIEWS, ROW_MAJOR
 from phi.kernels.define.variant import GPU_PRIORITY, Variant, priority_of
-from phi.kernels.gpu import list_launch as gpu_lists
 from phi.kernels.gpu.functor_kernel import triton_is_installed
+from phi.kernels.gpu.lists import launch as gpu_lists
 from phi.kernels.lowering.buckets import Bucket, BucketLaunch, Finish, buckets_of
 from phi.kernels.lowering.functor_call import named
 from phi.kernels.lowering.lazy_rows import with_absent_rows_kept

@@ -10,7 +10,7 @@ from phi.core.layout import Layout
 from phi.functor import Functor
 from phi.kernels.cpu.generated import FlushRule, prepare_generated
 from phi.kernels.cpu.isa import INSTRUCTION_SETS, InstructionSet, can_use
-from phi.kernels.cpu.lazy_rows import or_on_lazy_rows
+from phi.kernels.cpu.lists.lazy_rows import or_on_lazy_rows
 from phi.kernels.cpu.reference import prepare_reference
 from phi.kernels.cpu.rows.launch import prepare_generated_rows
 from phi.kernels.cpu.rows.reference import prepare_row_reference

@@ -13,7 +13,7 @@ from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
 from phi.core.sizes import per_size
 from phi.kernels.cpu.scalars import with_host_scalars
-from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
+from phi.kernels.gpu.lists.lazy_rows import LazyRowsLaunch
 from phi.kernels.gpu.loop_launch import ONE_BLOCK
 from phi.kernels.gpu.scratch import Scratch
 from phi.kernels.gpu.torch_pow import prepare_with_torch_pow

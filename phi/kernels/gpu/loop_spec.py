@@ -10,7 +10,7 @@ import torch
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.core.sizes import per_size
-from phi.kernels.gpu.list_spec import Members
+from phi.kernels.gpu.lists.spec import Members
 from phi.kernels.gpu.rows.spec import Rows
 from phi.kernels.lowering.tiling import leaves
 

@@ -7,7 +7,7 @@ from phi.functor import Value
 from phi.ops.parts.optimizer_math import with_decay
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import SecondMoment
-from phi.optim.rules.parts import Finite, NotNegative, Update
+from phi.optim.rules.parts.options import Finite, NotNegative, Update
 
 
 @optimizer(like=torch.optim.Adadelta, yields=True)

@@ -12,8 +12,8 @@ from phi.ops.merged_adam import merged_adam, merged_adamw
 from phi.ops.parts.optimizer_math import with_decay
 from phi.optim.define.decorator import optimizer, signature_of, taking
 from phi.optim.define.markers import FirstMoment, SecondMoment, State
-from phi.optim.rules.paddle_ops import paddle_ops
-from phi.optim.rules.parts import Beta, Finite, NotNegative, Update
+from phi.optim.rules.parts.options import Beta, Finite, NotNegative, Update
+from phi.optim.rules.parts.paddle_ops import paddle_ops
 
 
 @optimizer(like=torch.optim.Adam, sparse=True, op=paddle_ops(merged_adam, merged_adamw))

@@ -4,7 +4,7 @@ from phi import functor as fn
 from phi.functor import Value
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import FirstMoment
-from phi.optim.rules.parts import Beta, NotNegative, Update
+from phi.optim.rules.parts.options import Beta, NotNegative, Update
 
 
 @optimizer(yields=True)

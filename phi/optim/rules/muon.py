@@ -13,8 +13,8 @@ from phi.optim.define.markers import FirstMoment, Matrix
 from phi.optim.define.rule import Rule
 from phi.optim.options import Group, checked_switch
 from phi.optim.rules.adam import AdamW
-from phi.optim.rules.newton_schulz import newton_schulz
-from phi.optim.rules.parts import Finite, NotNegative, Update
+from phi.optim.rules.parts.newton_schulz import newton_schulz
+from phi.optim.rules.parts.options import Finite, NotNegative, Update
 
 _FOR_ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "decoupled_weight_decay": True}
 

@@ -9,7 +9,7 @@ from phi.functor import Value
 from phi.ops.parts.optimizer_math import moving_averages, with_decay
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import FirstMoment, SecondMoment, State
-from phi.optim.rules.parts import Beta, Finite, NotNegative, Update
+from phi.optim.rules.parts.options import Beta, Finite, NotNegative, Update
 
 
 @optimizer(like=torch.optim.NAdam, yields=True)

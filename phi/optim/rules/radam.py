@@ -9,8 +9,8 @@ from phi.ops.parts.optimizer_math import with_decay
 from phi.ops.radam import radam_update
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import FirstMoment, SecondMoment
-from phi.optim.rules.paddle_ops import paddle_ops
-from phi.optim.rules.parts import Beta, Finite, NotNegative, Update
+from phi.optim.rules.parts.options import Beta, Finite, NotNegative, Update
+from phi.optim.rules.parts.paddle_ops import paddle_ops
 
 
 @optimizer(like=torch.optim.RAdam, op=paddle_ops(merged_radam, merged_radam))

@@ -10,7 +10,7 @@ from phi.ops.parts.optimizer_math import with_decay
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import FirstMoment, NoneIfZero, State
 from phi.optim.options import Group
-from phi.optim.rules.parts import Finite, Update, refuse_decay
+from phi.optim.rules.parts.options import Finite, Update, refuse_decay
 
 
 def _is_lazy(group: Group) -> bool:

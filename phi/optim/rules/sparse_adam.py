@@ -9,7 +9,7 @@ from phi.functor import Value
 from phi.ops.parts.optimizer_math import moving_averages
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import FirstMoment, SecondMoment
-from phi.optim.rules.parts import Beta, NotNegative, Update
+from phi.optim.rules.parts.options import Beta, NotNegative, Update
 
 
 @optimizer(like=torch.optim.SparseAdam, sparse="only", op="merged_sparse_adam", yields=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from phi.core.dtype import DataType
-from phi.kernels.gpu.list_spec import Elements, LazyRows, Members, MemberTotals, Ranks, Total
+from phi.kernels.gpu.lists.spec import Elements, LazyRows, Members, MemberTotals, Ranks, Total
 from phi.kernels.gpu.loop_spec import LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop

@@ -11,7 +11,7 @@ import torch
 from phi.core.dtype import DataType
 from phi.core.errors import UnsupportedError
 from phi.core.support.locks import fork_safe_lock
-from phi.kernels.gpu.list_spec import Members
+from phi.kernels.gpu.lists.spec import Members
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.gpu.loops.compiler import compile_loop, functor_of, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED

@@ -1,4 +1,4 @@
-"""The loops over the rows of a sparse grad. See `gpu/lazy_rows.py`."""
+"""The loops over the rows of a sparse grad. See `gpu/lists/lazy_rows.py`."""
 
 import triton
 import triton.language as tl

@@ -1,11 +1,12 @@
-"""The many-tensor loops: any functor over the members of a table of addresses. See `gpu/list_spec.py`."""
+"""The many-tensor loops: any functor over the members of a table of addresses. See `gpu/lists/spec.py`."""
 
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from phi.kernels.gpu import list_spec, loop_spec
+from phi.kernels.gpu import loop_spec
+from phi.kernels.gpu.lists import spec as list_spec
 from phi.kernels.gpu.loops.conversions import load, load_scalars, store
 from phi.kernels.gpu.loops.draws import draw_run
 from phi.kernels.gpu.loops.overlap import await_turn

@@ -12,7 +12,7 @@ from phi.core.memory.allocation import allocator
 from phi.core.meta import TensorMeta
 from phi.core.per_item import PerItem
 from phi.core.torch_internals import current_stream, is_capturing
-from phi.kernels.gpu.mailbox import post
+from phi.kernels.gpu.lists.mailbox import post
 from phi.kernels.lowering.buckets import Bucket, Indices
 from phi.registry.define.prepared import Addresses
 

@@ -1,4 +1,4 @@
-"""What several rules share."""
+"""The types and checks of options that several rules share."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 

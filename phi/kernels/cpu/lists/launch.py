@@ -13,8 +13,8 @@ from phi.core.memory.footprint import array_at
 from phi.core.meta import TensorMeta
 from phi.kernels.cpu.generated import THREADED_FROM, FlushRule, prepare_program
 from phi.kernels.cpu.isa import InstructionSet
-from phi.kernels.cpu.lazy_rows import LazyRowsLaunch
-from phi.kernels.cpu.list_kernel import LARGEST_BLOCK, ListKernel, elements_spec
+from phi.kernels.cpu.lists.kernel import LARGEST_BLOCK, ListKernel, elements_spec
+from phi.kernels.cpu.lists.lazy_rows import LazyRowsLaunch
 from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.reference import prepare_elements

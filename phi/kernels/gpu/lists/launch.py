@@ -14,12 +14,12 @@ from phi.core.memory.allocation import allocator
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST
 from phi.core.support.picking import picker
-from phi.kernels.gpu.lazy_rows import LazyRowsLaunch
-from phi.kernels.gpu.list_spec import DRAWN, Column, Elements, Members, MemberTotals, Total
+from phi.kernels.gpu.lists.lazy_rows import LazyRowsLaunch
+from phi.kernels.gpu.lists.pointer_table import PointerTables
+from phi.kernels.gpu.lists.spec import DRAWN, Column, Elements, Members, MemberTotals, Total
+from phi.kernels.gpu.lists.standby import Standby
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch, back_to_back, extents_of, frame_of
-from phi.kernels.gpu.pointer_table import PointerTables
-from phi.kernels.gpu.standby import Standby
 from phi.kernels.gpu.torch_pow import Powers, split_at_powers
 from phi.kernels.lowering.apart import Apart
 from phi.kernels.lowering.buckets import DRAWS, Bucket, Finish, Round, first_blocks

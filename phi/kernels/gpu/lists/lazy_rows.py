@@ -5,7 +5,7 @@ from typing import Any
 
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.kernels.gpu.list_spec import LazyRows, Ranks
+from phi.kernels.gpu.lists.spec import LazyRows, Ranks
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.lowering.buckets import DRAWS
 from phi.kernels.lowering.lazy_rows import lazy_input

@@ -10,7 +10,7 @@ from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.kernels.cpu.generated import THREADED_FROM
 from phi.kernels.cpu.isa import InstructionSet
-from phi.kernels.cpu.list_kernel import LARGEST_BLOCK, ListKernel, elements_spec
+from phi.kernels.cpu.lists.kernel import LARGEST_BLOCK, ListKernel, elements_spec
 from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory
 from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars

@@ -11,9 +11,9 @@ from typing import Any
 from phi.core.flags import EMULATE_GPU
 from phi.core.per_item import PerItem
 from phi.core.torch_internals import current_gpu, current_stream
+from phi.kernels.gpu.lists.mailbox import reserve
+from phi.kernels.gpu.lists.pointer_table import Table
 from phi.kernels.gpu.loop_spec import Frame
-from phi.kernels.gpu.mailbox import reserve
-from phi.kernels.gpu.pointer_table import Table
 
 Arguments = Callable[[Sequence[Any], tuple[Any, ...]], tuple[tuple[int, ...], tuple[Any, ...], Sequence[PerItem]]]
 """From a call's tensors and numbers: the addresses of its cells, the numbers that go by value, and those by item."""

@@ -1,0 +1,1 @@
+"""Calls with lists, and the rows of a sparse grad, on the CPU."""

@@ -1,0 +1,1 @@
+"""What is no rule, but is used by some."""
