@@ -14,7 +14,7 @@ from phi.registry.define.kernel import Kernel
 from phi.registry.define.source import is_library_code
 from phi.testing.calls.pinned import Pinned, pin
 from phi.testing.calls.samples import Arguments, map_tensors, materialised, meta_of
-from phi.testing.checker.comparison import Comparison, Difference, are_equal
+from phi.testing.checker.comparison import Comparison, Difference, are_equal, tolerance_of
 from phi.testing.checker.guarded import Fault, Kind, Outputs, run_guarded
 from phi.testing.checker.references import KernelReference, NoAnswer, Reference, first_line
 
@@ -108,8 +108,10 @@ class Trial:
                 verdict.fault = Fault(Kind.WRONG, f"{difference.message}, against its own result on plain copies")
 
     def _compared_with(self, reference: Reference, arguments: Arguments) -> Comparison | NoAnswer:
+        rule = self.kernel.schema.rule  # its matrices are bfloat16, whatever the key is
+        rtol = tolerance_of(torch.bfloat16) if self.rtol is None and rule and rule.on_matrices else self.rtol
         try:
-            return Comparison(reference, arguments, self.place, self.rtol, _size_of_terms(self.kernel, arguments))
+            return Comparison(reference, arguments, self.place, rtol, _size_of_terms(self.kernel, arguments))
         except NoAnswer as reason:
             return reason
 

@@ -39,11 +39,16 @@ def _divide_to_half() -> Definition:
     return defined_apart("divide_to_half", lambda: elementwise(divide_to_half))
 
 
+def _polynomial(gram: torch.Tensor, b: float, c: float) -> torch.Tensor:
+    """With an `alpha` of 0, oneDNN's batched product forgets `beta`."""
+    return torch.baddbmm(gram, gram, gram, beta=b, alpha=c) if c else gram * b
+
+
 def _as_in_torch(stack: torch.Tensor, coefficients: Coefficients, steps: int) -> torch.Tensor:
     (a, b, c), is_tall = coefficients, stack.shape[1] > stack.shape[2]
     for _ in range(steps):
         gram = stack.mT @ stack if is_tall else stack @ stack.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial = _polynomial(gram, b, c)
         stack = torch.baddbmm(stack, *((stack, polynomial) if is_tall else (polynomial, stack)), beta=a)
     return stack
 
@@ -56,7 +61,7 @@ def in_runs(stack: torch.Tensor, coefficients: Coefficients, steps: int) -> torc
         length = min(run, steps) if is_oblong else 1
         gram, product = stack.mT @ stack if rows > columns else stack @ stack.mT, None
         for left in reversed(range(length)):
-            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+            factor = _polynomial(gram, b, c)
             factor.diagonal(dim1=1, dim2=2).add_(a)
             product = factor if product is None else factor @ product
             gram = factor @ gram @ factor.mT if left else gram
