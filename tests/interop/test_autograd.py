@@ -298,7 +298,7 @@ for name in names:
     assert phi.run(name, torch.zeros(2, 3).T).tolist() == [[1, 1]] * 3
 print(len(names))
 """
-    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n47\n"
+    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n58\n"
 
 
 def test_grad_names_and_grad_when(define_op):
