@@ -14,14 +14,14 @@ from phi.core.errors import NonFiniteError, PhiError, UnsupportedError
 from phi.core.memory.selected_rows import SelectedRows
 from phi.core.support.grouping import grouped
 from phi.core.tensor_list import unchecked_list
-from phi.core.torch_internals import graph_break, increment_versions, is_wrapper_type
+from phi.core.torch_internals import graph_break, increment_versions
 from phi.ops.parts.optimizer_math import NORM_EPSILON
 from phi.optim.ranks import IN_DOUBT, NormGroup, Spread, checked_norm_group, has_ranks
 from phi.optim.step.batches import grad_of
 from phi.optim.step.guards import beside
 from phi.optim.step.inspection import check_steppable
 from phi.optim.step.norm import GradNorm, Home
-from phi.optim.views import reachable, reachable_grads, sharding_of
+from phi.optim.views import identity_of, reachable, reachable_grads, sharding_of
 from phi.registry.define.source import caller
 from phi.registry.define.table import built_in
 from phi.registry.run import stage
@@ -72,7 +72,7 @@ def clip_grad_norm_(
 
     def call_of(grad: torch.Tensor) -> tuple[Any, ...]:
         """As in torch, a grad that is there twice is scaled twice."""
-        identity = (not is_wrapper_type(type(grad)) and grad.numel() and grad.data_ptr()) or id(grad)
+        identity = identity_of(grad)
         seen[identity] += 1
         return grad.device, grad.is_complex(), sharding_of(grad), seen[identity]
 

@@ -28,6 +28,11 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
     return is_wrapper_type(type(tensor)) and not is_stand_in(tensor) and sharding_of(tensor) is None
 
 
+def identity_of(tensor: torch.Tensor) -> int:
+    """Tensors that are tied through `.data` have the same. It is the address, if there is one."""
+    return (not is_wrapper_type(type(tensor)) and tensor.numel() and tensor.data_ptr()) or id(tensor)
+
+
 def reachable(tensors: Sequence[Any]) -> TensorList:
     """They are all DTensors or none is, and likewise complex."""
     if sharding_of(tensors[0]) is not None:

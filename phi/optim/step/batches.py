@@ -15,7 +15,6 @@ from phi.core.per_item import PerItem
 from phi.core.shards import Shards
 from phi.core.support.grouping import grouped
 from phi.core.tensor_list import TensorList, unchecked_list
-from phi.core.torch_internals import is_wrapper_type
 from phi.optim.define.list_op import ListOp
 from phi.optim.define.probing import needs_whole_params
 from phi.optim.define.rule import MASTER, Rule
@@ -23,7 +22,7 @@ from phi.optim.options import Group
 from phi.optim.state import State, is_one_number, keys_of
 from phi.optim.step.cohorts import Cohort
 from phi.optim.step.guards import beside
-from phi.optim.views import reachable, reachable_grads, sharding_of
+from phi.optim.views import identity_of, reachable, reachable_grads, sharding_of
 from phi.registry.define.definition import Definition
 from phi.registry.define.prepared import prepared
 from phi.registry.execute.staging import Staged
@@ -146,7 +145,7 @@ class Roster:
             for index, param in ((index, params[index]) for index in indices):
                 sharding, grad = sharding_of(param), param.grad
                 # torch steps a param that is listed twice, or tied through `.data`, once for each.
-                identity = (not is_wrapper_type(type(param)) and param.numel() and param.data_ptr()) or id(param)
+                identity = identity_of(param)
                 seen[identity] += 1
                 is_lazy = grad is not None and check_grad(grad, cohort.rule, group)
                 key = seen[identity], cohort, fsdp_groups.get(id(param)), param.device, param.dtype, sharding, is_lazy
