@@ -90,6 +90,8 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
 # The tracer emits these with types of their own.
 for _name in ("input", "constant", "and", "or", "not"):
     Primitive(_name)
+for _name in ("reinterpret", "bit_and", "bit_or", "shift_left", "shift_right", "block_max"):  # a `Word`'s
+    Primitive(_name)
 Primitive("cast", lambda result, x, dx: dx if result.instruction.dtype.is_floating else None)
 Primitive("spread", _unchanged)
 Primitive("round", _unchanged)

@@ -15,6 +15,11 @@ def whole_of(tensor: Any) -> torch.Tensor:
     return whole
 
 
+def local_of(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
+    return local
+
+
 def replicated_like(like: Any, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, which all ranks have alike, in a form that may meet `like` in an op."""
     result: torch.Tensor = type(like).from_local(tensor, like.device_mesh) if is_dtensor(like) else tensor

@@ -51,6 +51,10 @@ class UnsupportedError(PhiError, RuntimeError):
     """An optimizer is asked for what it cannot do, or torch or Triton lacks an interface. Nothing has been written."""
 
 
+class HostMemoryError(PhiError, MemoryError, RuntimeError):
+    """The host has too little memory to pin for `offload=True`. No param or state has changed."""
+
+
 class FallbackWarning(UserWarning):
     """A GPU call ran on a CPU kernel."""
 

@@ -4,9 +4,10 @@ Each is tried once, at import, on tensors that no caller sees. Those of CUDA are
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from operator import attrgetter, is_
 from types import FrameType, NoneType
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
@@ -15,6 +16,7 @@ import torch
 from torch.autograd import forward_ad
 
 from phi.core.errors import UnsupportedError
+from phi.core.strides import row_major
 from phi.core.support.picking import picker
 
 with suppress(ImportError):
@@ -266,6 +268,36 @@ def step_is_observed(optimizer: Any) -> bool:
         return bool(own or shared or _profiler_module[PROFILER_IS_ON])
     except (AttributeError, KeyError):
         return True
+
+
+@contextmanager
+def as_a_step(optimizer: Any) -> Iterator[None]:
+    """Tell its hooks and its scheduler, as torch's wrappers of `step` do."""
+
+    def hooks(kind: str) -> list[list[Any]]:
+        shared = _optimizer_module.get(f"_global_optimizer_{kind}_hooks", {})
+        return [list(each.values()) for each in (shared, getattr(optimizer, f"_optimizer_step_{kind}_hooks", {}))]
+
+    for hook in chain(*hooks("pre")):
+        hook(optimizer, (optimizer,), {})
+    yield
+    optimizer._opt_called = True
+    for hook in chain(*reversed(hooks("post"))):
+        hook(optimizer, (optimizer,), {})
+
+
+storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _private(
+    "_C._construct_storage_from_data_pointer", lambda *_: _refuse("offload=True")
+)
+
+
+def sharded_like(like: Any, local: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:
+    """A DTensor with the same placements. `from_local` would move its part to the mesh's device."""
+    strides = like.stride() if dims == like.shape and not local.is_contiguous() else row_major(dims)
+    spec = like._spec
+    meta = type(spec.tensor_meta)(torch.Size(dims), strides, local.dtype)
+    sharded: torch.Tensor = type(like)(local, spec.shallow_copy_with_tensor_meta(meta), requires_grad=False)
+    return sharded
 
 
 def leave_unscaling_to_the_scaler(optimizer: Any) -> None:

@@ -43,6 +43,11 @@ _OPERATIONS: dict[str, Callable[..., torch.Tensor]] = {
     "power": torch.pow,
     "spread": lambda x: x,
     "stop_gradient": torch.detach,
+    "bit_and": torch.bitwise_and,
+    "bit_or": torch.bitwise_or,
+    "shift_left": torch.bitwise_left_shift,
+    "shift_right": torch.bitwise_right_shift,
+    "block_max": lambda x: x.amax(-1, keepdim=True),  # each block is a row
     "round_stochastically": lambda x, draw: ((x.view(torch.int32) + draw.int()) & -65536).view(torch.float32),
 }
 OWN_PRIMITIVES = frozenset(_OPERATIONS)
@@ -61,6 +66,8 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any], device: torch.device, widt
                 values.append(_as_tensor(node.number, node.dtype, device))
             case "cast":
                 values.append(operands[0].to(dtype))
+            case "reinterpret":
+                values.append(operands[0].view(dtype))
             case "round":
                 values.append(_rounded(operands[0], DataType(node.text)).to(dtype))
             case "sum" if node.level is not Level.ROW:

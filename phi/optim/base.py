@@ -5,13 +5,13 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from phi.core.errors import InvalidArgumentError, naming
 from phi.core.torch_internals import graph_break, leave_unscaling_to_the_scaler, step_is_observed
-from phi.optim.checkpoints import read_checkpoint
 from phi.optim.define.rule import Rule
 from phi.optim.options import (
     GLOBAL_OPTIONS,
@@ -25,11 +25,17 @@ from phi.optim.options import (
     warn_if_unrounded,
 )
 from phi.optim.ranks import KeptByCopies, checked_norm_group
-from phi.optim.state import fitted
+from phi.optim.state.checkpoints import read_checkpoint
+from phi.optim.state.fitting import fitted
+from phi.optim.state.keys import refuse_small_forms
 from phi.optim.step.cohorts import check_options
 from phi.optim.step.guards import Guards
+from phi.optim.step.in_backward import stepping_in_backward
 from phi.optim.step.stepping import Stepper
 from phi.registry.define.source import caller
+
+# The first would make all of its state beside the params, and the second takes only two dimensions.
+_SHOWN_NO_PARAMS = torch.optim.Adagrad, torch.optim.Muon
 
 
 class MergedOptimizer(torch.optim.Optimizer):
@@ -56,6 +62,9 @@ class MergedOptimizer(torch.optim.Optimizer):
             super().__init__(params, arguments)
         elif like is torch.optim.Adam:  # AdamW's next base is torch's AdamW, which lacks one of these
             like.__init__(self, params, **arguments)  # type: ignore[arg-type]
+        elif issubclass(like, _SHOWN_NO_PARAMS):
+            super().__init__([{"params": []}], **arguments)
+            torch.optim.Optimizer.__init__(self, params, self.defaults)
         else:
             super().__init__(params, **arguments)
 
@@ -70,10 +79,14 @@ class MergedOptimizer(torch.optim.Optimizer):
         self.defaults.update(asked)
         for group in self.param_groups:
             group.update(asked | group)
-            warn_if_unrounded(group)
-            if (starting := self._phi_starting(group)) is not group:  # torch has made that state, in the param's dtype
-                for param in filter(self.state.get, group["params"]):
-                    self.state[param].update(fitted({}, param, self._phi_rule, starting))
+            self._phi_check_dtypes(group)
+        for group in self.param_groups if isinstance(self, torch.optim.Adagrad) else ():  # as torch's has it at once
+            self.state.update({x: fitted({}, x, self._phi_rule, self._phi_starting(group)) for x in group["params"]})
+
+    def _phi_check_dtypes(self, group: Group) -> None:
+        with naming(type(self).__name__):
+            refuse_small_forms(self._phi_rule_for(group), group)
+        warn_if_unrounded(group)
 
     def _phi_rule_for(self, group: Mapping[str, Any]) -> Rule:
         return self._phi_rule
@@ -92,7 +105,9 @@ class MergedOptimizer(torch.optim.Optimizer):
             self._phi_rule.refuse_unread(self.defaults | param_group)
         super().add_param_group(param_group)
         if hasattr(self, "_stepper"):
-            warn_if_unrounded(param_group)
+            self.param_groups.pop()  # unless it passes
+            self._phi_check_dtypes(param_group)
+            self.param_groups.append(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in GLOBAL_OPTIONS}
@@ -150,11 +165,21 @@ class MergedOptimizer(torch.optim.Optimizer):
         self._step_params(grad_norm)
         return loss
 
+    def in_backward(self) -> AbstractContextManager[None]:
+        """`with optimizer.in_backward(): loss.backward()` steps each param when its grad is complete, and frees that.
+
+        It takes the place of `step()` and `zero_grad()`. It cannot clip, nor undo a loss scale.
+        """
+        return stepping_in_backward(self, self._stepper)
+
     @graph_break
     def _step_params(self, given_norm: Any) -> None:
         own, is_plain = self.__dict__, self._phi_has_plain_attributes and self._itself() is self
         shared = own if is_plain else {name: getattr(self, name) for name in GLOBAL_OPTIONS}
-        norm = self._stepper.step(self, Guards.of(shared, own, given_norm))
+        try:
+            norm = self._stepper.step(self, Guards.of(shared, own, given_norm))
+        finally:
+            self._stepper.wait_for_offloaded_state()
         if norm is not None and (scale := own.get("grad_scale")) is not None:
             norm = norm / torch.as_tensor(scale, device=norm.device).reshape(())
         if is_plain:

@@ -16,11 +16,12 @@ from phi.registry.define.source import caller
 Group = dict[str, Any]
 _Value = TypeVar("_Value")
 
-GROUP_OPTIONS = ("master_weights", "moment_dtype", "stochastic_rounding", "lazy_mode")
+GROUP_OPTIONS = ("master_weights", "moment_dtype", "stochastic_rounding", "lazy_mode", "offload")
 GLOBAL_OPTIONS = ("max_grad_norm", "skip_nonfinite", "norm_group")
 OWN_ARGUMENTS: dict[str, Any] = {"max_grad_norm": None, "skip_nonfinite": False, "master_weights": False}
-OWN_ARGUMENTS |= {"moment_dtype": None, "stochastic_rounding": False, "norm_group": None}
+OWN_ARGUMENTS |= {"moment_dtype": None, "stochastic_rounding": False, "norm_group": None, "offload": False}
 TORCHS_SWITCHES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+COMPACT = "compact"
 LOWEST_ZERO = -1e-12  # where rounding may leave a schedule that ends at 0
 
 
@@ -58,8 +59,12 @@ def checked_options(group: Mapping[str, Any]) -> Group:
     """Those of `GROUP_OPTIONS` that the group has, in their one spelling."""
     if group.get("differentiable"):
         raise UnsupportedError("differentiable=True is not supported, since autograd cannot see phi's step")
-    given = {name: group[name] for name in GROUP_OPTIONS if name in group}
-    return {name: _moment_dtype(x) if name == "moment_dtype" else checked_switch(name, x) for name, x in given.items()}
+    checks = {"moment_dtype": _moment_dtype, "master_weights": _master_weights}
+    return {x: checks[x](group[x]) if x in checks else checked_switch(x, group[x]) for x in GROUP_OPTIONS if x in group}
+
+
+def offloads(group: Mapping[str, Any], device: torch.device) -> bool:
+    return bool(group.get("offload")) and device.type == "cuda"
 
 
 def global_options_in(groups: Iterable[Group]) -> list[tuple[str, Any]]:
@@ -76,10 +81,10 @@ def refuse_global_options(groups: Iterable[Group], loaded: Container[tuple[str, 
             )
 
 
-def checked_switch(name: str, value: object) -> bool:
+def checked_switch(name: str, value: object, expected: str = "True or False") -> bool:
     """A word such as "false" would count as true."""
     if value is not None and not (isinstance(value, int | np.bool_) and value in (0, 1)):
-        raise InvalidArgumentError(f"{name} is {value!r:.100}; expected True or False")
+        raise InvalidArgumentError(f"{name} is {value!r:.100}; expected {expected}")
     return bool(value)
 
 
@@ -104,11 +109,17 @@ def warn_if_unrounded(group: Group) -> None:
         warnings.warn(message, stacklevel=caller()[1])
 
 
+def _master_weights(value: Any) -> bool | str:
+    if isinstance(value, str) and value.strip().lower() == COMPACT:
+        return COMPACT
+    return checked_switch("master_weights", value, f'True or False, or "{COMPACT}"')
+
+
 def _moment_dtype(value: DataTypeLike | None) -> torch.dtype | None:
     if value is None:
         return None
     with naming("moment_dtype"):
         dtype = DataType(value)  # type: ignore[arg-type]
-    if dtype not in (DataType.FLOAT32, DataType.BFLOAT16):
-        raise InvalidArgumentError(f"moment_dtype is {dtype}; expected float32, bfloat16 or None")
+    if dtype not in (DataType.FLOAT32, DataType.BFLOAT16, DataType.INT8):
+        raise InvalidArgumentError(f"moment_dtype is {dtype}; expected float32, bfloat16, int8 or None")
     return dtype.torch_dtype

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from phi.core.memory.foreign import ForeignTensor
+from phi.core.memory.pinned import seen_from
 from phi.core.memory.selected_rows import SelectedRows
 from phi.core.tensor_list import TensorList, unchecked_list
 from phi.core.torch_internals import is_wrapper_type
@@ -33,12 +34,14 @@ def identity_of(tensor: torch.Tensor) -> int:
     return (not is_wrapper_type(type(tensor)) and tensor.numel() and tensor.data_ptr()) or id(tensor)
 
 
-def reachable(tensors: Sequence[Any]) -> TensorList:
-    """They are all DTensors or none is, and likewise complex."""
+def reachable(tensors: Sequence[Any], seen_by: torch.device | None = None) -> TensorList:
+    """They are all DTensors or none is, and likewise complex. Offloaded state is `seen_by` a GPU."""
     if sharding_of(tensors[0]) is not None:
         tensors = [tensor.to_local() for tensor in tensors]
     if tensors[0].is_complex():
         tensors = list(map(torch.view_as_real, tensors))
+    if seen_by is not None:
+        tensors = [seen_from(seen_by, tensor) for tensor in tensors]
     if not PLAIN_TYPES.issuperset(map(type, tensors)):
         tensors = [ForeignTensor(tensor) if is_wrapped(tensor) else tensor for tensor in tensors]
     return unchecked_list(tensors)

@@ -22,6 +22,7 @@ class Reach(Enum):
     ONE_ELEMENT = "one element"  # an input is broadcast along it, or an output is summed
     TRANSPOSED = "transposed"  # the columns are dense instead
     SCATTERED = "scattered"
+    PER_BLOCK = "one element for each block"
 
     @property
     def is_staged(self) -> bool:

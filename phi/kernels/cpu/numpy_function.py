@@ -42,6 +42,9 @@ _TEMPLATES = {
     "maximum": "np.maximum({0}, {1})",
     "minimum": "np.minimum({0}, {1})",
     "round_stochastically.float32": "(({0}.view(np.int32) + {1}.astype(np.int32)) & -65536).view(np.float32)",
+    "reinterpret.int32": "np.float32({0}).view(np.int32)",
+    "reinterpret.float32": "np.int32({0}).view(np.float32)",
+    "block_max": "{0}.max(1, keepdims=True)",  # each block is a row
     "where": "where({0}, {1}, {2})",
 }
 _NEVER_WARNS_ON_PYTHON_FLOATS = {"input", "where", "add", "sub", "mul"}

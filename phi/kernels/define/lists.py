@@ -1,11 +1,13 @@
 """Register the kernels of an op over lists, for both backends."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from phi.compiler.blocks import is_per_block
 from phi.compiler.graph import Graph
 from phi.core.dtype import FLOAT_TYPES, DataType
 from phi.core.meta import TensorMeta
@@ -69,6 +71,11 @@ def prepare_members(
     return with_absent_rows_kept(binding, launch if launches[1:] else launches[0])
 
 
+def _has_no_scales(**arguments: Any) -> bool | str:
+    has_some = any(is_per_block(name) and isinstance(given, list) for name, given in arguments.items())
+    return not has_some or "the blocks of 8-bit moments are in row-major order"
+
+
 def register_over_lists(
     op: str,
     functor: Functor,
@@ -84,7 +91,7 @@ def register_over_lists(
         variant.add(op, kernel, usable, dtypes=FLOAT_TYPES, **options)
 
     anywhere = {name: Arg(backend="ALL_BACKEND") for name, spec in find_op(op).inputs.items() if not spec.many}
-    for variant in (ROW_MAJOR, ON_VIEWS):
+    for variant in (ROW_MAJOR, replace(ON_VIEWS, conditions=(*ON_VIEWS.conditions, _has_no_scales))):
         register(variant, "reference", _on_cpu(None, flush), lambda: True, backend="CPU", priority=priority_of(None))
         for isa in INSTRUCTION_SETS:
             register(

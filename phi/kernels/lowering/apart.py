@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from phi.compiler.blocks import LANE
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.core.memory.allocation import allocate
@@ -83,7 +84,7 @@ class Apart(Generic[_Loop]):
 
     def _binding(self, likes: Likes) -> Binding:
         bucket, program = self._bucket, self._turn.elements
-        lead, width = next(iter(likes.metas.values())), len(bucket.positions)
+        lead, width = likes.lead, len(bucket.positions)
         cell = TensorMeta((), DataType.FLOAT64, lead.place)
         slots = {name: Slot(width + index, cell) for index, name in enumerate(bucket.slots)}
         slots |= {name: Slot(bucket.columns[name], meta) for name, meta in likes.metas.items()}
@@ -93,4 +94,4 @@ class Apart(Generic[_Loop]):
         for index, (name, at) in enumerate(program.outputs if self._turn.reductions else ()):
             terms = TensorMeta(lead.dims, program.instructions[at].dtype, lead.place, order)
             outputs[name] = Slot(width + len(bucket.slots) + index, cell if bucket.summed else terms)
-        return Binding({name: slots[name] for name in program.inputs}, outputs, {}, {}, {}, lead)
+        return Binding({name: slots[name] for name in program.inputs if name != LANE}, outputs, {}, {}, {}, lead)

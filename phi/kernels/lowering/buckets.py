@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from phi.compiler.blocks import BLOCK, blocks_in, is_per_block, runs_of
 from phi.compiler.graph import REDUCTIONS, Graph, Level
 from phi.compiler.schedule import schedule
 from phi.core.dtype import DataType
@@ -52,6 +53,10 @@ class Likes(NamedTuple):
     metas: dict[str, TensorMeta]  # of the arguments that have elements
     flat: bool  # all of them lie in memory in one order, with no gaps
     numel: int
+
+    @property
+    def lead(self) -> TensorMeta:
+        return next(meta for name, meta in self.metas.items() if not is_per_block(name))
 
 
 class Round(NamedTuple):
@@ -105,17 +110,23 @@ class Bucket:
         self.positions: Indices = np.ascontiguousarray(np.array(used, np.int64).reshape(len(used), -1)[:, members])
 
         member_of = dict(zip(members.tolist(), range(self.members), strict=True))
-        self.likes = []
+        self.likes, self.has_scales = [], any(map(is_per_block, walked))
         for group in groups if walked else ():
             metas = {name: lists[name].metas[group[0]] for name in walked}
-            self.likes.append(Likes([member_of[member] for member in group], metas, *_flat_and_numel(*metas.values())))
+            whole = (meta for name, meta in metas.items() if not is_per_block(name))
+            self.likes.append(Likes([member_of[member] for member in group], metas, *_flat_and_numel(*whole)))
 
-    def flat_sizes(self) -> Indices:
-        """The elements of each member, or 0 if it is not flat."""
-        sizes = np.zeros(self.members, np.int64)
+    def flat_sizes(self) -> tuple[Indices, Indices]:
+        """The elements of each member, or 0 if it is not flat; and the width of its rows.
+
+        Only a member with scales has several. Its elements are counted as if each row were padded to whole blocks.
+        """
+        sizes, widths = np.zeros((2, self.members), np.int64)
         for like in self.likes:
-            sizes[like.members] = like.numel * like.flat
-        return sizes
+            rows, width = runs_of(like.lead.dims) if self.has_scales else (1, like.numel)
+            sizes[like.members] = like.flat * rows * (BLOCK * blocks_in(width) if self.has_scales else width)
+            widths[like.members] = width
+        return sizes, widths
 
     @torch.inference_mode()  # in which the scratch memory may have been made
     def reduce_across_shards(self, turn: Round, slots: torch.Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import torch
 
@@ -20,6 +20,7 @@ from phi.registry.define.table import all_or_nothing
 
 _Parameter = inspect.Parameter
 _TYPES: dict[str, Any] = {"max_grad_norm": float | None, "moment_dtype": DataTypeLike | None, "norm_group": NormGroup}
+_TYPES |= {"master_weights": bool | Literal["compact"]}
 _TYPES |= dict.fromkeys(("foreach", "fused"), bool | None)
 
 

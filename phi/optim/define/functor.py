@@ -1,4 +1,4 @@
-"""Wrap a rule as the functor of its op, which sees one item of each list: with clipping, a master and skips."""
+"""Wrap a rule as the functor of its op, which sees one item of each list: with clipping, a master, codes and skips."""
 
 import functools
 import inspect
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from phi import functor as fn
+from phi.compiler.blocks import SCALES
 from phi.compiler.tracing import FirstTraces
 from phi.compiler.value import UntraceableError
+from phi.compiler.words import Word
 from phi.core.dtype import DataType
 from phi.core.errors import unknown
 from phi.functor import Value
@@ -20,6 +22,7 @@ from phi.kernels.lowering.buckets import DRAW_OFFSET, DRAWS
 from phi.ops.parts.optimizer_math import clipping_factor, scaled_down
 from phi.optim.define.markers import Matrix
 from phi.optim.define.rule import COMPATIBLE, MASTER, STEP, Rule
+from phi.optim.state.formats import Code, Dither, joined, split
 from phi.registry.define.source import source_of
 
 Arguments = dict[str, Any]
@@ -52,8 +55,10 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     master: Any = given.get(MASTER)
     param.tracer.over_tensors = True
     has_master = given["multi_precision"] and master is not None
-    start = param
-    if has_master:
+    is_compact, start = has_master and master.stored_as is DataType.INT8, param
+    if is_compact:
+        start = _from_small(joined(Word(param), Word.loaded(master)))
+    elif has_master:
         start = fn.where(_rounds_to(master, param), master, param) if given["follow_param"] else master
         start = _standing_for(master, start)
     grad = _unscaled_and_clipped(given)
@@ -61,6 +66,11 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     options = _options(rule, given)
     used = {key: x.when is None or isinstance(y := options[x.when], Value) or y for key, x in rule.states.items()}
     states = {key: given.get(key) if is_used else None for key, is_used in used.items()}
+    coded = {key: code for key, code in rule.codes.items() if given.get(key + SCALES) is not None}
+    small = {name: Word.loaded(given[name]) for key in coded for name in (key, key + SCALES)}
+    states |= {
+        key: _from_small(code.decoded(small[key], small[key + SCALES])) for key, code in coded.items() if used[key]
+    }
     handed: list[Value] = []
     arguments = {"param": start, "grad": _standing_for(given["grad"], grad), STEP: count, **states, **options}
     arguments |= {COMPATIBLE: given[COMPATIBLE], MATRIX: _matrix(given, handed) if rule.on_matrices else None}
@@ -78,11 +88,42 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     rounded = (key for key in new if key in rule.states or (key == "param" and not has_master))
     drawn = [key for key in rounded if can_draw and old[key].stored_as is DataType.BFLOAT16]
     new |= {key: fn.round_stochastically(fn.narrow(new[key]), given[DRAWS]) for key in drawn}
+    old |= {name: word.value for name, word in small.items()} | (
+        {MASTER: Word.loaded(master).value} if is_compact else {}
+    )
+    new |= _in_small_forms(new, coded, is_compact)
     skip = _skip(given.get("skip_update"), given.get("grad_norm") if given["skip_nonfinite"] else None)
     for key, value in old.items():
         if value is not None:
-            old[key] = new.get(key, value) if skip is None else fn.where(skip, value, new.get(key, value))
+            old[key] = _unless_skipped(skip, value, new.get(key, value))
     return {**old, DRAW_OFFSET: count if drawn else None}
+
+
+def _from_small(word: Word) -> Value:
+    value = fn.narrow(word.value)
+    value.is_input, value.stored_as = True, DataType.FLOAT32
+    return value
+
+
+def _in_small_forms(new: dict[str, Value], coded: Mapping[str, Code], is_compact: bool) -> dict[str, Value]:
+    dither, words = Dither(new[STEP]), dict[str, Word]()
+
+    def elements_of(key: str) -> Word:
+        return Word(new[key].tracer.spread(new[key]), DataType.FLOAT32)
+
+    for key in (key for key in coded if key in new):
+        words[key], words[key + SCALES] = coded[key].coded(elements_of(key), dither.for_codes)
+    if is_compact:
+        words["param"], words[MASTER] = split(elements_of("param"), dither.for_master)
+    return {key: word.value for key, word in words.items()}
+
+
+def _unless_skipped(skip: Value | None, old: Value, new: Value) -> Value:
+    if skip is None:
+        return new
+    return (
+        Word(new).unless(Word(skip), Word(old)).value if old.instruction.dtype.is_integer else fn.where(skip, old, new)
+    )
 
 
 def _options(rule: Rule, given: Arguments) -> Arguments:

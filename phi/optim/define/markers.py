@@ -15,9 +15,9 @@ class Mark(Enum):
 
 
 FirstMoment = Annotated[Value, Mark.FIRST_MOMENT]
-"""Marks state that is a running mean or sum of grads."""
+"""Marks state that is a running mean or sum of grads, and may be stored in 8 bits."""
 SecondMoment = Annotated[Value, Mark.SECOND_MOMENT]
-"""Marks state that is a running mean of squares."""
+"""Marks state that is a running mean of squares, and may be stored in 8 bits."""
 NoneIfZero = Annotated[Value | None, Mark.NONE_IF_ZERO]
 """Marks a float option that reaches the rule as None where it is 0, so that the rule may branch on that."""
 
@@ -27,12 +27,14 @@ class State:
     """Says more about a rule's state, as in `peak: Annotated[Value, phi.State(when="amsgrad")]`.
 
     It exists only `when` that option is true or not 0, and is None otherwise. It has the value `start` at first: a
-    number, or an option's name. With `per_tensor` it is one number for each param.
+    number, or an option's name. With `per_tensor` it is one number for each param. A moment is never stored in 8 bits
+    where the option `exact_when` is true.
     """
 
     when: str | None = None
     start: float | str = 0.0
     per_tensor: bool = False
+    exact_when: str | None = None
 
 
 class Matrix:

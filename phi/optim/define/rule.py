@@ -8,22 +8,26 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 import torch
 from pydantic import AfterValidator
 
+from phi.compiler.blocks import SCALES
 from phi.core.errors import InvalidArgumentError, UnsupportedError, unknown
 from phi.functor import Functor, Value
 from phi.kernels.define.matrices import MATRIX, MATRIX_DIMS
 from phi.kernels.define.scalar_function import evaluated
 from phi.optim.define.markers import Mark, State
 from phi.optim.options import GLOBAL_OPTIONS, GROUP_OPTIONS, TORCHS_SWITCHES, Group
+from phi.optim.state.formats import FIRST, SECOND, Code
 from phi.registry.define.schema import REQUIRED, alternatives
 
 STEP, MASTER, COMPATIBLE = "step", "master_param", "compatible"
+MASTER_BITS, CODES = "master_bits", "_codes"
 Sparse = bool | Literal["only"] | Callable[[Group], bool]
 
 _TAKEN = {
     *(*GLOBAL_OPTIONS, *GROUP_OPTIONS, *MATRIX_DIMS, STEP, MASTER, MATRIX, "self", "params", "param_names", "outputs"),
     *("skip_update", "grad_scale", "grad_norm", "multi_precision", "follow_param", "seeds", "shards", "draws"),
-    *("foreach", "fused", "capturable", "differentiable", "maximize", "draw_seed", "draw_offset"),
+    *("foreach", "fused", "capturable", "differentiable", "maximize", "draw_seed", "draw_offset", MASTER_BITS),
 }
+_CODES_OF = {Mark.FIRST_MOMENT: FIRST, Mark.SECOND_MOMENT: SECOND}
 
 
 def _refuse_nan(number: float) -> float:
@@ -77,12 +81,14 @@ class Rule:
 
         self.states: dict[str, State] = {}
         self.second_moments: list[str] = []
+        self.codes: dict[str, Code] = {}  # of the state that may be stored in 8 bits
         for name in (name for name in positional[2:] if name not in (STEP, MATRIX)):
             if parameters[name].default not in (REQUIRED, None):
                 raise InvalidArgumentError(f"{name} is state, and so has no default; put options after a *")
             kinds, marks = alternatives(evaluated(parameters[name].annotation, function))
-            self.states[name] = next((each for each in (*kinds, *marks) if isinstance(each, State)), State())
+            self.states[name] = state = next((each for each in (*kinds, *marks) if isinstance(each, State)), State())
             self.second_moments += [name] * (Mark.SECOND_MOMENT in marks)
+            self.codes.update((name, code) for x, code in _CODES_OF.items() if x in marks and not state.per_tensor)
 
         theirs = {name: each.default for name, each in inspect.signature(like).parameters.items()} if like else {}
         self.options = {name: _option(each, function, theirs) for name, each in keywords.items() if name != COMPATIBLE}
@@ -111,7 +117,14 @@ class Rule:
     def needs(self, key: str, group: Mapping[str, Any]) -> bool:
         """Whether a group's params have this state."""
         when = self.states[key].when
-        value = when is None or group.get(when, self.options[when].default)
+        return when is None or self._is_on(when, group)
+
+    def may_code(self, key: str, group: Mapping[str, Any]) -> bool:
+        exact_when = self.states[key].exact_when
+        return key in self.codes and not (exact_when and self._is_on(exact_when, group))
+
+    def _is_on(self, option: str, group: Mapping[str, Any]) -> bool:
+        value = group.get(option, self.options[option].default)
         return isinstance(value, torch.Tensor) or bool(value)
 
     def is_lazy(self, group: Group) -> bool:
@@ -127,13 +140,15 @@ class Rule:
         items = [name for option in self.options.values() if option.is_tuple for name in option.numbers]
         names = [*self.states, *self.options, *items]
         for name in names:
-            if name in _TAKEN or name.endswith("_out") or name.startswith("_") or names.count(name) > 1:
+            endings = ("_out", CODES, SCALES) if name in self.states else "_out"
+            if name in _TAKEN or name.endswith(endings) or name.startswith("_") or names.count(name) > 1:
                 raise InvalidArgumentError(f"phi has its own use for the name {name!r}; choose another")
         switches = [name for name, x in self.options.items() if not x.numbers or self.may_be_none(name)]
         for key, state in self.states.items():
-            if state.when is not None and state.when not in switches:
-                problem = unknown("switch or phi.NoneIfZero option", state.when, switches)
-                raise InvalidArgumentError(f"{key} exists when an {problem}")
+            for meaning, option in (("exists", state.when), ("is exact", state.exact_when)):
+                if option is not None and option not in switches:
+                    problem = unknown("switch or phi.NoneIfZero option", option, switches)
+                    raise InvalidArgumentError(f"{key} {meaning} when an {problem}")
             if isinstance(state.start, str) and state.start not in self.options:
                 raise InvalidArgumentError(f"{key} starts from an {unknown('option', state.start, self.options)}")
 

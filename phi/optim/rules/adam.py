@@ -37,9 +37,10 @@ def Adam(
 
     `max_grad_norm` clips the norm of all grads inside the step, and leaves it in `grad_norm`. `skip_nonfinite` skips a
     step whose norm is inf or NaN. `master_weights` keeps float32 copies of half params, and `moment_dtype` stores the
-    moments as float32 or bfloat16. `stochastic_rounding` is for bfloat16 params without such a copy, and for
-    bfloat16 moments. `norm_group` is the process group over which params that are plain shards sum their norm.
-    With `lazy_mode`, a sparse grad leaves its absent rows alone.
+    moments as float32, bfloat16 or int8. With `master_weights="compact"` a bfloat16 param has 8 more bits in place of
+    a copy. `stochastic_rounding` is for bfloat16 params without either, and for bfloat16 moments. `offload` keeps the
+    state of GPU params in host memory. `norm_group` is the process group over which params that are plain shards sum
+    their norm. With `lazy_mode`, a sparse grad leaves its absent rows alone.
     """
     grad = grad if decoupled_weight_decay else with_decay(grad, param, weight_decay, exact=compatible)
     tensors = param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq

@@ -64,10 +64,6 @@ class Muon(_Muon):  # type: ignore[misc,valid-type]
                     "with use_muon=False. If FSDP1 has flattened it, use FSDP2's fully_shard"
                 )
 
-    def _phi_set_up_as(self, like: Any, params: Any, arguments: dict[str, Any]) -> None:
-        like.__init__(self, [{"params": []}], **arguments)  # which would take only two dimensions
-        torch.optim.Optimizer.__init__(self, params, self.defaults)
-
     def _phi_rule_for(self, group: Mapping[str, Any]) -> Rule:
         rule: Rule = self._phi_rule if group.get("use_muon", True) else AdamW._phi_rule
         return rule

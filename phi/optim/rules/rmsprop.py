@@ -17,7 +17,7 @@ from phi.optim.rules.parts.options import Finite, NotNegative, Update
 def RMSprop(
     param: Value,
     grad: Value,
-    square_avg: SecondMoment,
+    square_avg: Annotated[SecondMoment, State(exact_when="centered")],  # or the variance could fall below 0
     momentum_buffer: Annotated[FirstMoment, State(when="momentum")],
     grad_avg: Annotated[Value, State(when="centered")],
     step: Value,

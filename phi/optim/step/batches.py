@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from phi.compiler.blocks import is_per_block
 from phi.core.errors import UnsupportedError
 from phi.core.per_item import PerItem
 from phi.core.shards import Shards
@@ -18,8 +19,8 @@ from phi.core.tensor_list import TensorList, unchecked_list
 from phi.optim.define.list_op import ListOp
 from phi.optim.define.probing import needs_whole_params
 from phi.optim.define.rule import MASTER, Rule
-from phi.optim.options import Group
-from phi.optim.state import State, is_one_number, keys_of
+from phi.optim.options import Group, offloads
+from phi.optim.state.keys import State, has_codes, is_one_number, lists_of, refuse_cut_blocks
 from phi.optim.step.cohorts import Cohort
 from phi.optim.step.guards import beside
 from phi.optim.views import identity_of, reachable, reachable_grads, sharding_of
@@ -28,6 +29,9 @@ from phi.registry.define.prepared import prepared
 from phi.registry.execute.staging import Staged
 from phi.registry.plan.route import Plan
 from phi.registry.run import stage
+
+Scope = frozenset[int] | None
+"""The ids of the params that a step is for, unless it is for all."""
 
 grad_of = attrgetter("grad")
 _params_of = itemgetter("params")
@@ -41,16 +45,18 @@ class Member(NamedTuple):
 
 
 class Batch:
-    """Params of one cohort, device, dtype and sharding."""
+    """Params of one cohort, device, dtype, sharding and form of state."""
 
     def __init__(self, cohort: Cohort, members: Sequence[Member], fsdp_group: Hashable) -> None:
         self.params, owners, numbers = zip(*members, strict=True)
         first, rule, settings = self.params[0], cohort.rule, cohort.settings
         self.cohort, self.fsdp_group, self._owners = cohort, fsdp_group, np.array(owners)
         self.device, self.dtype, self.sharding = first.device, first.dtype, sharding_of(first)
-        self.op: ListOp = rule.op_for(settings)
+        lists = lists_of(first, rule, cohort.groups[0])
+        self.has_codes, self.is_offloaded = any(map(is_per_block, lists)), offloads(settings, self.device)
+        self.op: ListOp = rule.op_for(settings).small if list(lists) != list(lists.values()) else rule.op_for(settings)
         self.plan: Plan | None = None  # under which the params and their state were last inspected
-        self.keys = {self.op.names.get(key, key): key for key in keys_of(first, rule, cohort.groups[0])}
+        self.keys = {self.op.names.get(name, name): key for name, key in lists.items()}
         options = {name: settings[name] for name, option in rule.options.items() if not option.numbers}
         zeros = {name: None for name, values in cohort.numbers.items() if values is None}
         self.needs_whole = needs_whole_params(rule, options | zeros)
@@ -86,7 +92,7 @@ class Batch:
         """Whether each param has a grad of which just the rows are stepped. Raises for one that the rule refuses."""
         rule, groups, grads = self.cohort.rule, self.cohort.groups, map(grad_of, self.params)
         owners = zip(grads, self._owners.tolist(), strict=True)
-        return [grad is not None and check_grad(grad, rule, groups[at]) for grad, at in owners]
+        return [grad is not None and check_grad(grad, rule, groups[at], self.has_codes) for grad, at in owners]
 
     def arguments(self, state: Mapping[Any, State]) -> tuple[dict[str, Any], list[bool] | None]:
         """The lists and the settings. A param stands in for its missing grad, so that the plan still holds.
@@ -100,25 +106,35 @@ class Batch:
             grads = [param.detach() if grad is None else grad for param, grad in zip(params, grads, strict=True)]
         lazy = self.laziness() if rule.sparse == "only" or any(map(_is_sparse, grads)) else None
         arguments = {"param": reachable(params), "grad": reachable_grads(grads, params, lazy), **self._fixed}
-        states = list(map(state.get, params))
+        states, seen_by = list(map(state.get, params)), self.device if self.is_offloaded else None
         for name, key in self.keys.items():
             tensors = list(map(itemgetter(key), states))  # type: ignore[arg-type]
-            arguments[name] = unchecked_list(tensors) if is_one_number(key, rule) else reachable(tensors)
+            arguments[name] = unchecked_list(tensors) if is_one_number(key, rule) else reachable(tensors, seen_by)
         return arguments, present
 
 
-def check_grad(grad: torch.Tensor, rule: Rule, group: Group) -> bool:
+def in_scope(params: Sequence[torch.Tensor], scope: Scope) -> list[int]:
+    return [index for index, param in enumerate(params) if scope is None or id(param) in scope]
+
+
+def check_grad(grad: torch.Tensor, rule: Rule, group: Group, has_codes: bool = False) -> bool:
     """Raise unless the rule takes its layout. Whether just its rows are stepped."""
     if rule.sparse == "only" and not grad.is_sparse:
         raise UnsupportedError("its grad is dense, and this optimizer does not support dense gradients; see Adam")
-    return grad.is_sparse and rule.is_lazy(group)
+    is_lazy = grad.is_sparse and rule.is_lazy(group)
+    if is_lazy and has_codes:
+        refuse_cut_blocks(grad)
+    return is_lazy
 
 
 class Roster:
-    """The batches of the `chosen` params of each group. Unless it `merges`, each group is a cohort of its own."""
+    """The batches of the `chosen` params of each group. Unless it `merges`, each group is a cohort of its own.
+
+    The other params must have no grad, as far as they are in its `scope`.
+    """
 
     def __init__(
-        self, optimizer: Any, chosen: list[list[int]], fsdp_groups: Mapping[int, Hashable], merges: bool
+        self, optimizer: Any, chosen: list[list[int]], scope: Scope, fsdp_groups: Mapping[int, Hashable], merges: bool
     ) -> None:
         self._groups = groups = list(optimizer.param_groups)
         self._lengths = list(map(len, map(_params_of, groups)))
@@ -141,7 +157,7 @@ class Roster:
         start = 0
         for number, (group, indices) in enumerate(zip(groups, chosen, strict=True)):
             params, (cohort, owner) = group["params"], places[number]
-            self._idle += [params[index] for index in set(range(len(params))).difference(indices)]
+            self._idle += [params[index] for index in set(in_scope(params, scope)).difference(indices)]
             for index, param in ((index, params[index]) for index in indices):
                 sharding, grad = sharding_of(param), param.grad
                 # torch steps a param that is listed twice, or tied through `.data`, once for each.
@@ -149,7 +165,7 @@ class Roster:
                 seen[identity] += 1
                 is_lazy = grad is not None and check_grad(grad, cohort.rule, group)
                 key = seen[identity], cohort, fsdp_groups.get(id(param)), param.device, param.dtype, sharding, is_lazy
-                members.setdefault(key, []).append(Member(param, owner, start + index))
+                members.setdefault((*key, has_codes(param, group)), []).append(Member(param, owner, start + index))
             start += len(params)
         in_turns = sorted(members, key=itemgetter(0))
         self.batches = [Batch(key[1], members[key], key[2]) for key in in_turns]

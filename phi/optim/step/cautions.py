@@ -6,6 +6,7 @@ import torch
 
 from phi.optim.ranks import IN_DOUBT, Spread
 from phi.optim.step.replay import BatchCall
+from phi.registry.define.prepared import prepared
 from phi.registry.define.source import is_built_in
 from phi.registry.define.table import registered
 
@@ -26,3 +27,6 @@ def cautions(optimizer: torch.optim.Optimizer, calls: Sequence[BatchCall], sprea
             single = ran.op.removeprefix("merged_")
             if not all(is_built_in(kernel.source) for kernel in kernels.get(single, ())):
                 yield f"calls the op {ran.op}, so your kernel for {single} does not run. Register one for {ran.op}"
+        usual = call.batch.cohort.rule.op_for(call.batch.cohort.settings)
+        if usual is not call.batch.op and not all(isinstance(x.function, prepared) for x in usual.definition.kernels):
+            yield f"keeps state in a small form, for which your kernel for {usual.op.name} does not run"

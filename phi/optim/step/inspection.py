@@ -11,8 +11,9 @@ from phi.core.errors import PhiError, UnsupportedError, naming
 from phi.core.memory.backing import check_can_allocate
 from phi.optim.define.rule import Rule
 from phi.optim.options import Group, checked_options
-from phi.optim.state import State, check_fits, fitted
-from phi.optim.step.batches import check_grad
+from phi.optim.state.fitting import fitted
+from phi.optim.state.keys import State, check_fits, refuse_small_forms
+from phi.optim.step.batches import Scope, check_grad, in_scope
 from phi.registry.define.source import caller
 
 
@@ -30,7 +31,7 @@ def new_state_undone_on_failure(optimizer: torch.optim.Optimizer) -> Iterator[No
         raise
 
 
-def inspect(optimizer: Any, capturing: bool) -> list[list[int]]:
+def inspect(optimizer: Any, scope: Scope, capturing: bool) -> list[list[int]]:
     """For each group, the indices of the params that take part."""
     with naming(type(optimizer).__name__):
         check_can_allocate()
@@ -38,9 +39,11 @@ def inspect(optimizer: Any, capturing: bool) -> list[list[int]]:
     for number, group in enumerate(optimizer.param_groups):
         group.update(checked_options(group))
         rule, options, chosen = optimizer._phi_rule_for(group), optimizer._phi_starting(group), []
-        for index, param in enumerate(group["params"]):
+        with naming(type(optimizer).__name__):
+            refuse_small_forms(rule, group)
+        for index in in_scope(group["params"], scope):
             try:
-                if _admit(optimizer, param, rule, options, capturing):
+                if _admit(optimizer, group["params"][index], rule, options, capturing):
                     chosen.append(index)
             except PhiError as error:
                 name = group["param_names"][index] if "param_names" in group else f"{index} of group {number}"
@@ -61,9 +64,12 @@ def _admit(optimizer: torch.optim.Optimizer, param: torch.Tensor, rule: Rule, gr
     if capturing and not _is_unchanged(state, new):
         raise UnsupportedError("each replay of the graph would make its state anew; step once before capturing")
     for key, old in state.items():
-        if new[key] is not old and type(old) is torch.Tensor and old.is_cpu and old.is_shared():
-            message = f"{key} leaves shared memory, since a step needs it as {new[key].dtype} on {param.device}"
+        if new.get(key) is not old and type(old) is torch.Tensor and old.is_cpu and old.is_shared():
+            form = f"as {new[key].dtype} on {new[key].device}" if key in new else "in another form"
+            message = f"{key} leaves shared memory, since a step needs it {form}"
             warnings.warn(f"{type(optimizer).__name__}: {message}", stacklevel=caller()[1])
+    for key in state.keys() - new:
+        del state[key]
     optimizer.state[param].update(new)
     return True
 

@@ -16,7 +16,7 @@ from phi.core.errors import InvalidArgumentError, PhiError, UnsupportedError, na
 from phi.core.torch_internals import increment_versions, is_capturing
 from phi.optim.options import refuse_global_options
 from phi.optim.ranks import Spread, flattened_params
-from phi.optim.step.batches import Roster, stage_present
+from phi.optim.step.batches import Roster, Scope, stage_present
 from phi.optim.step.cautions import cautions
 from phi.optim.step.guards import Guards
 from phi.optim.step.inspection import inspect, new_state_undone_on_failure
@@ -27,12 +27,18 @@ from phi.registry.execute.staging import Staged
 
 # What a param, grad or state that has changed may raise on its way into a call.
 _SIGNS_OF_CHANGE = PhiError, LookupError, TypeError, AttributeError, RuntimeError
+_PARTS_PER_PARAM = 4
 
 
 class Stepper:
     """What an optimizer keeps from one step to the next."""
 
-    def __init__(self, loaded: Sequence[tuple[str, Any]] = (), earlier: "Stepper | None" = None) -> None:
+    def __init__(
+        self, loaded: Sequence[tuple[str, Any]] = (), earlier: "Stepper | None" = None, scope: Scope = None
+    ) -> None:
+        self.is_in_backward = False
+        self.offloading: set[torch.device] = earlier.offloading if earlier else set()  # GPUs that write host memory
+        self._scope, self._parts = scope, dict[Scope, Stepper]()
         self._loaded = loaded  # the optimizer's options that came in a checkpoint's groups
         self._said: set[str] = earlier._said if earlier else set()
         self._roster: Roster | None = None  # from the last inspection
@@ -40,8 +46,16 @@ class Stepper:
         self._replay: Replay | None = None
         self._norm_options: tuple[bool, Any] = False, None
 
+    def part(self, params: Sequence[torch.Tensor], total: int) -> "Stepper":
+        """For some of so many params. Backward passes mostly bring them in one order, so its steps are replays too."""
+        if (scope := frozenset(map(id, params))) not in self._parts:
+            if len(self._parts) >= _PARTS_PER_PARAM * total:
+                self._parts.clear()
+            self._parts[scope] = Stepper(self._loaded, self, scope)
+        return self._parts[scope]
+
     def step(self, optimizer: torch.optim.Optimizer, guards: Guards) -> torch.Tensor | None:
-        """Returns the norm of the grads, if it has used one."""
+        """Returns the norm of the grads, if it has used one. Its kernels may still be writing offloaded state."""
         if (norm_options := (guards.measures, guards.norm_group)) != self._norm_options:
             self._norm_options, self._roster, self._spread, self._replay = norm_options, None, None, None
         replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
@@ -51,6 +65,8 @@ class Stepper:
             return replay.grad_norm
         if capturing and not all(group.get("capturable", True) for group in optimizer.param_groups):
             raise UnsupportedError(f"{type(optimizer).__name__}: a step in a CUDA graph needs capturable=True")
+        if capturing and any(group.get("offload") for group in optimizer.param_groups):
+            raise UnsupportedError(f"{type(optimizer).__name__}: a CUDA graph cannot wait for state with offload=True")
         with torch.no_grad():
             step = self._staged(optimizer, guards, capturing)
             norm = step.run()
@@ -60,6 +76,11 @@ class Stepper:
                     optimizer, step.roster, step.calls, step.norm.calls if step.norm else (), guards.measures
                 )
         return norm
+
+    def wait_for_offloaded_state(self) -> None:
+        """Nothing else would keep the host from reading or freeing it too early."""
+        for gpu in self.offloading if self.offloading and not is_capturing() else ():
+            torch.cuda.current_stream(gpu).synchronize()
 
     def _staged(self, optimizer: torch.optim.Optimizer, guards: Guards, capturing: bool) -> "_Step":
         with suppress(*_SIGNS_OF_CHANGE):
@@ -79,15 +100,16 @@ class Stepper:
                     warnings.warn(f"{type(optimizer).__name__} {caution}", stacklevel=caller()[1])
                     self._said.add(caution)
         self._roster = step.roster
+        self.offloading.update(batch.device for batch in step.roster.batches if batch.is_offloaded)
         for call in step.calls:
             call.batch.plan = call.whole.executor.plan
         return step
 
     def _inspected(self, optimizer: torch.optim.Optimizer, guards: Guards, capturing: bool) -> "_Step":
-        chosen, spread, name = inspect(optimizer, capturing), self._spread, type(optimizer).__name__
+        chosen, spread, name = inspect(optimizer, self._scope, capturing), self._spread, type(optimizer).__name__
         fsdp_groups = spread.fsdp_groups if spread else {}
         with naming(name):
-            roster = Roster(optimizer, chosen, fsdp_groups, merges=True)
+            roster = Roster(optimizer, chosen, self._scope, fsdp_groups, merges=True)
         whole = [id(param) for batch in roster.batches if batch.needs_whole for param in batch.params]
         if whole and not flattened_params().keys().isdisjoint(whole):
             raise UnsupportedError(f"{name} needs each param whole, but FSDP1 flattens them; use FSDP2's fully_shard")
@@ -95,7 +117,7 @@ class Stepper:
             # Tensors may overlap only between calls, and a message should count within a group.
             with suppress(InvalidArgumentError):
                 return _Step(optimizer, roster, guards, spread)
-            roster = Roster(optimizer, chosen, fsdp_groups, merges=False)
+            roster = Roster(optimizer, chosen, self._scope, fsdp_groups, merges=False)
         return _Step(optimizer, roster, guards, spread)
 
 

@@ -1,6 +1,6 @@
 """The many-tensor loop: any functor over the members of a table, whose threads share out the members' blocks.
 
-The table is int64 and column-major: each member's elements, first block and seed, and then each list's addresses.
+The table is int64 and column-major: each member's elements, first block, seed and width, then each list's addresses.
 Scratch memory has each member's slots, and then each block's partial results.
 """
 
@@ -8,9 +8,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from llvmlite import ir
 
+from phi.compiler.blocks import BLOCK
 from phi.kernels.cpu.isa import InstructionSet
 from phi.kernels.cpu.jit.arithmetic.conversions import cast, to_memory
 from phi.kernels.cpu.jit.arithmetic.draws import DrawCache
@@ -32,14 +35,23 @@ from phi.kernels.cpu.jit.flat import walk
 from phi.kernels.cpu.jit.kernel import ENTRY, compile_for_host, load_header, scalar_values
 from phi.kernels.cpu.jit.llvm import Target
 from phi.kernels.cpu.jit.team import Grain, Team
-from phi.kernels.cpu.jit.vector_step import VectorStep, prefetch_distance
-from phi.kernels.cpu.loop_spec import HEADER, ListSpec, LoopSpec, Memory, traits_of
+from phi.kernels.cpu.jit.vector_step import VectorStep, address_of, prefetch_distance
+from phi.kernels.cpu.loop_spec import HEADER, ListSpec, LoopSpec, Memory, Reach, traits_of
 from phi.kernels.lowering.buckets import DRAW_OFFSET, SLOT_BYTES
 from phi.registry.observe.compiles import compiling
 
-_SIZES, _FIRST_BLOCKS, _SEEDS, _ADDRESSES = range(4)
+_SIZES, _FIRST_BLOCKS, _SEEDS, _WIDTHS, _ADDRESSES = range(5)
 _BLOCKS = Grain(share_multiple=1, smallest_share=1, chunk=1, help_from=1)  # they differ in size, so threads always help
 _DRAWS_AT_ONCE = 1 << 11
+
+
+class _Run(NamedTuple):
+    """Elements that follow each other in memory. Nothing past `end` is prefetched."""
+
+    bases: dict[Memory, Expr]
+    start: Expr
+    stop: Expr
+    end: Expr
 
 
 @functools.lru_cache(maxsize=512)
@@ -106,58 +118,72 @@ def _run_blocks(spec: LoopSpec, header: dict[str, Expr], given: list[Expr], targ
         proceed = present if spec.program.skip is None else present & ~scalars[spec.program.skip]
         with team.builder.if_then(proceed.value):
             step = VectorStep(spec, scalars, team.builder, lambda scalar: scalar, target)
+            run, width = _Run(bases, start, stop, size), entry(_WIDTHS, member) if step.has_scales else None
             if any(spec.outputs[0].summed):
                 partials = scratch.at((members * len(spec.numbers) + block * len(spec.outputs)) * SLOT_BYTES)
-                for index, total in enumerate(_reduce(spec, bases, step, start, stop, size)):
-                    partials.at(index * SLOT_BYTES).store(total)
-            elif draws is not None:
-                draws.restart(slots)
-                _walk_with_draws(spec, bases, step, draws, slots, start, stop, size)
+                _reduce(spec, step, run, width, partials)
             else:
-                walk(spec, bases, step, start, stop, size)
+                with _with_draws(spec, run, draws, slots) as part, _by_rows(part, width) as row:
+                    walk(spec, row.bases, step, row.start, row.stop, row.end)
     team.run()
 
 
-def _walk_with_draws(
-    spec: LoopSpec,
-    bases: dict[Memory, Expr],
-    step: VectorStep,
-    draws: DrawCache,
-    pair: Expr,
-    start: Expr,
-    stop: Expr,
-    size: Expr,
-) -> None:
+@contextmanager
+def _with_draws(spec: LoopSpec, run: _Run, draws: DrawCache | None, pair: Expr) -> Iterator[_Run]:
+    """Generate a loop over the parts of a run whose draws are made at once, if it needs any."""
+    if draws is None:
+        yield run
+        return
     (drawn,) = (memory for memory in spec.streams if memory.drawn)
-    with counting(start, stop, _DRAWS_AT_ONCE) as first:
+    draws.restart(pair)
+    with counting(run.start, run.stop, _DRAWS_AT_ONCE) as first:
         offset = first * drawn.dtype.itemsize
         base = draws.run(pair.at(offset), first.like(_DRAWS_AT_ONCE)).at(-offset)
-        walk(spec, {**bases, drawn: base}, step, first, (first + _DRAWS_AT_ONCE).intrinsic("smin", stop), size)
+        yield _Run({**run.bases, drawn: base}, first, (first + _DRAWS_AT_ONCE).intrinsic("smin", run.stop), run.end)
 
 
-def _reduce(
-    spec: LoopSpec, bases: dict[Memory, Expr], step: VectorStep, start: Expr, stop: Expr, size: Expr
-) -> Iterator[Expr]:
-    tail = stop - ((stop - start) & (step.lanes - 1))
+@contextmanager
+def _by_rows(run: _Run, width: Expr | None) -> Iterator[_Run]:
+    """Generate a loop over the rows of a member with scales, whose run counts as if they were padded."""
+    if width is None:
+        yield run
+        return
+    padded = (width + (BLOCK - 1)) & -BLOCK
+    with counting(run.start // padded, (run.stop + padded - 1) // padded) as row:
+        first = row * padded
+        bases = {
+            each: address_of(each, base, first if each.drawn or each.reach is Reach.PER_BLOCK else row * width)
+            for each, base in run.bases.items()
+        }
+        start, stop = (run.start - first).intrinsic("smax", 0), (run.stop - first).intrinsic("smin", width)
+        yield _Run(bases, start, stop, run.end - first)
+
+
+def _reduce(spec: LoopSpec, step: VectorStep, run: _Run, width: Expr | None, partials: Expr) -> None:
     maxima = [name.startswith("max") for name in spec.program.output_names]
     joins = [_larger if is_maximum else operator.add for is_maximum in maxima]
-    neutral = [constant(start.builder, ir.VectorType(F64, step.lanes), -math.inf if each else 0) for each in maxima]
+    nothing = [constant(partials.builder, F64, -math.inf if each else 0) for each in maxima]
+    places = [partials.at(index * SLOT_BYTES) for index in range(len(maxima))]
+    for place, value in zip(places, nothing, strict=True):
+        place.store(value)
+    with _by_rows(run, width) as (bases, start, stop, end):
+        tail, neutral = stop - ((stop - start) & (step.lanes - 1)), [each.splat(step.lanes) for each in nothing]
 
-    def terms(index: Expr, mask: Expr | None = None) -> list[Expr]:
-        emitted = step.emit(bases, index, mask)
-        return [cast(emitted[memory], F64) for memory in spec.outputs]
+        def terms(index: Expr, mask: Expr | None = None) -> list[Expr]:
+            emitted = step.emit(bases, index, mask)
+            return [cast(emitted[memory], F64) for memory in spec.outputs]
 
-    def add(index: Expr, totals: list[Expr]) -> list[Expr]:
-        if spec.prefetch:
-            step.prefetch(bases, (index + prefetch_distance(bases)).intrinsic("smin", size))
-        return list(map(operator.call, joins, totals, terms(index)))
+        def add(index: Expr, totals: list[Expr]) -> list[Expr]:
+            if spec.prefetch:
+                step.prefetch(bases, (index + prefetch_distance(bases)).intrinsic("smin", end))
+            return list(map(operator.call, joins, totals, terms(index)))
 
-    totals, mask = folding(start, tail, step.lanes, neutral, add), step.first_lanes(stop - tail)
-    for join, total, last, nothing in zip(joins, totals, terms(tail, mask), neutral, strict=True):
-        total = join(total, select(mask, last, nothing))
-        while total.lanes and total.lanes > 1:
-            total = join(*total.halves())
-        yield total.emit("bitcast", F64)
+        totals, mask = folding(start, tail, step.lanes, neutral, add), step.first_lanes(stop - tail)
+        for join, total, last, empty, place in zip(joins, totals, terms(tail, mask), neutral, places, strict=True):
+            total = join(total, select(mask, last, empty))
+            while total.lanes and total.lanes > 1:
+                total = join(*total.halves())
+            place.store(join(place.load(F64), total.emit("bitcast", F64)))
 
 
 def _larger(x: Expr, y: Expr) -> Expr:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from llvmlite import ir
 
+from phi.compiler.blocks import BLOCK, LANE
 from phi.core.dtype import DataType
 from phi.kernels.cpu.jit.arithmetic.conversions import (
     COMPUTED_AS,
@@ -56,6 +57,8 @@ class VectorStep:
 
         wide = any(step.per_element and step.dtype.itemsize == 8 for step in steps)
         self.lanes = _REGISTERS_PER_VALUE * target.isa.vector_bytes // (8 if wide else 4)
+        self.has_scales = any(memory.reach is Reach.PER_BLOCK for memory in spec.streams)
+        self.lanes = max(self.lanes, BLOCK) if self.has_scales else self.lanes
         all_bfloat16 = all(memory.dtype is DataType.BFLOAT16 and not any(memory.summed) for memory in spec.streams)
         self._in_pairs = all_bfloat16 and not wide
 
@@ -69,7 +72,7 @@ class VectorStep:
 
     def prefetch(self, starts: dict[Memory, Expr], index: Expr) -> None:
         for memory, start in starts.items():
-            address = start.at(index * memory.dtype.itemsize)
+            address = address_of(memory, start, index)
             for line in range(0, self.lanes * memory.dtype.itemsize, CACHE_LINE):
                 prefetch_line(address.at(line))
 
@@ -82,7 +85,12 @@ class VectorStep:
         loaded = {name: self._load(memory, starts[memory], index, mask) for name, memory in self._inputs.items()}
         values = dict(self._scalars)
         for at, step in enumerate(self._steps):
-            if step.per_element and step.operation == "input":
+            if step.text == LANE:
+                lanes = ir.Constant(ir.VectorType(I32, self.lanes), [lane % BLOCK for lane in range(self.lanes)])
+                values[at] = (
+                    Expr(self._builder, lanes) if mask is None else select(mask, Expr(self._builder, lanes), -1)
+                )
+            elif step.per_element and step.operation == "input":
                 values[at] = self._widened(loaded[step.text], step.text, step.dtype)
             elif step.per_element:
                 values[at] = apply(step, [values[operand] for operand in step.operands], self._target)
@@ -91,17 +99,25 @@ class VectorStep:
                 stored = (
                     self._fills[memory] if memory in self._fills else self._stored(at, memory.dtype, loaded, values)
                 )
-                store_vector(starts[memory].at(index * memory.dtype.itemsize), stored, mask)
+                store_vector(
+                    address_of(memory, starts[memory], index), _held(memory, stored), mask and _held(memory, mask)
+                )
         return {memory: values[at] for memory, at in self._outputs.items() if any(memory.summed)}
 
     def _load(self, memory: Memory, start: Expr, index: Expr, mask: Expr | None) -> Expr:
         if memory.reach is Reach.ONE_ELEMENT:
             return start.load(STORED_AS[memory.dtype]).splat(self.lanes)
-        address, vector = start.at(index * memory.dtype.itemsize), ir.VectorType(STORED_AS[memory.dtype], self.lanes)
+        sharing = BLOCK if memory.reach is Reach.PER_BLOCK else 1
+        address, vector = (
+            address_of(memory, start, index),
+            ir.VectorType(STORED_AS[memory.dtype], self.lanes // sharing),
+        )
         if mask is None or memory.reach.is_staged:  # a buffer's rows are padded
-            return address.load(vector)
-        arguments = address, constant(address.builder, I32, 1), mask, constant(address.builder, vector, 0)
-        return call(address.builder, f"llvm.masked.load.{type_suffix(vector)}.p0", vector, *arguments)
+            loaded = address.load(vector)
+        else:
+            arguments = constant(address.builder, I32, 1), _held(memory, mask), constant(address.builder, vector, 0)
+            loaded = call(address.builder, f"llvm.masked.load.{type_suffix(vector)}.p0", vector, address, *arguments)
+        return loaded.shuffle([lane // sharing for lane in range(self.lanes)]) if sharing > 1 else loaded
 
     def _spread(self, scalar: Expr, index: int) -> Expr:
         if self._steps[index].operation == "constant":
@@ -127,6 +143,17 @@ class VectorStep:
         if self._in_pairs:
             return to_bfloat16_pairs(cast(values[at], F32))
         return to_memory(values[at], dtype, self._target)
+
+
+def address_of(memory: Memory, start: Expr, index: Expr) -> Expr:
+    return start.at(
+        (index >> BLOCK.bit_length() - 1 if memory.reach is Reach.PER_BLOCK else index) * memory.dtype.itemsize
+    )
+
+
+def _held(memory: Memory, vector: Expr) -> Expr:
+    """The lanes that have an element of their own in memory."""
+    return vector.shuffle(range(0, vector.lanes or 0, BLOCK)) if memory.reach is Reach.PER_BLOCK else vector
 
 
 def prefetch_distance(streams: Iterable[Memory]) -> int:

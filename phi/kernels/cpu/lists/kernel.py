@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from phi.compiler.blocks import is_per_block
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.kernels.cpu.generated import memory_hints
 from phi.kernels.cpu.isa import InstructionSet, llvm_lock
-from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory
+from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory, Reach
 from phi.kernels.cpu.storage import Array
 from phi.kernels.cpu.threads import OpenMP, openmp, thread_count
 from phi.kernels.lowering.buckets import DRAWS
@@ -39,6 +40,7 @@ class ListKernel:
 
 def elements_spec(program: Graph, columns: Mapping[str, Memory], slots: Sequence[str], numel: int) -> LoopSpec:
     """An output that has no column is reduced."""
+    columns = {name: x._replace(reach=Reach.PER_BLOCK) if is_per_block(name) else x for name, x in columns.items()}
     streams = {**columns, DRAWS: Memory(-1, DataType.UINT16, True, drawn=True)}
     inputs = tuple((name, streams[name]) for name in program.inputs if name in streams)
     outputs = tuple(

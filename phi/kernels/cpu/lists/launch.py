@@ -13,6 +13,7 @@ from phi.core.memory.footprint import array_at
 from phi.core.meta import TensorMeta
 from phi.kernels.cpu.generated import THREADED_FROM, FlushRule, prepare_program
 from phi.kernels.cpu.isa import InstructionSet
+from phi.kernels.cpu.lists.in_numpy import prepare_all_blocks
 from phi.kernels.cpu.lists.kernel import LARGEST_BLOCK, ListKernel, elements_spec
 from phi.kernels.cpu.lists.lazy_rows import LazyRowsLaunch
 from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory
@@ -41,11 +42,12 @@ class BucketLoops:
         self._singles = tuple(name for name in read if name not in bucket.columns and name not in self._slots)
         self._read_singles = scalar_reader(self._singles, bucket.binding)
 
-        self._sizes = sizes = bucket.flat_sizes() * (isa is not None)
+        sizes, widths = bucket.flat_sizes()
+        self._sizes = sizes = sizes * (isa is not None)
         self._total = int(sizes.sum())
         self._block = min(max(1 << (self._total // _BLOCKS_WANTED).bit_length(), _SMALLEST_BLOCK), LARGEST_BLOCK)
         self._firsts, self._blocks = first_blocks(sizes, self._block)
-        self._fixed_columns = np.stack((sizes, self._firsts, bucket.seeds))
+        self._fixed_columns = np.stack((sizes, self._firsts, bucket.seeds, widths))
         self._rounds: list[Any] = [
             (
                 each,
@@ -125,7 +127,7 @@ class BucketLoops:
         if lazy_input(binding):
             return LazyRowsLaunch(program, binding, self._isa)
         if self._isa is None:
-            return prepare_elements(program, binding)
+            return (prepare_all_blocks if self._bucket.has_scales else prepare_elements)(program, binding)
         return prepare_program(program, binding, self._isa, flush)
 
     def _spec(self, turn: Round) -> ListSpec:

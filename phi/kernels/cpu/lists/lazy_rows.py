@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from phi.compiler.blocks import BLOCK, blocks_in
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.kernels.cpu.generated import THREADED_FROM
 from phi.kernels.cpu.isa import InstructionSet
+from phi.kernels.cpu.lists.in_numpy import run_blocks
 from phi.kernels.cpu.lists.kernel import LARGEST_BLOCK, ListKernel, elements_spec
 from phi.kernels.cpu.loop_spec import ListSpec, LoopSpec, Memory
-from phi.kernels.cpu.numpy_function import numpy_function
 from phi.kernels.cpu.scalars import scalar_reader, with_host_scalars
-from phi.kernels.cpu.storage import Array, store, view_at, widened
+from phi.kernels.cpu.storage import Array, view_at
 from phi.kernels.lowering.buckets import DRAW_OFFSET, DRAW_SEED, DRAWS, first_blocks
 from phi.kernels.lowering.functor_call import FunctorCall, Preparer
 from phi.kernels.lowering.lazy_rows import ROW_SEED_SHIFT, lazy_input
@@ -35,15 +35,13 @@ class LazyRowsLaunch:
     """All other tensors are row-major. Without an `isa`, NumPy does the work."""
 
     def __init__(self, program: Graph, binding: Binding, isa: InstructionSet | None) -> None:
-        self._program, self._outputs = program, {name: binding.outputs[name] for name in program.output_names}
-        self._inputs = {
-            x: slot for x, node in program.inputs.items() if node.per_element and (slot := binding.inputs[x])
-        }
+        self._program, self._binding = program, binding
+        inputs = {x: slot for x, node in program.inputs.items() if node.per_element and (slot := binding.inputs.get(x))}
         self._sparse = str(lazy_input(binding))
-        self._grad, self._draws = self._inputs.pop(self._sparse), self._inputs.pop(DRAWS, None)
+        self._grad, self._draws = inputs.pop(self._sparse), inputs.pop(DRAWS, None)
         self._scalars = [name for name, node in program.inputs.items() if not node.per_element]
         self._read_scalars = scalar_reader(self._scalars, binding)
-        self._dense = {**self._inputs, **self._outputs}
+        self._dense = inputs | {name: binding.outputs[name] for name in program.output_names}
         self._kernel = None
         if isa is not None:
             streams = {
@@ -65,26 +63,24 @@ class LazyRowsLaunch:
             pair = view_at(addresses[self._draws.position], (2,), (1,), DataType.INT64)
             slots.view(np.int64)[:, :2] = pair + np.outer((rows + 1) << ROW_SEED_SHIFT, (1, 0))
         if self._kernel is None:
-            self._with_numpy(addresses, (grad.height, grad.width), rows, sums, slots)
+            self._with_numpy(addresses, rows, sums.numpy(), slots)
             return
         sizes = np.full(len(rows), grad.width)
         firsts, blocks = first_blocks(sizes, LARGEST_BLOCK)
-        starts = [addresses[at] + rows * (grad.width * meta.dtype.itemsize) for at, meta in self._dense.values()]
+        starts = [addresses[at] + rows * (meta.nbytes // grad.height) for at, meta in self._dense.values()]
         own = sums.data_ptr() + np.arange(len(rows)) * (grad.width * sums.itemsize)
-        table = np.stack((sizes, firsts, sizes, own, *starts))
+        table = np.stack((sizes, firsts, sizes, sizes, own, *starts))
         self._kernel(table, slots, blocks, LARGEST_BLOCK, sums.numel() >= THREADED_FROM)
 
-    def _with_numpy(self, addresses: tuple[int, ...], dims: Any, rows: Array, sums: torch.Tensor, slots: Array) -> None:
-        steps = self._program.inputs
-        views = {
-            name: view_at(addresses[at], dims, (dims[1], 1), meta.dtype) for name, (at, meta) in self._dense.items()
-        }
-        values = {name: widened(views[name][rows], x.meta.dtype, steps[name].dtype) for name, x in self._inputs.items()}
-        values |= zip(self._scalars, slots[0, 2:].tolist(), strict=True)
-        values[self._sparse] = sums.numpy().astype(steps[self._sparse].dtype.value)
+    def _with_numpy(self, addresses: tuple[int, ...], rows: Array, sums: Array, slots: Array) -> None:
+        width = sums.shape[1]
+        per_row = blocks_in(width)
+        given: dict[str, Any] = {self._sparse: np.pad(sums, ((0, 0), (0, -width % BLOCK)))}
+        given[self._sparse] = given[self._sparse].astype(self._program.inputs[self._sparse].dtype.value)
         if self._draws:
-            values[DRAWS] = np.stack([draws_at(np.arange(dims[1]), *pair) for pair in slots.view(np.uint64)[:, :2]])
-        skip, results = numpy_function(self._program)([values[name] for name in steps])
-        for (name, slot), result in zip(self._outputs.items(), () if skip else results, strict=False):
-            store(new := views[name][rows], result, slot.meta.dtype)
-            views[name][rows] = new
+            columns = np.arange(per_row * BLOCK)
+            given[DRAWS] = np.stack([draws_at(columns, *pair) for pair in slots.view(np.uint64)[:, :2]])
+        given = {name: values.reshape(-1, BLOCK) for name, values in given.items()}
+        given |= zip(self._scalars, slots[0, 2:].tolist(), strict=True)
+        blocks = (rows[:, None] * per_row + np.arange(per_row)).ravel()
+        run_blocks(self._program, self._binding, addresses, width, blocks, given)

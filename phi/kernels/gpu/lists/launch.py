@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from phi.compiler.blocks import is_per_block
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.core.memory.allocation import allocator
@@ -16,13 +17,13 @@ from phi.core.place import HOST
 from phi.core.support.picking import picker
 from phi.kernels.gpu.lists.lazy_rows import LazyRowsLaunch
 from phi.kernels.gpu.lists.pointer_table import PointerTables
-from phi.kernels.gpu.lists.spec import DRAWN, Column, Elements, Members, MemberTotals, Total
+from phi.kernels.gpu.lists.spec import NOT_IN_MEMORY, Column, Elements, Members, MemberTotals, Total
 from phi.kernels.gpu.lists.standby import Standby
 from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch, back_to_back, extents_of, frame_of
 from phi.kernels.gpu.torch_pow import Powers, split_at_powers
 from phi.kernels.lowering.apart import Apart
-from phi.kernels.lowering.buckets import DRAWS, Bucket, Finish, Round, first_blocks
+from phi.kernels.lowering.buckets import Bucket, Finish, Round, first_blocks
 from phi.kernels.lowering.lazy_rows import lazy_input
 from phi.kernels.lowering.tiling import ceil_div
 from phi.registry.define.prepared import Addresses, Binding
@@ -32,6 +33,7 @@ from phi.registry.observe.compiles import loading_a_compiler
 _STEPPING = 1024, 4
 _LIGHT = 2048, 4  # where an element moves at most `_LIGHT_BYTES`, or is reduced
 _DRAWING = 512, 2
+_CODING = 2048, 4
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16
@@ -58,11 +60,11 @@ class BucketLoops:
         self._cell_positions = [slot.position for slot in self._cells.values()]
         self._pick_on_host = picker(slot.position for slot in on_host.values())
 
-        sizes = bucket.flat_sizes()
+        sizes, widths = bucket.flat_sizes()
         self._block = _block_of(bucket)
         firsts, self._blocks = first_blocks(sizes, self._block[0])
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[bucket.indices[0]]
-        self._tables = PointerTables(bucket, [sizes, firsts, *[bucket.seeds] * bucket.drawn], first_param)
+        self._tables = PointerTables(bucket, [sizes, firsts, widths, *[bucket.seeds] * bucket.drawn], first_param)
 
         powers = [split_at_powers(each.scalars) for each in rounds]
         self._width = len(bucket.slots) + max(len(each.names) if each else 0 for each in powers)
@@ -174,9 +176,9 @@ class BucketLoops:
         totals: tuple[int, ...] = (),
     ) -> LoopPass:
         bucket, addresses = self._bucket, len(self._bucket.positions)
-        columns = {name: Column(number, bucket.dtypes[name].value) for name, number in bucket.columns.items()}
+        columns = {x: Column(at, bucket.dtypes[x].value, is_per_block(x)) for x, at in bucket.columns.items()}
         columns |= {name: Column(number, "float64") for number, name in enumerate(bucket.per_item, addresses)}
-        columns[DRAWS] = Column(DRAWN, "uint16")
+        columns |= NOT_IN_MEMORY
         sources = (columns, slots, self._cells, self._numbers)
         reads, slot_reads, cells, numbers = ([name for name in program.inputs if name in each] for each in sources)
         writes, slot_writes = ([name for name in program.output_names if name in each] for each in (columns, slots))
@@ -193,6 +195,7 @@ class BucketLoops:
             slot_writes=totals or tuple(map(slots.index, slot_writes)),
             block=block,
             drawn=bucket.drawn,
+            has_scales=bucket.has_scales,
             maxima=maxima,
         )
         inputs, cell_types = (*reads, *slot_reads, *cells, *numbers), tuple(self._cells[x].meta.dtype for x in cells)
@@ -205,6 +208,8 @@ class BucketLoops:
 
 
 def _block_of(bucket: Bucket) -> tuple[int, int]:
+    if bucket.has_scales:
+        return _CODING
     if bucket.summed or bucket.drawn:
         return _SUMMING if bucket.summed else _DRAWING
     *reducing, (_, program, _) = bucket.rounds

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from phi.compiler.blocks import is_per_block
 from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
-from phi.kernels.gpu.lists.spec import LazyRows, Ranks
+from phi.kernels.gpu.lists.spec import NOT_IN_MEMORY, Column, LazyRows, Ranks
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.lowering.buckets import DRAWS
 from phi.kernels.lowering.lazy_rows import lazy_input
@@ -24,7 +25,7 @@ class LazyRowsLaunch:
     """All other tensors are row-major, and all scalars are on the GPU."""
 
     def __init__(self, program: Graph, binding: Binding) -> None:
-        slots = {name: slot for name in program.inputs if (slot := binding.inputs[name])}
+        slots = {name: slot for name in program.inputs if (slot := binding.inputs.get(name))}
         grad = slots.pop(sparse := str(lazy_input(binding)))
         draws = [slots.pop(DRAWS).position] if DRAWS in slots else []
         dense = {name: slot for name, slot in slots.items() if program.inputs[name].per_element}
@@ -34,7 +35,10 @@ class LazyRowsLaunch:
             tuple(slot.meta.dtype for slot in group) for group in (dense.values(), cells.values(), outputs)
         )
         ids = (DataType.INT64,) * (2 + len(draws))
-        names, shape = (sparse, *dense, *[DRAWS] * len(draws), *cells), LazyRows(_COLUMNS, drawn=bool(draws))
+        reads = {name: Column(at, "", is_per_block(name)) for at, name in enumerate(dense, 1)}
+        reads |= {name: column for name, column in NOT_IN_MEMORY.items() if name in program.inputs}
+        writes = tuple(Column(at, "", is_per_block(name)) for at, name in enumerate(program.output_names))
+        names, shape = (sparse, *reads, *cells), LazyRows(_COLUMNS, reads=tuple(reads.values()), writes=writes)
         spec = LoopSpec(program, names, (grad.meta.dtype, *read), cell_types, written, ids, 0, _GEOMETRY, shape, _WARPS)
         positions = [[slot.position for slot in group] for group in (dense.values(), cells.values(), outputs)]
         groups = (_VALUES, *positions[0]), tuple(positions[1]), tuple(positions[2]), (_SORTED, _ORDER, *draws)

@@ -1,20 +1,27 @@
 """What the loops over a table of members are compiled for.
 
 The table is int64 and column-major: a column of addresses for each list, one of float64 bits for each number that
-differs by member, and then each member's elements, first block and seed. Scratch memory has each member's slots, and
-then each block's partial results.
+differs by member, and then each member's elements, first block, width and seed. Scratch memory has each member's slots,
+and then each block's partial results.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-SIZES, FIRST_BLOCKS, SEEDS = range(3)  # the columns after the addresses and numbers
-DRAWN = -1  # in place of a column
+from phi.compiler.blocks import LANE
+from phi.kernels.lowering.buckets import DRAWS
+
+SIZES, FIRST_BLOCKS, WIDTHS, SEEDS = range(4)  # the columns after the addresses and numbers
+DRAWN, LANES = -1, -2  # in place of a column
 
 
 class Column(NamedTuple):
     number: int
     dtype: str
+    has_scales: bool = False  # one for each block of `compiler/blocks.py`
+
+
+NOT_IN_MEMORY = {DRAWS: Column(DRAWN, "uint16"), LANE: Column(LANES, "int32")}
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Members:
     slot_reads: tuple[int, ...] = ()
     slot_writes: tuple[int, ...] = ()
     drawn: bool = False  # slot 0 is the seed and slot 1 the offset, both int64
+    has_scales: bool = False  # a member's elements count as if its rows were padded to whole blocks
     fetches: bool = False  # it brings the table up to date
     maxima: tuple[bool, ...] = ()  # for each reduction; the others are sums
 
@@ -56,4 +64,4 @@ class Ranks(Members):
 
 @dataclass(frozen=True)
 class LazyRows(Members):
-    """The loop over the rows of one sparse grad. It has no table."""
+    """The loop over the rows of one sparse grad. It has no table, and a column is a place among its pointers."""

@@ -10,6 +10,7 @@ from phi.compiler.expansions import BY_1_TO_4
 from phi.compiler.graph import Graph
 from phi.compiler.printing import OPERATORS, print_function
 from phi.core.support.printed_code import define_function
+from phi.kernels.gpu.loops.blocks import block_max
 from phi.kernels.gpu.loops.conversions import narrowed, widened
 
 _TEMPLATES = {
@@ -47,6 +48,8 @@ _TEMPLATES = {
     "round_stochastically.float32": (
         "(({0}.to(tl.int32, bitcast=True) + {1}.to(tl.int32)) & -65536).to(tl.float32, bitcast=True)"
     ),
+    "reinterpret": "{0}.to(tl.{dtype}, bitcast=True)",
+    "block_max": "block_max({0})",
     "where": "tl.where({0}, {1}, {2})",
 }
 _IN_PTX = {
@@ -62,5 +65,5 @@ _IN_PTX = {
 @functools.cache
 def device_function(program: Graph, inputs: tuple[str, ...], has_ptx: bool = False) -> Any:
     templates = _TEMPLATES | _IN_PTX if has_ptx else _TEMPLATES
-    names = {"tl": tl, "narrowed": narrowed, "widened": widened}
+    names = {"tl": tl, "narrowed": narrowed, "widened": widened, "block_max": block_max}
     return triton.jit(define_function("functor", print_function(program, inputs, templates), names))

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-from phi.kernels.gpu.loops.conversions import load, load_scalars, store
+from phi.kernels.gpu.loops.blocks import BLOCK, lanes_in
+from phi.kernels.gpu.loops.columns import DRAWN, LANES, count_of, has_scales, load_column, number_of, store_column
+from phi.kernels.gpu.loops.conversions import load, load_scalars
 from phi.kernels.gpu.loops.draws import draw_run
 from phi.kernels.gpu.loops.overlap import await_turn
 from phi.kernels.lowering.lazy_rows import ROW_SEED_SHIFT
@@ -69,21 +71,28 @@ def lazy_row_loop(
     if (row >= 0) & (row < height) & (tl.load(ids + place - 1, mask=place > 0, other=-1) != row):
         columns = start + tl.arange(0, shape.block)
         mask, values, offsets = columns < width, elements[0] + columns * column_stride, row * width + columns
+        blocks, in_a_row = start // BLOCK + tl.arange(0, shape.block // BLOCK), (width + (BLOCK - 1)) // BLOCK
+        scale_mask, scale_offsets = blocks < in_a_row, row * in_a_row + blocks
         inputs: tl.tuple = ()
-        for i in tl.static_range(1, len(elements)):
-            inputs += (load(elements[i] + offsets, mask),)
+        for i in tl.static_range(count_of(shape, "reads")):
+            if number_of(shape, "reads", i) == DRAWN:
+                seed = tl.load(cell_outputs[2]) + ((row + 1) << _ROW_SEED_SHIFT)
+                inputs += (draw_run(seed, tl.load(cell_outputs[2] + 1), start, shape.block),)
+            elif number_of(shape, "reads", i) == LANES:
+                inputs += (lanes_in(mask, shape.block),)
+            else:
+                own = scale_offsets if has_scales(shape, "reads", i) else offsets
+                inputs += (load_column(elements[i + 1] + own, mask, scale_mask, has_scales(shape, "reads", i)),)
         total = _wide(load(values + tl.load(order + place) * row_stride, mask))
         place += 1
         while tl.load(ids + place, mask=place < count, other=-1) == row:
             total += _wide(load(values + tl.load(order + place) * row_stride, mask))
             place += 1
-        if shape.drawn:
-            seed = tl.load(cell_outputs[2]) + ((row + 1) << _ROW_SEED_SHIFT)
-            inputs += (draw_run(seed, tl.load(cell_outputs[2] + 1), start, shape.block),)
         skip, results = functor((total,) + inputs + load_scalars(cells, numbers))  # noqa: RUF005  (Triton has no *)
         if not skip:
             for i in tl.static_range(len(outputs)):
-                store(outputs[i] + offsets, results[i], mask)
+                pointers = outputs[i] + (scale_offsets if has_scales(shape, "writes", i) else offsets)
+                store_column(pointers, results[i], mask, scale_mask, has_scales(shape, "writes", i))
 
 
 @triton.jit

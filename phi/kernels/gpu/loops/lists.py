@@ -7,25 +7,16 @@ import triton.language as tl
 
 from phi.kernels.gpu import loop_spec
 from phi.kernels.gpu.lists import spec as list_spec
+from phi.kernels.gpu.loops.blocks import BLOCK, lanes_in, padded_rows
+from phi.kernels.gpu.loops.columns import DRAWN, LANES, count_of, has_scales, load_column, number_of, store_column
 from phi.kernels.gpu.loops.conversions import load, load_scalars, store
 from phi.kernels.gpu.loops.draws import draw_run
 from phi.kernels.gpu.loops.overlap import await_turn
 
 _SIZES, _FIRST_BLOCKS = tl.constexpr(list_spec.SIZES), tl.constexpr(list_spec.FIRST_BLOCKS)
-_SEEDS, _DRAWN = tl.constexpr(list_spec.SEEDS), tl.constexpr(list_spec.DRAWN)
+_WIDTHS, _SEEDS = tl.constexpr(list_spec.WIDTHS), tl.constexpr(list_spec.SEEDS)
+_PARTS = tl.constexpr(4)
 _VECTOR_BYTES = tl.constexpr(loop_spec.VECTOR_BYTES)
-
-
-@triton.constexpr_function
-def _count(shape: list_spec.Members, field: str) -> int:
-    return len(getattr(shape, field))
-
-
-@triton.constexpr_function
-def _number(shape: list_spec.Members, field: str, index: int) -> Any:
-    """Of a column or a slot."""
-    found = getattr(shape, field)[index]
-    return getattr(found, "number", found)
 
 
 @triton.constexpr_function
@@ -62,26 +53,26 @@ def member_loop(
         _fetch(entry, elements[1] + member, scalars[len(scalars) - 1].to(tl.int64), members, exists, shape.columns)
     exists = tl.load(entry + (shape.addresses - 1) * members, mask=exists, other=0) != 0  # or it is left out
     inputs: tl.tuple = ()
-    for i in tl.static_range(_count(shape, "reads")):
-        address = tl.load(entry + _number(shape, "reads", i) * members, mask=exists, other=0)
-        if _number(shape, "reads", i) < shape.addresses:
+    for i in tl.static_range(count_of(shape, "reads")):
+        address = tl.load(entry + number_of(shape, "reads", i) * members, mask=exists, other=0)
+        if number_of(shape, "reads", i) < shape.addresses:
             inputs += (load(address.to(_pointer_type(shape, "reads", i)), exists),)
         else:
             inputs += (address.to(tl.float64, bitcast=True),)
-    for i in tl.static_range(_count(shape, "slot_reads")):
-        inputs += (tl.load(slots + _number(shape, "slot_reads", i), mask=exists),)
-    if _count(shape, "writes") + _count(shape, "slot_writes") > 0:
+    for i in tl.static_range(count_of(shape, "slot_reads")):
+        inputs += (tl.load(slots + number_of(shape, "slot_reads", i), mask=exists),)
+    if count_of(shape, "writes") + count_of(shape, "slot_writes") > 0:
         _, results = functor(inputs + scalars)
-    for i in tl.static_range(_count(shape, "writes")):
-        address = tl.load(entry + _number(shape, "writes", i) * members, mask=exists, other=0)
+    for i in tl.static_range(count_of(shape, "writes")):
+        address = tl.load(entry + number_of(shape, "writes", i) * members, mask=exists, other=0)
         store(address.to(_pointer_type(shape, "writes", i)), results[i], exists)
-    for i in tl.static_range(_count(shape, "slot_writes")):
-        value = results[_count(shape, "writes") + i].to(tl.float64)
-        if shape.drawn and _number(shape, "slot_writes", i) == 1:
+    for i in tl.static_range(count_of(shape, "slot_writes")):
+        value = results[count_of(shape, "writes") + i].to(tl.float64)
+        if shape.drawn and number_of(shape, "slot_writes", i) == 1:
             value = value.to(tl.int64).to(tl.float64, bitcast=True)
             seed = tl.load(entry + (shape.columns + _SEEDS) * members, mask=exists)
             tl.store(slots, seed.to(tl.float64, bitcast=True), mask=exists)
-        tl.store(slots + _number(shape, "slot_writes", i), value, mask=exists)
+        tl.store(slots + number_of(shape, "slot_writes", i), value, mask=exists)
 
 
 @triton.jit
@@ -131,24 +122,30 @@ def element_loop(
     entry = elements[0] + member
     start = (block - tl.load(first_blocks + member)) * shape.block
     left = tl.load(entry + (shape.columns + _SIZES) * members) - start
+    in_a_run = left
+    if shape.has_scales:
+        width = tl.load(entry + (shape.columns + _WIDTHS) * members)
+        in_a_run = tl.where(start + left < width + BLOCK, width - start, 0)
 
     all_bits = start * 0
-    for i in tl.static_range(_count(shape, "reads")):
-        if _number(shape, "reads", i) != _DRAWN:
-            all_bits |= tl.load(entry + _number(shape, "reads", i) * members)
-    for i in tl.static_range(_count(shape, "writes")):
-        all_bits |= tl.load(entry + _number(shape, "writes", i) * members)
-    slots = outputs[0] + member * shape.slots
-    partials = outputs[0] + members * shape.slots + block.to(tl.int64) * _count(shape, "maxima")
+    for i in tl.static_range(count_of(shape, "reads")):
+        if number_of(shape, "reads", i) >= 0:
+            all_bits |= tl.load(entry + number_of(shape, "reads", i) * members)
+    for i in tl.static_range(count_of(shape, "writes")):
+        all_bits |= tl.load(entry + number_of(shape, "writes", i) * members)
+    slots, offsets = outputs[0] + member * shape.slots, tl.arange(0, shape.block)
+    partials = outputs[0] + members * shape.slots + block.to(tl.int64) * count_of(shape, "maxima")
     if tl.load(entry + (shape.addresses - 1) * members) == 0:  # the member is left out
-        for i in tl.static_range(_count(shape, "maxima")):
+        for i in tl.static_range(count_of(shape, "maxima")):
             tl.store(partials + i, 0.0)
-    elif (left >= shape.block) & (all_bits & (_VECTOR_BYTES - 1) == 0):
+    elif (in_a_run >= shape.block) & (all_bits & (_VECTOR_BYTES - 1) == 0):
         # A mask of unknown length would split every 16-byte access, as an unknown alignment does.
-        _run_block(entry, members, slots, partials, start, None, functor, shape)
+        _keep(partials, _run_block(entry, members, slots, start, (start, offsets), None, None, functor, shape))
+    elif shape.has_scales:
+        _keep(partials, _run_padded_rows(entry, members, slots, start, left, width, functor, shape))
     else:
-        mask = tl.arange(0, shape.block) < tl.minimum(left, shape.block).to(tl.int32)
-        _run_block(entry, members, slots, partials, start, mask, functor, shape)
+        mask = offsets < tl.minimum(left, shape.block).to(tl.int32)
+        _keep(partials, _run_block(entry, members, slots, start, (start, offsets), mask, None, functor, shape))
 
 
 @triton.jit
@@ -168,18 +165,20 @@ def member_total_loop(
     first_block = elements[0] + (shape.columns + _FIRST_BLOCKS) * members + member
     stop = tl.load(first_block + 1, mask=member + 1 < members, other=blocks)
     partials, lanes = outputs[0] + members * shape.slots, tl.arange(0, shape.block)
-    for i in tl.static_range(_count(shape, "maxima")):
+    for i in tl.static_range(count_of(shape, "maxima")):
         start, totals = tl.load(first_block), tl.full((shape.block,), _neutral(shape, i), tl.float64)
         while start < stop:
-            at = partials + (start + lanes) * _count(shape, "maxima") + i
+            at = partials + (start + lanes) * count_of(shape, "maxima") + i
             terms = tl.load(at, mask=start + lanes < stop, other=_neutral(shape, i))
-            if _number(shape, "maxima", i):
-                totals = tl.where((totals > terms) | (totals != totals), totals, terms)
-            else:
-                totals += terms
+            totals = _joined(totals, terms, number_of(shape, "maxima", i))
             start += shape.block
-        slot = outputs[0] + member * shape.slots + _number(shape, "slot_writes", i)
-        tl.store(slot, _reduced(totals, _number(shape, "maxima", i)))
+        slot = outputs[0] + member * shape.slots + number_of(shape, "slot_writes", i)
+        tl.store(slot, _reduced(totals, number_of(shape, "maxima", i)))
+
+
+@triton.jit
+def _joined(totals: tl.tensor, terms: tl.tensor, is_maximum: tl.constexpr) -> tl.tensor:
+    return tl.where((totals > terms) | (totals != totals), totals, terms) if is_maximum else totals + terms
 
 
 @triton.jit
@@ -210,36 +209,74 @@ def total_loop(
 
 
 @triton.jit
+def _keep(partials: tl.tensor, totals: tl.tuple) -> None:
+    for i in tl.static_range(1, len(totals)):
+        tl.store(partials + (i - 1), totals[i])
+
+
+@triton.jit
+def _run_padded_rows(
+    entry: tl.tensor,
+    members: tl.tensor,
+    slots: tl.tensor,
+    start: tl.tensor,
+    left: tl.tensor,
+    width: tl.tensor,
+    functor: tl.constexpr,
+    shape: tl.constexpr,
+) -> tl.tuple:
+    """In parts, since an address for each element of a whole block would take the registers of the usual case."""
+    totals, stop = (start,), start + tl.minimum(left, shape.block)
+    for i in tl.static_range(count_of(shape, "maxima")):
+        totals += (tl.full((), _neutral(shape, i), tl.float64),)
+    while start < stop:
+        places, mask, scale_mask = padded_rows(start, stop - start, width, shape.block // _PARTS)
+        terms, joined = _run_block(entry, members, slots, start, places, mask, scale_mask, functor, shape), (start,)
+        for i in tl.static_range(count_of(shape, "maxima")):
+            joined += (_joined(totals[i + 1], terms[i + 1], number_of(shape, "maxima", i)),)
+        start, totals = start + shape.block // _PARTS, joined
+    return totals
+
+
+@triton.jit
 def _run_block(
     entry: tl.tensor,
     members: tl.tensor,
     slots: tl.tensor,
-    partials: tl.tensor,
     start: tl.tensor,
+    places: tl.tuple,
     mask: tl.tensor,
+    scale_mask: tl.tensor,
     functor: tl.constexpr,
     shape: tl.constexpr,
-) -> None:
+) -> tl.tuple:
+    """`places` has the first element's offset, and each one's from there. Returns the reductions, from index 1 on."""
+    count: tl.constexpr = places[1].shape[0]
     inputs: tl.tuple = ()
-    for i in tl.static_range(_count(shape, "reads")):
-        if _number(shape, "reads", i) == _DRAWN:
+    for i in tl.static_range(count_of(shape, "reads")):
+        if number_of(shape, "reads", i) == DRAWN:
             seed, offset = tl.load(slots).to(tl.int64, bitcast=True), tl.load(slots + 1).to(tl.int64, bitcast=True)
-            inputs += (draw_run(seed, offset, start, shape.block),)
+            inputs += (draw_run(seed, offset, start, count),)
+        elif number_of(shape, "reads", i) == LANES:
+            inputs += (lanes_in(mask, count),)
         else:
-            inputs += (load(_pointers(entry, members, start, mask is None, shape, "reads", i), mask),)
-    for i in tl.static_range(_count(shape, "slot_reads")):
-        inputs += (tl.load(slots + _number(shape, "slot_reads", i)),)
+            pointers = _pointers(entry, members, start, places, mask is None, shape, "reads", i)
+            inputs += (load_column(pointers, mask, scale_mask, has_scales(shape, "reads", i)),)
+    for i in tl.static_range(count_of(shape, "slot_reads")):
+        inputs += (tl.load(slots + number_of(shape, "slot_reads", i)),)
     targets: tl.tuple = ()  # before any store, after which the table would be read again
-    for i in tl.static_range(_count(shape, "writes")):
-        targets += (_pointers(entry, members, start, mask is None, shape, "writes", i),)
+    for i in tl.static_range(count_of(shape, "writes")):
+        targets += (_pointers(entry, members, start, places, mask is None, shape, "writes", i),)
     skip, results = functor(inputs)
-    for i in tl.static_range(_count(shape, "maxima")):
-        neutral = tl.full((shape.block,), _neutral(shape, i), results[i].dtype)
+    totals = (start,)  # Triton cannot return an empty tuple
+    for i in tl.static_range(count_of(shape, "maxima")):
+        neutral = tl.full((count,), _neutral(shape, i), results[i].dtype)
         terms = tl.where(True if mask is None else mask, results[i], neutral)
-        tl.store(partials + i, _reduced(terms, _number(shape, "maxima", i)).to(tl.float64))
+        totals += (_reduced(terms, number_of(shape, "maxima", i)).to(tl.float64),)
     if not skip:
-        for i in tl.static_range(_count(shape, "writes")):
-            store(targets[i], results[i], mask)
+        for i in tl.static_range(count_of(shape, "writes")):
+            store_column(targets[i], results[i], mask, scale_mask, has_scales(shape, "writes", i))
+    return totals
 
 
 @triton.jit
@@ -247,12 +284,17 @@ def _pointers(
     entry: tl.tensor,
     members: tl.tensor,
     start: tl.tensor,
+    places: tl.tuple,
     aligned: tl.constexpr,
     shape: tl.constexpr,
     field: tl.constexpr,
     index: tl.constexpr,
 ) -> tl.tensor:
-    first = tl.load(entry + _number(shape, field, index) * members).to(_pointer_type(shape, field, index))
-    if aligned:
-        first = tl.multiple_of(first, _VECTOR_BYTES)
-    return first + start + tl.arange(0, shape.block)
+    first = tl.load(entry + number_of(shape, field, index) * members).to(_pointer_type(shape, field, index))
+    if has_scales(shape, field, index):
+        pointers = first + start // BLOCK + tl.arange(0, places[1].shape[0] // BLOCK)
+    else:
+        if aligned:
+            first = tl.multiple_of(first, _VECTOR_BYTES)
+        pointers = first + places[0] + places[1]
+    return pointers

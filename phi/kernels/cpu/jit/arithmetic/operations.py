@@ -3,12 +3,20 @@
 import operator
 from collections.abc import Callable, Sequence
 
+from phi.compiler.blocks import BLOCK
 from phi.compiler.graph import Node
 from phi.core.dtype import DataType
 from phi.kernels.cpu.jit.arithmetic import elementary
 from phi.kernels.cpu.jit.arithmetic.conversions import COMPUTED_AS, cast, from_memory, to_memory
 from phi.kernels.cpu.jit.arithmetic.expression import F32, F64, I32, Expr, select
 from phi.kernels.cpu.jit.llvm import Target
+
+
+def _block_max(values: Expr) -> Expr:
+    for distance in (BLOCK >> level for level in range(1, BLOCK.bit_length())):
+        values = values.intrinsic("smax", values.shuffle([lane ^ distance for lane in range(values.lanes or 0)]))
+    return values
+
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     **{
@@ -36,6 +44,12 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "maximum": lambda x, y: select((x > y) | (x != x), x, y),
     "minimum": lambda x, y: select((x < y) | (x != x), x, y),
     "round_stochastically": lambda x, draw: ((x.bits() + cast(draw, I32)) & -65536).to("bitcast", F32),
+    "reinterpret": lambda x: x.bits() if x.is_float else x.to("bitcast", F32),
+    "bit_and": operator.and_,
+    "bit_or": operator.or_,
+    "shift_left": operator.lshift,
+    "shift_right": lambda x, count: x.emit("ashr", count.value),
+    "block_max": _block_max,
     "where": select,
 }
 

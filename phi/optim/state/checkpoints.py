@@ -6,10 +6,14 @@ from typing import Any
 import torch
 
 from phi.core.errors import InvalidArgumentError, naming
-from phi.optim.define.rule import MASTER, STEP, Rule
-from phi.optim.options import GROUP_OPTIONS, Group, checked_options
-from phi.optim.state import State, check_fits, fitted
+from phi.optim.define.rule import Rule
+from phi.optim.options import COMPACT, GROUP_OPTIONS, Group, checked_options
+from phi.optim.state.fitting import fitted
+from phi.optim.state.keys import State, all_keys, check_fits, holds
 from phi.optim.step.cohorts import check_options
+
+# These say what fits this machine, so the optimizer's hold, and not a checkpoint's. With what it takes in their place.
+_SMALL_FORMS = {"moment_dtype": (torch.int8, None), "master_weights": (COMPACT, True), "offload": (True, None)}
 
 
 def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list[Group], dict[Any, State]]:
@@ -53,6 +57,10 @@ def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
     check_options(rule, saved, is_scheduled=True)
 
     group = {**{name: own[name] for name in GROUP_OPTIONS if name in own}, **saved, **checked_options(saved)}
+    for name, (small, otherwise) in _SMALL_FORMS.items():
+        if small in (own.get(name), group.get(name)):
+            group.pop(name)
+            group |= {name: chosen} if (chosen := own.get(name) or otherwise) else {}
     for name in saved.keys() & numeric:  # a CUDA graph needs a tensor on the GPU, whatever map_location did
         is_tuple = rule.options[name].is_tuple
         group[name] = (
@@ -65,14 +73,14 @@ def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: 
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"its state is a {type(state).__name__}; expected a dict")
     check_fits(state, param, rule)
-    lacking = [key for key in rule.states if state.get(key) is None]
+    lacking = [key for key in rule.states if not holds(state, key)]
     for key in lacking if len(lacking) < len(rule.states) else ():
         if rule.needs(key, group):
             when = str(rule.states[key].when)
             raise InvalidArgumentError(f"its group has {when}={group.get(when)}, but its state has no {key}")
     # Accelerate and torch.distributed.checkpoint hand an optimizer its own state, which must not take twice the memory.
     is_own = all(value is own.get(key) for key, value in state.items() if isinstance(value, torch.Tensor))
-    others = {key: _moved(value, param) for key, value in state.items() if key not in (STEP, MASTER, *rule.states)}
+    others = {key: _moved(value, param) for key, value in state.items() if key not in all_keys(rule)}
     return fitted(state, param, rule, group, copy=not is_own) | others  # which are a subclass's
 
 

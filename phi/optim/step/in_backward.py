@@ -1,0 +1,124 @@
+"""Step params in buckets while a backward pass runs, and free their grads."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from phi.core.errors import UnsupportedError
+from phi.core.torch_internals import as_a_step, current_stream, graph_break
+from phi.optim.ranks import has_ranks
+from phi.optim.step.guards import NO_GUARDS
+from phi.optim.step.stepping import Stepper
+from phi.optim.views import sharding_of
+
+# A bucket takes the host about 100 µs, and the GPU about as long for this many bytes of grads.
+LARGEST_BUCKET = 64 << 20
+_FEWEST_BUCKETS = 16
+
+
+@contextmanager
+def stepping_in_backward(optimizer: Any, stepper: Stepper) -> Iterator[None]:
+    params = list({id(param): param for group in optimizer.param_groups for param in group["params"]}.values())
+    _refuse_unfit(optimizer, stepper, params)
+    block = _Block(optimizer, stepper, params)
+    with as_a_step(optimizer), ExitStack() as undo:
+        stepper.is_in_backward = True
+        undo.callback(block.close)
+        for param in (param for param in params if param.requires_grad):
+            undo.callback(param.register_post_accumulate_grad_hook(block.take).remove)
+        yield
+        block.finish()
+
+
+def _refuse_unfit(optimizer: Any, stepper: Stepper, params: list[torch.Tensor]) -> None:
+    needs_norm = (
+        "max_grad_norm" if optimizer.max_grad_norm is not None else optimizer.skip_nonfinite and "skip_nonfinite"
+    )
+    if needs_norm:
+        problem = f"cannot be used with {needs_norm}, since params step before the norm of all grads is known"
+    elif has_ranks() and dist.get_world_size() > 1 and any(x.requires_grad and not sharding_of(x) for x in params):
+        problem = "would step plain params before their grads are reduced across the ranks; use FSDP2's fully_shard"
+    elif stepper.is_in_backward:
+        problem = "is open already"
+    else:
+        return
+    raise UnsupportedError(f"{type(optimizer).__name__}: in_backward {problem}")
+
+
+class _Block:
+    """It takes each grad off its param, so nothing in the block can drop or change one whose bucket is still open."""
+
+    def __init__(self, optimizer: Any, stepper: Stepper, params: list[torch.Tensor]) -> None:
+        self._optimizer, self._stepper, self._params = optimizer, stepper, params
+        # A DTensor counts whole, so that all ranks make the same buckets.
+        trained = sum(param.numel() * param.itemsize for param in params if param.requires_grad)
+        self._bucket_bytes = min(trained // _FEWEST_BUCKETS, LARGEST_BUCKET)
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._taken: set[int] = set()
+        self._bucket: list[tuple[torch.Tensor, Any]] = []
+        self._bytes = 0
+        self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}  # on which grads have come
+
+    @graph_break
+    def take(self, param: torch.Tensor) -> None:
+        if param.grad is None:
+            return
+        with self._lock:
+            if id(param) in self._taken:
+                raise UnsupportedError(
+                    f"{type(self._optimizer).__name__}: a param of shape {tuple(param.shape)} got a second gradient in "
+                    "in_backward, after its step. Run all but the last backward pass before the block. For shared "
+                    "weights under activation checkpointing, pass use_reentrant=False"
+                )
+            self._add(param)
+            if self._bytes >= self._bucket_bytes:
+                self._step_bucket()
+
+    @graph_break
+    def finish(self) -> None:
+        """With the params whose grads are from before the block."""
+        for param in self._params:
+            if param.grad is not None and id(param) not in self._taken:
+                self._add(param)
+        self._step_bucket()
+
+    def close(self) -> None:
+        """After an error, a param that has not stepped has its grad."""
+        self._stepper.is_in_backward = False
+        self._hand_back()
+        self._wait_for_other_streams()
+        self._stepper.wait_for_offloaded_state()
+
+    def _add(self, param: torch.Tensor) -> None:
+        self._taken.add(id(param))
+        self._bucket.append((param, param.grad))
+        self._bytes += param.numel() * param.itemsize
+        param.grad = None
+        if param.is_cuda and (key := (gpu := param.get_device(), current_stream(gpu))) not in self._streams:
+            self._streams[key] = torch.cuda.current_stream(gpu)
+
+    def _hand_back(self) -> list[torch.Tensor]:
+        bucket, self._bucket, self._bytes = self._bucket, [], 0
+        for param, grad in bucket:
+            param.grad = grad
+        return [param for param, _ in bucket]
+
+    def _wait_for_other_streams(self) -> list[torch.cuda.Stream]:
+        others = [stream for (gpu, handle), stream in self._streams.items() if handle != current_stream(gpu)]
+        for stream in others:
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        return others
+
+    def _step_bucket(self) -> None:
+        if not (params := self._hand_back()):
+            return
+        others = self._wait_for_other_streams()
+        self._stepper.part(params, len(self._params)).step(self._optimizer, NO_GUARDS)
+        for stream in others:  # where a freed grad's memory is used next
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        for param in params:
+            param.grad = None
