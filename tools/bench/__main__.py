@@ -22,6 +22,7 @@ from tools.bench import (
     report,
     rules,
     sizes,
+    small_state,
     startup,
     strided,
     tracing,
@@ -32,9 +33,9 @@ from tools.bench.settings import Settings
 Suite = Callable[[Settings], Iterator[Race | Fact]]
 
 
-def _with_transformers(name: str) -> Suite:
+def _with_transformers(name: str, module: str = "suites") -> Suite:
     """The other suites run without it."""
-    return lambda settings: getattr(importlib.import_module("tools.bench.training.suites"), name)(settings)
+    return lambda settings: getattr(importlib.import_module(f"tools.bench.training.{module}"), name)(settings)
 
 
 SUITES: dict[str, dict[str, Suite]] = {
@@ -42,6 +43,8 @@ SUITES: dict[str, dict[str, Suite]] = {
     "linear_loss": {"cpu": lambda _: iter(()), "cuda": _with_transformers("linear_loss_suite")},
     "optimizers": {"cpu": optimizers.cpu_suite, "cuda": optimizers.gpu_suite},
     "rules": {"cpu": rules.cpu_suite, "cuda": rules.gpu_suite},
+    "small_state": {"cpu": small_state.cpu_suite, "cuda": small_state.gpu_suite},
+    "fitting": {"cpu": lambda _: iter(()), "cuda": _with_transformers("suite", "fitting")},
     "adamw": {"cpu": adamw_cpu.suite, "cuda": adamw_gpu.suite},
     "radam": {"cpu": radam.cpu_suite, "cuda": radam.gpu_suite},
     "strided": {"cpu": strided.cpu_suite, "cuda": strided.gpu_suite},

@@ -69,7 +69,7 @@ def _race_table(race: Race) -> str:
 def _row_for_each(races: Sequence[Race]) -> str:
     """Medians, and how many times each is less than the first."""
     unit, rows = races[0].unit or "µs", []
-    scale, digits = {"µs": (1, 1), "ms": (1e-3, 1), "GiB": (1, 2)}[unit]
+    scale, digits = {"µs": (1, 1), "ms": (1e-3, 1), "GiB": (1, 2), "bytes": (1, 3)}[unit]
     for race in races:
         first, *others = (scale * each.median for each in race.timings)
         cells = (f"{each:,.{digits}f} ({first / each:.2f}x)" for each in others)

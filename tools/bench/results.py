@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 
 from phi.testing.timer.timing import Timing
 
-Unit = Literal["ms", "GiB"]
+Unit = Literal["ms", "GiB", "bytes"]
 
 
 class Race(BaseModel):
@@ -22,6 +23,13 @@ class Race(BaseModel):
     bytes_moved: int | None = None  # what the work must read and write; the yardstick copies as much
     table: str | None = None  # races that name the same one are its rows
     unit: Unit | None = None  # in which a table shows them. Times are stored in µs
+
+    @classmethod
+    def of(cls, title: str, table: str, figures: Mapping[str, float], unit: Unit) -> "Race":
+        """From one figure for each contestant."""
+        rounded = {name: round(each, 5) for name, each in figures.items()}
+        timings = [Timing(name=name, median=each, low=each, high=each) for name, each in rounded.items()]
+        return cls(title=title, table=table, timings=timings, unit=unit)
 
 
 class Fact(BaseModel):

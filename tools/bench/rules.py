@@ -85,8 +85,8 @@ def gpu_suite(settings: Settings) -> Iterator[Race]:
     for name, (passes, makers) in RULES.items():
         # torch 2.11 has no fused Adagrad for a GPU, and its plain forms are the slowest there.
         fastest = FUSED if FUSED in makers and name != "`Adagrad`" else FOREACH
-        works = _prepared({label: make for label, make in makers.items() if label in (fastest, "phi")}, params, restore)
-        timings = _race(settings, {"plain copy": copy_of(passes * size, settings.device), **works})
+        works = prepared({label: make for label, make in makers.items() if label in (fastest, "phi")}, params, restore)
+        timings = race_of_steps(settings, {"plain copy": copy_of(passes * size, settings.device), **works})
         yield Race(title=f"A step of {name} on {QWEN.name}, bfloat16", timings=timings, bytes_moved=passes * size)
     yield _groups(settings, QWEN.name, params, _GROUPS)
     few = small_tensors(1000).within(settings.elements)
@@ -100,7 +100,7 @@ def cpu_suite(settings: Settings) -> Iterator[Race]:
     params = GPT2.within(settings.elements).params(settings.device)
     restore = new_grads(params)
     for name, (_, makers) in RULES.items():
-        timings = _race(settings, _prepared(makers, params, restore))
+        timings = race_of_steps(settings, prepared(makers, params, restore))
         yield Race(title=f"A step of {name} on {GPT2.name}", timings=timings)
     del params, restore
     yield _muon(
@@ -109,17 +109,17 @@ def cpu_suite(settings: Settings) -> Iterator[Race]:
     yield _sparse(settings)
 
 
-def _prepared(makers: Mapping[str, Maker], params: Params, restore: Work) -> dict[str, Work]:
+def prepared(makers: Mapping[str, Maker], params: Params, restore: Work) -> dict[str, Work]:
     return {label: PreparedWork(make(params), restore=restore) for label, make in makers.items()}
 
 
-def _race(settings: Settings, works: Mapping[str, Work], fewer: int = 2) -> Any:
+def race_of_steps(settings: Settings, works: Mapping[str, Work], fewer: int = 2, calls: int = 5) -> Any:
     """A copy is timed on the device, so that its rate has no host time in it."""
     on_gpu = settings.device.type == "cuda"
-    for_steps = step_clock(settings.device, 5 if on_gpu else 1)
+    for_steps = step_clock(settings.device, calls if on_gpu else 1)
 
     def clock(work: Work) -> float:
-        return (for_steps if isinstance(work, PreparedWork) else device_clock())(work)
+        return (for_steps if isinstance(work, PreparedWork) else device_clock(calls))(work)
 
     return race(works, clock, max(settings.rounds // (fewer if on_gpu else 2 * fewer), 2))
 
@@ -145,14 +145,14 @@ def _groups(settings: Settings, model: str, params: Params, count: int) -> Race:
         FUSED: contestant(partial(torch.optim.AdamW, fused=True), count),
         "one group": contestant(phi.optim.AdamW, 1),
     }
-    timings = _race(settings, works | {"phi": contestant(phi.optim.AdamW, count)})
+    timings = race_of_steps(settings, works | {"phi": contestant(phi.optim.AdamW, count)})
     return Race(title=f"{count:,} groups, {model}", timings=timings, table="`AdamW` with a rate for each group")
 
 
 def _muon(settings: Settings, model: Model, dtype: torch.dtype) -> Race:
     is_small = model.within(settings.elements) is not model
     params = (model._replace(shapes=[(8, 16)] * 3) if is_small else model).params(settings.device, dtype)
-    timings = _race(settings, _prepared(MUON, params, new_grads(params)), fewer=5)
+    timings = race_of_steps(settings, prepared(MUON, params, new_grads(params)), fewer=5)
     return Race(title=f"`Muon`, {model.name}", timings=timings, table="Other steps")
 
 
@@ -166,5 +166,5 @@ def _sparse(settings: Settings) -> Race:
         table(torch.randint(height, upstream.shape[:1], device=settings.device)).backward(upstream)
 
     restore()
-    timings = _race(settings, _prepared(SPARSE, [table.weight], restore), fewer=1)  # type: ignore[list-item]
+    timings = race_of_steps(settings, prepared(SPARSE, [table.weight], restore), fewer=1)  # type: ignore[list-item]
     return Race(title=f"`SparseAdam`, {_ROWS:,} rows of {_HEIGHT:,} x {_WIDTH}", timings=timings, table="Other steps")

@@ -51,7 +51,7 @@ _CPU_ADAMW, _CPU_LAYERS = "`adamw_`: ", "Layers, .*: "
 _RMS, _OTHER_NORMS = "Layers: RMS.* (128|1,024|4,096)$", "Layers: .* norm.* (768|2,560|3,584|5,120|16,384)$"
 _RULES, _GROUPS = "A step of (?!`Lamb).* on (Qwen|GPT)", "`AdamW` with a rate for each group: "
 _TORCHS_RULES = "A step of `(RAdam|Adagrad|RMSprop|Adadelta|Adamax|NAdam)` on"
-_PEERS = "torch|Liger"
+_PEERS, _SMALL = "torch|Liger", "Small state: "
 TRAINING, _PEAK, _LONG = "A training step: ", "Its peak memory: ", ".*, 4 x 2,048$"
 _LLAMA, _QWEN = (f"{TRAINING}{model}{_LONG}" for model in ("Llama", "Qwen"))
 
@@ -87,6 +87,16 @@ ON_GPU = (
     Target("1,000 groups, against fused", "speed", 1, Ratio(_GROUPS + "1,000", _FUSED)),
     Target("`Muon`", "speed", 3, Ratio("Other steps: `Muon", "torch")),
     Target("`SparseAdam`", "speed", 3, Ratio("Other steps: `Sparse", "torch")),
+    Target("small state, against 2.15 and 3.15 bytes", "memory", 1, Ratio("State for each", "allowed")),
+    Target("its step", "share", 0.92, Ratio(_SMALL, _COPY)),
+    Target("against flashoptim", "speed", 4, Ratio(_SMALL, "flashoptim")),
+    Target("against `AdamW` in bfloat16", "speed", 1, Ratio(_SMALL, "`AdamW")),
+    Target("`in_backward`, against 5.2 bytes, a bucket and a grad", "memory", 1, Ratio("The peak of par", "allowed")),
+    Target("a whole step in it, against `step()`", "time", 1.05, Ratio("A step with small", "`step")),
+    Target("offloaded 8-bit state, against the link", "share", 0.75, Ratio("Offloaded state: 8", "plain")),
+    Target("float32 state", "share", 0.65, Ratio("Offloaded state: float", "plain")),
+    Target("a whole step with it, against torchao", "speed", 1, Ratio("A step with offloaded", "torchao")),
+    Target("Llama-8B, against 48 GiB", "memory", 1, Ratio("The peak of a large", "allowed")),
     Target("`x + d.T`, `contiguous(d.T)`, `x + row`", "share", 0.9, Ratio(_VIEWS + r"`(.*d\.T|x . row)", _COPY)),
     Target("NCHW + NHWC", "share", 0.85, Ratio(_VIEWS + "NCHW", _COPY)),
     Target("`x + d`, against eager", "speed", 0.98, Ratio(_VIEWS + "`x . d`", _EAGER)),
@@ -134,6 +144,7 @@ ON_CPU = (
     Target("the same, against torch's default", "speed", 4, Ratio(STEP, "torch's default")),
     Target("each rule on GPT-2, against each of torch's forms", "speed", 1, Ratio(_RULES, "torch")),
     Target("`Muon` and `SparseAdam`", "speed", 1, Ratio("Other steps", "torch")),
+    Target("small state, against fused in float32", "speed", 1, Ratio("`AdamW` with small", _FUSED)),
     Target("`x + d.T`, against eager", "speed", 2, Ratio(_VIEWS + r"`x \+ d\.T", _EAGER)),
     Target("`multiply_grad`", "speed", 1.5, Ratio(_VIEWS + "`multiply_grad", _EAGER)),
     Target("`x + d`", "speed", 0.95, Ratio(_VIEWS + r"`x \+ d`", _EAGER)),

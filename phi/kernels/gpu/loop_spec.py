@@ -71,6 +71,7 @@ class LoopSpec(NamedTuple):
     warps: int
     alignment: int = 1  # in bytes, of every `vectorized` tensor
     leads: bool = False  # another loop of the same call comes next
+    registers: int = 0  # the most for each thread, or 0 to leave that to the assembler
 
     @property
     def pointer_groups(self) -> dict[str, tuple[DataType, ...]]:

@@ -2,7 +2,7 @@
 
 A float's bits are nearly its logarithm. Shifted right they are nearly a root of it, which the opposite shift undoes
 exactly. A code is such a root, so codes lie close near the top of their block and far apart below it. Every backend
-gets the same bits, and a value that has a code keeps it, whatever the scale's power of two and the dither.
+gets the same bits, and a block that is decoded and coded again keeps its values, whatever the dither.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Where a step's GPU time goes, and its peak memory."""
+"""A step's time, where its GPU time goes, and its peak memory."""
 
 import itertools
 import math
@@ -8,10 +8,17 @@ from collections.abc import Iterable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from phi.testing.timer.timing import Work
+from phi.testing.timer.timing import Clock, PreparedWork, Work, step_clock
 
 _PRODUCTS_AND_ATTENTION = re.compile(r"(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitK|cudnn|flash|fmha)", re.I)
 _STEPS = 3
+GIB = 1 << 30
+
+
+def in_a_row(device: torch.device, calls: int) -> Clock:
+    """Of calls in a row, as in a training loop: from an idle device until it is idle again."""
+    clock = step_clock(device, 1)
+    return lambda work: clock(PreparedWork(lambda: [work() for _ in range(calls)], restore=lambda: None)) / calls
 
 
 def gpu_split(step: Work) -> tuple[float, float]:

@@ -4,7 +4,7 @@ import gc
 import importlib
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -12,16 +12,15 @@ from torch.nn import functional
 
 import phi
 from phi.core.support.grouping import grouped
-from phi.testing.timer.timing import Clock, PreparedWork, Timing, Work, race, step_clock
+from phi.testing.timer.timing import Work, race
 from tools.bench.layers import LIGER, VOCABULARY, has_liger
-from tools.bench.results import Fact, Race, Unit
+from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
 from tools.bench.strided import COMPILED, EAGER
-from tools.bench.training.measures import extra_bytes, gpu_split
-from tools.bench.training.ways import PHI, Job, Way, build
+from tools.bench.training.measures import GIB, extra_bytes, gpu_split, in_a_row
+from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small
 
 Tensor = torch.Tensor
-_GIB = 1 << 30
 _JOBS = (
     Job("Llama-1B", 4, 2048),
     Job("Qwen3-0.6B", 4, 2048),
@@ -33,11 +32,10 @@ _JOBS = (
     Job("Qwen3-0.6B", 1, 512, in_a_graph=True),
 )
 _PROFILED = 3  # the first ones
-_TINY = Job("a tiny model", 2, 16)
 
 
 def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
-    jobs = (_TINY,) if _is_small(settings) else _JOBS
+    jobs = (TINY,) if is_small(settings) else _JOBS
     names = [EAGER, COMPILED, *[LIGER] * has_liger(), PHI]
     found = [each for job in jobs for each in _races(job, [COMPILED, PHI] if job.in_a_graph else names, settings)]
     # After all timings, since the profiler may leave later launches slower.
@@ -47,17 +45,13 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
 
 
 def cpu_suite(settings: Settings) -> Iterator[Race]:
-    job = _TINY if _is_small(settings) else Job("SmolLM2-135M", 1, 1024)
+    job = TINY if is_small(settings) else Job("SmolLM2-135M", 1, 1024)
     jobs = job, job._replace(dtype=torch.float32)
     yield from _by_table([each for job in jobs for each in _races(job, [EAGER, PHI], settings)])
 
 
 def _by_table(races: list[Race]) -> list[Race]:
     return [race for rows in grouped(races, lambda race: race.table).values() for race in rows]
-
-
-def _is_small(settings: Settings) -> bool:
-    return settings.elements < 1 << 20
 
 
 def _ways(job: Job, names: list[str], device: torch.device) -> dict[str, Way]:
@@ -70,30 +64,18 @@ def _ways(job: Job, names: list[str], device: torch.device) -> dict[str, Way]:
 def _races(job: Job, names: list[str], settings: Settings) -> Iterator[Race]:
     device, ways = settings.device, _ways(job, names, settings.device)
     steps: dict[str, Work] = {name: way.captured() if job.in_a_graph else way.step for name, way in ways.items()}
-    timings = race(steps, _clock(device, 3 if device.type == "cuda" else 1), max(settings.rounds // 5, 2))
+    timings = race(steps, in_a_row(device, 3 if device.type == "cuda" else 1), max(settings.rounds // 5, 2))
     table = "A captured training step" if job.in_a_graph else "A training step"
     yield Race(title=str(job), table=table, timings=timings, unit="ms")
     if not job.in_a_graph:
-        peaks = {name: (extra_bytes(way.step, device) + way.resident_bytes) / _GIB for name, way in ways.items()}
-        yield _row(str(job), "Its peak memory", peaks, "GiB")
+        peaks = {name: (extra_bytes(way.step, device) + way.resident_bytes) / GIB for name, way in ways.items()}
+        yield Race.of(str(job), "Its peak memory", peaks, "GiB")
 
 
 def _splits(job: Job, names: list[str], device: torch.device) -> Iterator[Race]:
     splits = {name: gpu_split(way.step) for name, way in _ways(job, names, device).items()}
     for at, table in enumerate(("Its GPU time in matrix products and attention", "The rest of its GPU time")):
-        yield _row(str(job), table, {name: split[at] for name, split in splits.items()}, "ms")
-
-
-def _clock(device: torch.device, calls: int) -> Clock:
-    """Of calls in a row, as in a training loop: from an idle device until it is idle again."""
-    clock = step_clock(device, 1)
-    return lambda work: clock(PreparedWork(lambda: [work() for _ in range(calls)], restore=lambda: None)) / calls
-
-
-def _row(title: str, table: str, figures: Mapping[str, float], unit: Unit) -> Race:
-    rounded = {name: round(each, 5) for name, each in figures.items()}
-    timings = [Timing(name=name, median=each, low=each, high=each) for name, each in rounded.items()]
-    return Race(title=title, table=table, timings=timings, unit=unit)
+        yield Race.of(str(job), table, {name: split[at] for name, split in splits.items()}, "ms")
 
 
 def _first_steps(job: Job) -> Race:
@@ -107,7 +89,7 @@ def _first_steps(job: Job) -> Race:
 
     (_, compiled), (patching, patched) = timed(COMPILED), timed(PHI)
     seconds = {f"{COMPILED}, first step": compiled, "phi, `patch`": patching, "phi, first step": patched}
-    return _row(str(job), "Starting, with warm caches", {name: 1e6 * each for name, each in seconds.items()}, "ms")
+    return Race.of(str(job), "Starting, with warm caches", {name: 1e6 * each for name, each in seconds.items()}, "ms")
 
 
 def _unchunked(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
@@ -115,7 +97,7 @@ def _unchunked(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 def linear_loss_suite(settings: Settings) -> Iterator[Race | Fact]:
-    tokens, features, classes = (64, 64, 512) if _is_small(settings) else (8192, 2048, VOCABULARY)
+    tokens, features, classes = (64, 64, 512) if is_small(settings) else (8192, 2048, VOCABULARY)
     new = partial(torch.randn, dtype=torch.bfloat16, device=settings.device)
     weight = (0.02 * new(classes, features)).requires_grad_()
 
@@ -129,10 +111,10 @@ def linear_loss_suite(settings: Settings) -> Iterator[Race | Fact]:
     losses[PHI] = phi.nn.linear_cross_entropy
     works = {name: both_ways(loss, tokens) for name, loss in losses.items()}
     title = f"{tokens:,} x {features:,} x {classes:,}"
-    timings = race(works, _clock(settings.device, 5), max(settings.rounds // 2, 2))
+    timings = race(works, in_a_row(settings.device, 5), max(settings.rounds // 2, 2))
     yield Race(title=title, table="A head and its loss, forward and backward", timings=timings, unit="ms")
-    extra = {name: extra_bytes(work, settings.device) / _GIB for name, work in works.items()}
-    yield _row(title, "Their extra memory, gradients included", extra, "GiB")
-    growth = extra_bytes(both_ways(losses[PHI], 10 * tokens), settings.device) / _GIB - extra[PHI]
-    value = f"{growth:.3f} GiB more, where the input's gradient grows by {9 * tokens * features * 2 / _GIB:.3f} GiB"
+    extra = {name: extra_bytes(work, settings.device) / GIB for name, work in works.items()}
+    yield Race.of(title, "Their extra memory, gradients included", extra, "GiB")
+    growth = extra_bytes(both_ways(losses[PHI], 10 * tokens), settings.device) / GIB - extra[PHI]
+    value = f"{growth:.3f} GiB more, where the input's gradient grows by {9 * tokens * features * 2 / GIB:.3f} GiB"
     yield Fact(name="`linear_cross_entropy` on ten times the tokens", value=value)

@@ -15,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import phi
 from tools.bench.layers import LIGER
+from tools.bench.settings import Settings
 from tools.bench.strided import COMPILED, EAGER
 
 Tensor = torch.Tensor
@@ -23,6 +24,7 @@ _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 _SIZES_OF_HEADS = "num_key_value_heads", "head_dim"
 MODELS = {
     "Llama-1B": ("llama", 128_256, 2048, 8192, 16, 32, 8, 64),
+    "Llama-8B": ("llama", 128_256, 4096, 14_336, 32, 32, 8, 128),
     "Qwen3-0.6B": ("qwen3", 151_936, 1024, 3072, 28, 16, 8, 128),
     "SmolLM2-135M": ("llama", 49_152, 576, 1536, 30, 9, 3, 64),
     "a tiny model": ("llama", 512, 64, 128, 2, 4, 2, 16),
@@ -44,10 +46,18 @@ class Job(NamedTuple):
         return ", ".join((self.model, f"{self.batch} x {self.tokens:,}", *traits))
 
 
+TINY = Job("a tiny model", 2, 16)
+
+
+def is_small(settings: Settings) -> bool:
+    return settings.elements < 1 << 20
+
+
 def build(job: Job, device: torch.device) -> Any:
     family, *sizes = MODELS[job.model]
     named = dict(zip((*_SIZES, *_SIZES_OF_HEADS), sizes, strict=True))
-    config = transformers.AutoConfig.for_model(str(family), **named, tie_word_embeddings=True, use_cache=False)
+    is_tied = job.model != "Llama-8B"
+    config = transformers.AutoConfig.for_model(str(family), **named, tie_word_embeddings=is_tied, use_cache=False)
     # During a capture transformers builds a mask for "sdpa", which slows attention. For another name it builds none.
     transformers.AttentionInterface.register("causal_sdpa", sdpa_attention_forward)
     torch.manual_seed(0)

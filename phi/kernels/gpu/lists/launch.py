@@ -33,11 +33,13 @@ from phi.registry.observe.compiles import loading_a_compiler
 _STEPPING = 1024, 4
 _LIGHT = 2048, 4  # where an element moves at most `_LIGHT_BYTES`, or is reduced
 _DRAWING = 512, 2
-_CODING = 2048, 4
+_CODING = 1024, 2  # so that a thread has one block of codes
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16
 _LIGHT_BYTES = 10
+# For a thread's block of codes the assembler would take 128 registers, which leave too few loads under way.
+_CODING_REGISTERS, _CODING_BYTES = 80, 17  # where an element moves at most so many bytes
 _TABLE, _MAILBOX, _SCRATCH, _OWN_POINTERS = range(4)
 
 _InBetween = Callable[[Sequence[Any], Addresses, torch.Tensor], None]
@@ -202,6 +204,8 @@ class BucketLoops:
         by_value = (*(self._numbers[name] for name in numbers), *[len(self._numbers)] * (loop is Members))
         tables, scratch = (DataType.INT64, DataType.INT64), (DataType.FLOAT64,)
         spec = LoopSpec(program, inputs, tables, cell_types, scratch, (), len(by_value), "i32", shape, warps)
+        if loop is Elements and bucket.has_scales and _bytes_moved(program, bucket) <= _CODING_BYTES:
+            spec = spec._replace(registers=_CODING_REGISTERS)
         cell_pointers = tuple(_OWN_POINTERS + list(self._cells).index(name) for name in cells)
         groups = dict(zip(spec.pointer_groups, ((_TABLE, _MAILBOX), cell_pointers, (_SCRATCH,), ()), strict=True))
         return LoopPass(spec, blocks, groups, by_value, bucket.members)
@@ -213,8 +217,12 @@ def _block_of(bucket: Bucket) -> tuple[int, int]:
     if bucket.summed or bucket.drawn:
         return _SUMMING if bucket.summed else _DRAWING
     *reducing, (_, program, _) = bucket.rounds
-    moved = sum(bucket.dtypes[x].itemsize for x in (*program.inputs, *program.output_names) if x in bucket.dtypes)
-    return _LIGHT if reducing or moved <= _LIGHT_BYTES else _STEPPING
+    return _LIGHT if reducing or _bytes_moved(program, bucket) <= _LIGHT_BYTES else _STEPPING
+
+
+def _bytes_moved(program: Graph, bucket: Bucket) -> int:
+    lists = (name for name in (*program.inputs, *program.output_names) if name in bucket.dtypes)
+    return sum(bucket.dtypes[name].itemsize for name in lists if not is_per_block(name))
 
 
 def _single_loop(program: Graph, binding: Binding) -> LoopLaunch | LazyRowsLaunch:

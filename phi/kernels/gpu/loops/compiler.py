@@ -45,4 +45,4 @@ def compile_loop(spec: LoopSpec, target: Any = None) -> Any:
     alignments = dict.fromkeys(spec.vectorized if spec.alignment > 1 else (), spec.alignment)
     loop, functor = loop_of(spec, has_ptx(target)), functor_of(spec, has_ptx(target))
     overlap = NEVER if not can_overlap(target) else LEADS if spec.leads else WAITS
-    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target)
+    return compile_kernel(loop, types, (functor, spec.shape, overlap), alignments, spec.warps, target, spec.registers)

@@ -86,6 +86,7 @@ def compile_kernel(
     alignments: Mapping[tuple[str, int], int],
     warps: int,
     target: Any,
+    registers: int = 0,
 ) -> Any:
     """`types` are those of the first parameters, and `constants` the rest. `alignments` are of items in tuples."""
     with _without_fallback():
@@ -98,7 +99,8 @@ def compile_kernel(
         )
     # Nothing is fused or flushed unless the functor says so. Every variant of a kernel then gives the same bits.
     exact = dict.fromkeys(("enable_fp_fusion", "enable_reflect_ftz")[: 1 + has_ptx(target)], False)
-    binary = triton.compile(source, target=target, options={"num_warps": warps, **exact})
+    limit = {"maxnreg": registers} if registers and has_ptx(target) else {}
+    binary = triton.compile(source, target=target, options={"num_warps": warps, **exact, **limit})
     # Triton drops an option that it does not know.
     if ignored := [name for name in exact if getattr(getattr(binary, "metadata", None), name, None) is not False]:
         message = f"Triton {triton.__version__} ignores {' and '.join(ignored)}, so results may differ in the last bits"

@@ -1,0 +1,100 @@
+"""Whole steps of patched models with small state, without clipping: in backward, offloaded, and a large one."""
+
+import gc
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+import phi
+from phi.optim.step.in_backward import LARGEST_BUCKET
+from phi.testing.timer.timing import Timing, race
+from tools.bench.results import Fact, Race
+from tools.bench.settings import Settings
+from tools.bench.small_state import COMPACT, is_installed, state_bytes
+from tools.bench.training.measures import GIB, extra_bytes, in_a_row
+from tools.bench.training.ways import TINY, Job, build, is_small
+
+_ALLOWED_BYTES, _ALLOWED_GIB = 5.2, 48
+
+
+class Training:
+    def __init__(self, job: Job, device: torch.device, make: Callable[..., Any], in_backward: bool = False) -> None:
+        self.model, self._in_backward = build(job, device), in_backward
+        self.ids = torch.randint(self.model.config.vocab_size, (job.batch, job.tokens), device=device)
+        phi.patch(self.model)
+        self.optimizer = make(self.model.parameters(), lr=1e-5)
+
+    def __call__(self) -> None:
+        loss = self.model(input_ids=self.ids, labels=self.ids).loss
+        if self._in_backward:
+            with self.optimizer.in_backward():
+                loss.backward()
+        else:
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+def suite(settings: Settings) -> Iterator[Race | Fact]:
+    jobs = Job("Qwen3-0.6B", 4, 2048), Job("Llama-8B", 1, 2048)
+    job, large = (TINY, TINY) if is_small(settings) else jobs
+    yield from _large(large, settings)
+    yield from _in_backward(job, settings)
+    if is_installed("torchao"):
+        yield _offloaded(job, COMPACT, settings)
+        yield _offloaded(job._replace(dtype=torch.float32), {}, settings)
+
+
+def _timed(ways: Mapping[str, Training], settings: Settings, calls: int = 3) -> list[Timing]:
+    return race(ways, in_a_row(settings.device, calls), max(settings.rounds // 5, 2))
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _in_backward(job: Job, settings: Settings) -> Iterator[Race]:
+    _free_memory()
+    make = partial(phi.optim.AdamW, **COMPACT)
+    ways = {
+        "`step()`": Training(job, settings.device, make),
+        "phi, `in_backward`": Training(job, settings.device, make, True),
+    }
+    yield Race(title=str(job), table="A step with small state", timings=_timed(ways, settings), unit="ms")
+    params = list(ways["`step()`"].model.parameters())
+    count, largest = sum(param.numel() for param in params), max(param.nbytes for param in params)
+    peaks = {"allowed": _ALLOWED_BYTES + (LARGEST_BUCKET + largest) / count}
+    for name, way in ways.items():
+        way.ids = way.ids[:1, :2]  # so that activations count for nothing
+        way()
+        peaks[name] = (
+            sum(x.nbytes for x in params) + state_bytes(way.optimizer) + extra_bytes(way, settings.device)
+        ) / count
+    yield Race.of(job.model, "The peak of params, grads and state, for each parameter", peaks, "bytes")
+
+
+def _offloaded(job: Job, options: Mapping[str, Any], settings: Settings) -> Race:
+    """torchao's moments have the params' dtype."""
+    _free_memory()
+    theirs = importlib.import_module("torchao.optim").CPUOffloadOptimizer
+    ours = partial(phi.optim.AdamW, offload=True, **options)
+    makers = {"torchao": (theirs, False), "phi": (ours, False), "phi, `in_backward`": (ours, True)}
+    ways = {name: Training(job, settings.device, *maker) for name, maker in makers.items()}
+    title = f"{job}, 8-bit state" if options else str(job)
+    return Race(title=title, table="A step with offloaded state", timings=_timed(ways, settings, 1), unit="ms")
+
+
+def _large(job: Job, settings: Settings) -> Iterator[Race | Fact]:
+    _free_memory()
+    torch.cuda.reset_peak_memory_stats()
+    way = Training(job, settings.device, partial(phi.optim.AdamW, **COMPACT), in_backward=True)
+    way.model.gradient_checkpointing_enable({"use_reentrant": False})
+    (timing,) = _timed({"phi": way}, settings, 1)
+    allocated, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB
+    peaks = {"allowed": _ALLOWED_GIB, "phi, allocated": allocated, "phi, reserved": reserved}
+    yield Race.of(str(job), "The peak of a large model, from its making on", peaks, "GiB")
+    yield Fact(name=f"A step of {job}, checkpointed, with small state", value=f"{timing.median / 1e3:,.0f} ms")
