@@ -127,7 +127,7 @@ def plot(runs: Runs, path: Path) -> None:
         finals.plot(mean(runs.finals(way)), way, "|", color=line.get_color(), markersize=16)
     curves.set(xlabel="step", ylabel="held-out loss, mean of the seeds")
     curves.legend()
-    finals.set(xlabel="final loss of each seed, and the mean; grey is float32's range")
+    finals.set(xlabel="final loss: each seed, and the mean")
     finals.invert_yaxis()
     figure.savefig(path, dpi=100)
 

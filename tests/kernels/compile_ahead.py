@@ -79,6 +79,23 @@ def list_launches_of(op, dtype, **more):
             {"moment1": "exp_avg", "moment2": "exp_avg_sq", "learning_rate": "lr"}.get(name, name): x
             for name, x in arguments.items()
         }
+    return list_specs(op, arguments)
+
+
+def small_state_launches():
+    def metas(dtype, dims=(40, 130)):
+        return [phi.TensorMeta(dims, dtype, "gpu")] * 3
+
+    arguments = dict.fromkeys(("param", "grad"), metas("bfloat16")) | {
+        "step": metas("float32", ()),
+        "max_grad_norm": 1.0,
+    }
+    arguments |= {"exp_avg": metas("int8"), "exp_avg_sq": metas("uint8"), "master_param": metas("int8")}
+    arguments |= dict.fromkeys(("exp_avg_scales", "exp_avg_sq_scales"), metas("uint8", (40, 9)))
+    return list_specs(phi.optim.Lamb._phi_rule.op_for({}).small.definition, arguments | {"multi_precision": True})
+
+
+def list_specs(op, arguments):
     values = tuple(arguments.values())
     form, flags = CallForm(op, tuple(arguments), values), phi.core.flags.current_flags()
     call = call_of(form, values, form.adopt(values, allow_metas=True))
@@ -167,6 +184,7 @@ def main(target_name):
     calls["merged"] = list_launches_of("merged_radam_", "bfloat16", max_grad_norm=1.0, stochastic_rounding=True)
     rates = PerItem((0.1, 0.2), [0, 1, 1])
     calls["lamb"] = list_launches_of("merged_lamb_", "bfloat16", learning_rate=rates, max_grad_norm=1.0)
+    calls["small_state"] = small_state_launches()
     calls["lazy_rows"] = lazy_rows_launches()
     target = target_named(target_name)
     json.dump({name: [describe(spec, target) for spec in specs] for name, specs in calls.items()}, sys.stdout)

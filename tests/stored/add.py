@@ -8,6 +8,7 @@ import torch
 
 import phi
 from tests.optim_support import give_grads, params_of, train
+from tests.small_support import SMALL
 
 FOLDER = Path(__file__).parent
 STEPS = 7  # RAdam rectifies from the sixth
@@ -55,6 +56,17 @@ def checkpoint(name, *groups):
     return stored | {"next_params": _copies(params), "next_state": optimizer.state_dict()["state"]}
 
 
+def small_state():
+    """The same for format 2."""
+    shapes = [(4, 1024), (33, 125), (8200,), (2, 65, 32), (31,)]
+    params = [torch.nn.Parameter(torch.randn(shape).bfloat16()) for shape in shapes]
+    optimizer = train(phi.optim.AdamW(params, lr=0.05, **SMALL), range(STEPS))
+    stored = {"checkpoint": copy.deepcopy(optimizer.state_dict()), "params": _copies(params)}
+    train(optimizer, [STEPS])
+    stored["grads"] = _copies(param.grad for param in params)
+    return stored | {"next_params": _copies(params), "next_state": optimizer.state_dict()["state"]}
+
+
 def whole_objects():
     """What `torch.save(model)` and `torch.save(optimizer)` write, which names phi's classes."""
     module = phi.nn.FusedDropoutActBias(4, "relu", 0.25)
@@ -89,6 +101,7 @@ def _add(name, make, *arguments):
 if __name__ == "__main__":
     for name, recipe in CHECKPOINTS.items():
         _add(name, checkpoint, *recipe)
+    _add("small_state", small_state)
     _add("whole_objects", whole_objects)
     _add("patched_model", patched_model)
     with mock.patch(

@@ -8,6 +8,7 @@ import torch
 
 import phi
 from tests.optim_support import params_of, widened
+from tests.small_support import SMALL, in_floats
 from tests.stored.add import CHECKPOINTS, FOLDER
 
 
@@ -64,6 +65,26 @@ def test_a_checkpoint_loads_whole_and_goes_on(device, name):
         # Other random bits would round a third of these the other way. Another backend's last bits may tip one.
         halves = [key for key in now if now[key].dtype.itemsize == 2]
         assert [key for key in halves if (now[key].cpu() != then[key]).sum() > 1] == []
+
+
+@pytest.mark.parametrize("options", [SMALL, {}], ids=["small", "floats"])
+def test_small_state_loads_whole_and_goes_on(place, options):
+    stored = read("small_state")
+    optimizer = phi.optim.AdamW(params := [param.to(place, copy=True) for param in stored["params"]], **options)
+    optimizer.load_state_dict(stored["checkpoint"])
+    for param, grad, saved in zip(params, stored["grads"], stored["checkpoint"]["state"].values(), strict=True):
+        torch.testing.assert_close(in_floats(param, optimizer.state[param]), in_floats(param, saved), rtol=0, atol=0)
+        param.grad = grad.to(place)
+    optimizer.step()
+    for at, param in enumerate(params):
+        now, then = (
+            in_floats(param, optimizer.state[param]),
+            in_floats(stored["next_params"][at], stored["next_state"][at]),
+        )
+        torch.testing.assert_close(now["param"], then["param"], rtol=2**-14, atol=1e-7)
+        # Another dither would round a third of the codes the other way. Another backend's last bits may tip a few.
+        for key in (key for key in stored["next_state"][at] if options and key.endswith(("_codes", "_scales"))):
+            assert (optimizer.state[param][key].cpu() != stored["next_state"][at][key]).sum() <= 3
 
 
 @pytest.fixture

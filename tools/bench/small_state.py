@@ -42,6 +42,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race]:
         size, makers["phi"] = _stepped(params, options)
         moved = 2 * size + _PARAM_AND_GRAD * sum(param.nbytes for param in params)
         works = {"plain copy": copy_of(moved, settings.device), **prepared(makers, params, restore)}
+        works["phi's kernels alone"] = makers["phi"](params)
         yield Race(title=f"Small state: {name}, {QWEN.name}", timings=race_of_steps(settings, works), bytes_moved=moved)
         figures = {"allowed": allowed, "phi": size / sum(param.numel() for param in params)}
         sizes.append(Race.of(name, "State for each parameter", figures, "bytes"))

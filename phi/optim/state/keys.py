@@ -4,6 +4,7 @@ A loader that knows no codes then misses a key, where it would otherwise take th
 """
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -40,7 +41,8 @@ def keys_for(name: str, param: torch.Tensor, rule: Rule, group: Group) -> tuple[
 
 
 def small_keys(name: str) -> tuple[str, ...]:
-    return (MASTER_BITS,) if name == MASTER else (name + CODES, name + SCALES)
+    """Interned, since a replay finds a key fastest if it is the very same object."""
+    return (MASTER_BITS,) if name == MASTER else (sys.intern(name + CODES), sys.intern(name + SCALES))
 
 
 def all_keys(rule: Rule) -> set[str]:

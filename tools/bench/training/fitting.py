@@ -44,8 +44,10 @@ def suite(settings: Settings) -> Iterator[Race | Fact]:
     yield from _large(large, settings)
     yield from _in_backward(job, settings)
     if is_installed("torchao"):
-        yield _offloaded(job, COMPACT, settings)
-        yield _offloaded(job._replace(dtype=torch.float32), {}, settings)
+        table = "A step with offloaded state"
+        yield _offloaded(table, f"{job}, 8-bit state", job, COMPACT, settings)
+        yield _offloaded(table, f"{job}, float32 state", job, {"master_weights": True}, settings)
+        yield _offloaded("The same with float32 params", str(job), job._replace(dtype=torch.float32), {}, settings)
 
 
 def _timed(ways: Mapping[str, Training], settings: Settings, calls: int = 3) -> list[Timing]:
@@ -77,15 +79,14 @@ def _in_backward(job: Job, settings: Settings) -> Iterator[Race]:
     yield Race.of(job.model, "The peak of params, grads and state, for each parameter", peaks, "bytes")
 
 
-def _offloaded(job: Job, options: Mapping[str, Any], settings: Settings) -> Race:
+def _offloaded(table: str, title: str, job: Job, options: Mapping[str, Any], settings: Settings) -> Race:
     """torchao's moments have the params' dtype."""
     _free_memory()
     theirs = importlib.import_module("torchao.optim").CPUOffloadOptimizer
     ours = partial(phi.optim.AdamW, offload=True, **options)
     makers = {"torchao": (theirs, False), "phi": (ours, False), "phi, `in_backward`": (ours, True)}
     ways = {name: Training(job, settings.device, *maker) for name, maker in makers.items()}
-    title = f"{job}, 8-bit state" if options else str(job)
-    return Race(title=title, table="A step with offloaded state", timings=_timed(ways, settings, 1), unit="ms")
+    return Race(title=title, table=table, timings=_timed(ways, settings, 1), unit="ms")
 
 
 def _large(job: Job, settings: Settings) -> Iterator[Race | Fact]:

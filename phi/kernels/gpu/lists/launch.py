@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from phi.compiler.blocks import is_per_block
@@ -23,7 +24,7 @@ from phi.kernels.gpu.loop_launch import LoopLaunch
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch, back_to_back, extents_of, frame_of
 from phi.kernels.gpu.torch_pow import Powers, split_at_powers
 from phi.kernels.lowering.apart import Apart
-from phi.kernels.lowering.buckets import Bucket, Finish, Round, first_blocks
+from phi.kernels.lowering.buckets import Bucket, Finish, Indices, Round, first_blocks
 from phi.kernels.lowering.lazy_rows import lazy_input
 from phi.kernels.lowering.tiling import ceil_div
 from phi.registry.define.prepared import Addresses, Binding
@@ -33,7 +34,7 @@ from phi.registry.observe.compiles import loading_a_compiler
 _STEPPING = 1024, 4
 _LIGHT = 2048, 4  # where an element moves at most `_LIGHT_BYTES`, or is reduced
 _DRAWING = 512, 2
-_CODING = 1024, 2  # so that a thread has one block of codes
+_CODING, _CODING_AND_DRAWING = (1024, 2), (512, 1)  # so that a thread has one block of codes
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16
@@ -65,8 +66,11 @@ class BucketLoops:
         sizes, widths = bucket.flat_sizes()
         self._block = _block_of(bucket)
         firsts, self._blocks = first_blocks(sizes, self._block[0])
+        guides, self._run_bits = _guides(firsts, self._blocks)
         first_param = None if bucket.summed else next(iter(binding.lists.values())).positions[bucket.indices[0]]
-        self._tables = PointerTables(bucket, [sizes, firsts, widths, *[bucket.seeds] * bucket.drawn], first_param)
+        self._tables = PointerTables(
+            bucket, [sizes, firsts, widths, guides, *[bucket.seeds] * bucket.drawn], first_param
+        )
 
         powers = [split_at_powers(each.scalars) for each in rounds]
         self._width = len(bucket.slots) + max(len(each.names) if each else 0 for each in powers)
@@ -155,16 +159,17 @@ class BucketLoops:
         work += [raise_to_powers, for_members(powers.after)] if powers else ()
         maxima = tuple(turn.reductions.values())
         if self._blocks and turn.elements.outputs:
-            work.append(self._pass(Elements, slots, self._blocks, *self._block, turn.elements, maxima))
+            elements = self._pass(Elements, slots, self._blocks, *self._block, turn.elements, maxima)
+            work.append(self._also_given(elements, self._run_bits))
         if maxima and not bucket.summed:
             written = tuple(map(slots.index, turn.reductions))
             totals = self._pass(MemberTotals, slots, bucket.members, *_TOTAL, Graph((), ()), maxima, written)
-            work.append(totals._replace(spec=totals.spec._replace(geometry=("i32",) * 2), geometry=self._counts()))
+            work.append(self._also_given(totals, self._blocks))
         work += [apart.run] if apart else ()
         return work + [reduce_across_shards] * bool(maxima and bucket.binding.attributes.get("shards"))
 
-    def _counts(self) -> tuple[int, int]:
-        return self._bucket.members, self._blocks
+    def _also_given(self, work: LoopPass, number: int) -> LoopPass:
+        return work._replace(spec=work.spec._replace(geometry=("i32",) * 2), geometry=(self._bucket.members, number))
 
     def _pass(
         self,
@@ -211,9 +216,17 @@ class BucketLoops:
         return LoopPass(spec, blocks, groups, by_value, bucket.members)
 
 
+def _guides(firsts: Indices, blocks: int) -> tuple[Indices, int]:
+    """There are no more runs than members. Also returns the power of two that is their length."""
+    bits = (blocks // len(firsts)).bit_length()
+    starts = np.arange(len(firsts)) << bits
+    first, last = (np.searchsorted(firsts, each, "right") - 1 for each in (starts, starts + (1 << bits) - 1))
+    return first | (last - first + 1) << 32, bits
+
+
 def _block_of(bucket: Bucket) -> tuple[int, int]:
     if bucket.has_scales:
-        return _CODING
+        return _CODING_AND_DRAWING if bucket.drawn else _CODING
     if bucket.summed or bucket.drawn:
         return _SUMMING if bucket.summed else _DRAWING
     *reducing, (_, program, _) = bucket.rounds

@@ -14,7 +14,7 @@ from phi.kernels.gpu.loops.draws import draw_run
 from phi.kernels.gpu.loops.overlap import await_turn
 
 _SIZES, _FIRST_BLOCKS = tl.constexpr(list_spec.SIZES), tl.constexpr(list_spec.FIRST_BLOCKS)
-_WIDTHS, _SEEDS = tl.constexpr(list_spec.WIDTHS), tl.constexpr(list_spec.SEEDS)
+_WIDTHS, _GUIDES, _SEEDS = map(tl.constexpr, (list_spec.WIDTHS, list_spec.GUIDES, list_spec.SEEDS))
 _PARTS = tl.constexpr(4)
 _VECTOR_BYTES = tl.constexpr(loop_spec.VECTOR_BYTES)
 
@@ -106,15 +106,17 @@ def element_loop(
     outputs: tl.tuple,
     cell_outputs: tl.tuple,
     numbers: tl.tuple,
-    members: tl.int32,
+    counts: tl.tuple,
     functor: tl.constexpr,
     shape: tl.constexpr,
     overlap: tl.constexpr,
 ) -> None:
-    """A block finds its member by bisection, which needs no memory for each block, and so no set-up on the GPU."""
+    """A block finds its member by a guide and a short bisection, which need no memory for each block."""
     await_turn(overlap)
+    members, run_bits = counts
     block, first_blocks = tl.program_id(0), elements[0] + (shape.columns + _FIRST_BLOCKS) * members
-    member, candidates = members * 0, members
+    guide = tl.load(elements[0] + (shape.columns + _GUIDES) * members + (block >> run_bits))
+    member, candidates = guide.to(tl.int32), (guide >> 32).to(tl.int32)
     while candidates > 1:
         half = candidates >> 1
         member += tl.where(tl.load(first_blocks + member + half).to(tl.int32) <= block, half, 0)
