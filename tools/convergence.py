@@ -18,7 +18,7 @@ import phi
 
 DOCS = Path(__file__).parents[1] / "docs"
 BASELINE, SEEDS = "torch's float32 AdamW", 3
-_WARM_UP, _CHECKS, _HELD_OUT, _PASSAGE = 0.05, 20, 10, 4096  # one passage in ten is never trained on
+_WARM_UP, _HELD_OUT, _PASSAGE = 0.05, 10, 4096  # one passage in ten is never trained on
 
 
 class Way(NamedTuple):
@@ -44,6 +44,7 @@ class Size(NamedTuple):
     width: int = 256
     layers: int = 4
     rate: float = 1e-3
+    checks: int = 20
 
 
 class Runs(BaseModel):
@@ -67,7 +68,7 @@ def train(way: Way, seed: int, size: Size, device: str) -> list[float]:
     torch.manual_seed(seed)
     sizes = {"hidden_size": size.width, "intermediate_size": 3 * size.width, "num_hidden_layers": size.layers}
     config = transformers.AutoConfig.for_model("llama", vocab_size=256, num_attention_heads=4, use_cache=False, **sizes)
-    model: Any = transformers.LlamaForCausalLM(config)  # type: ignore[arg-type,no-untyped-call]
+    model: Any = transformers.LlamaForCausalLM(config)  # type: ignore[arg-type]
     for param in model.to(device).parameters():  # the rotation's table stays float32
         param.data = param.data.to(way.dtype)
     kind: Any = torch.optim.AdamW if way.options is None else partial(phi.optim.AdamW, **way.options)
@@ -84,7 +85,7 @@ def train(way: Way, seed: int, size: Size, device: str) -> list[float]:
             optimizer.step()
             optimizer.zero_grad()
         schedule.step()
-        if step % (size.steps // _CHECKS) == 0:
+        if step % (size.steps // size.checks) == 0:
             with torch.no_grad():
                 losses.append(round(model(input_ids=held_out, labels=held_out).loss.item(), 5))
     return losses
@@ -119,7 +120,8 @@ def plot(runs: Runs, path: Path) -> None:
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     curves, finals = figure.subplots(1, 2)
-    steps = [runs.steps * (at + 1) // _CHECKS for at in range(_CHECKS)]
+    checks = len(runs.losses[BASELINE][0])
+    steps = [runs.steps * (at + 1) // checks for at in range(checks)]
     finals.axvspan(min(runs.finals(BASELINE)), max(runs.finals(BASELINE)), color="0.9")
     for way, of_seeds in runs.losses.items():
         (line,) = curves.plot(steps, list(map(mean, zip(*of_seeds, strict=True))), label=way, linewidth=1)

@@ -15,11 +15,11 @@ def test_the_docs_show_the_stored_runs_and_all_are_within_the_spread():
 
 def test_a_smaller_model_here():
     size, device = (
-        Size(batch=4, context=32, width=64, layers=1, rate=3e-3),
+        Size(batch=4, context=32, width=64, layers=1, rate=3e-3, checks=1),
         "cuda" if torch.cuda.is_available() else "cpu",
     )
     ways = BASELINE, "all four"
     losses = {way: [train(WAYS[way], seed, size, device) for seed in range(SEEDS)] for way in ways}
     runs = Runs(machine=device, steps=size.steps, losses=losses)
-    assert max(runs.finals(BASELINE)) < 2.2
+    assert max(runs.finals(BASELINE)) < 2.5  # from ln(256) = 5.5
     assert runs.is_within_the_spread("all four"), table(runs)

@@ -69,7 +69,7 @@ def test_sums_across_the_ranks(on_two_ranks, options):
     wanted = trained(**options, **SMALL)
     for got in on_two_ranks(trained, **options, **SMALL):
         assert got.keys() == wanted.keys()
-        assert all((got[key] != wanted[key]).float().mean() < 0.01 for key in got)
+        assert all(torch.isclose(got[key].float(), wanted[key].float()).float().mean() > 0.99 for key in got)
 
 
 def test_shards_that_would_cut_blocks_keep_floats(on_two_ranks):

@@ -13,7 +13,7 @@ from phi.core.memory.backing import check_backed
 from phi.core.memory.pinned import is_pinned, pinned_like
 from phi.core.torch_internals import is_wrapper_type, sharded_like
 from phi.ops.parts.merged_schema import STEP_TYPES
-from phi.optim.define.rule import MASTER, MASTER_BITS, STEP, Rule
+from phi.optim.define.rule import CODES, MASTER, MASTER_BITS, STEP, Rule
 from phi.optim.options import Group, offloads
 from phi.optim.state import recoding
 from phi.optim.state.keys import State, has_codes, holds, is_one_number, keys_for, lists_of, small_keys
@@ -51,27 +51,14 @@ class _Fitter:
         self._is_offloaded, self._is_row_major = offloads(group, param.device), has_codes(param, group)
 
     def moment(self, name: str, has_master: bool) -> State:
-        state, param, code = self._state, self._param, self._rule.codes.get(name)
-        keys, held, was_coded = (
-            keys_for(name, param, self._rule, self._group),
-            state.get(name),
-            small_keys(name)[0] in state,
-        )
-        if code and name not in keys:
-            if was_coded:
-                return {key: self._placed(key, state[key], state[key].dtype) for key in keys}
-            codes, scales = self._empty(code.dtype.torch_dtype), self._empty(torch.uint8, for_scales=True)
-            if held is None and not (start := _start(name, self._rule, self._group)):
-                local_of(codes).zero_(), local_of(scales).zero_()
-            else:
-                source = self._read(name, held) if held is not None else _filled(start, local_of(codes).shape)
-                recoding.encode(code, source, local_of(codes), local_of(scales), param.device)
-            return dict(zip(keys, (codes, scales), strict=True))
-        if code and was_coded:
-            dtype = _moment_dtype(param, self._group, torch.bfloat16, has_master)  # which has each code's value
-            coded = [self._read(key, state[key]) for key in small_keys(name)]
-            recoding.decode(code, local_of(held := self._empty(dtype, is_row_major=True)), *coded, param.device)  # type: ignore[call-arg]
-            return {name: held if param.is_contiguous() else self._placed(name, held, dtype, copy=True)}
+        param, held = self._param, self._state.get(name)
+        keys, was_coded = keys_for(name, param, self._rule, self._group), name + CODES in self._state
+        if name not in keys and was_coded:
+            return {key: self._placed(key, self._state[key], self._state[key].dtype) for key in keys}
+        if name not in keys:
+            return dict(zip(keys, self._coded(name, held), strict=True))
+        if was_coded:  # bfloat16 has each code's value
+            return {name: self._decoded(name, _moment_dtype(param, self._group, torch.bfloat16, has_master))}
         dtype = _moment_dtype(param, self._group, None if held is None else held.dtype, has_master)
         if held is not None:
             return {name: self._placed(name, held, dtype)}
@@ -98,6 +85,21 @@ class _Fitter:
         return {
             MASTER: self._placed("param", param, dtype, True) if held is None else self._placed(MASTER, held, dtype)
         }
+
+    def _coded(self, name: str, held: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        code, start = self._rule.codes[name], _start(name, self._rule, self._group)
+        new = self._empty(code.dtype.torch_dtype), self._empty(torch.uint8, for_scales=True)
+        codes, scales = (local_of(each).zero_() for each in new)
+        if held is not None or start:
+            source = _filled(start, codes.shape) if held is None else self._read(name, held)
+            recoding.encode(code, source, codes, scales, self._param.device)
+        return new
+
+    def _decoded(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        codes, scales = (self._read(key, self._state[key]) for key in small_keys(name))
+        new = self._empty(dtype, is_row_major=True)
+        recoding.decode(self._rule.codes[name], local_of(new), codes, scales, self._param.device)
+        return new if self._param.is_contiguous() else self._placed(name, new, dtype, copy=True)
 
     def _placed(self, key: str, held: torch.Tensor, dtype: torch.dtype, copy: bool = False) -> torch.Tensor:
         is_at_home = is_pinned(local_of(held)) if self._is_offloaded else held.device == self._param.device
@@ -165,6 +167,6 @@ def _moment_dtype(param: torch.Tensor, group: Group, held: torch.dtype | None, h
     """Only `moment_dtype` makes float32 moments narrower. What 8 bits leave in floats loses nothing."""
     asked = group.get("moment_dtype")
     if asked not in (None, torch.int8):
-        return torch.complex64 if param.is_complex() else asked  # type: ignore[return-value]
+        return torch.complex64 if param.is_complex() else asked
     dtype = _single_or_wider(param.dtype) if has_master or asked else param.dtype
     return dtype if held in (None, dtype) else _single_or_wider(dtype)

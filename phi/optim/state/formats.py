@@ -96,4 +96,5 @@ class Dither:
         """Between -0.5 and 0.5, and at neither."""
         lane, spare = Word(lane_of(self._phase.value.tracer)), _MANTISSA - _PHASE_BITS
         phase = (self._phase << spare) + lane * ((_LANE_STRIDE << _MANTISSA) // BLOCK)
-        return (phase & (2**_MANTISSA - 1) | (_bits_of_power(0) + (1 << (spare - 1)))).as_float - 1.5
+        above_one: Word = (phase & (2**_MANTISSA - 1) | (_bits_of_power(0) + (1 << (spare - 1)))).as_float
+        return above_one - 1.5

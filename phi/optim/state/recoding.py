@@ -44,7 +44,7 @@ def decode(code: Code, moment: torch.Tensor, codes: torch.Tensor, scales: torch.
 def join(master: torch.Tensor, param: torch.Tensor, bits: torch.Tensor) -> None:
     graph = _graph(lambda *given: (joined(*given),), DataType.FLOAT32, DataType.INT32)
     for own_master, own_param, own_bits in _slices(master, param, bits):
-        own_master.copy_(*_evaluated(graph, own_param, own_bits.to(param.device)))
+        own_master.copy_(_evaluated(graph, own_param, own_bits.to(param.device))[0])
 
 
 def keep_low_bits(master: torch.Tensor, param: torch.Tensor, bits: torch.Tensor) -> None:
@@ -83,7 +83,7 @@ def _parts(rows: torch.Tensor) -> Iterator[tuple[_Part, _Part]]:
 
 
 def _in_blocks(rows: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.pad(rows, (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    return torch.nn.functional.pad(rows, (0, -rows.shape[1] % BLOCK)).reshape(len(rows), -1, BLOCK)
 
 
 def _slices(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -228,12 +228,14 @@ def _run_padded_rows(
     shape: tl.constexpr,
 ) -> tl.tuple:
     """In parts, since an address for each element of a whole block would take the registers of the usual case."""
-    totals, stop = (start,), start + tl.minimum(left, shape.block)
+    totals: tl.tuple = (start,)
+    stop = start + tl.minimum(left, shape.block)
     for i in tl.static_range(count_of(shape, "maxima")):
         totals += (tl.full((), _neutral(shape, i), tl.float64),)
     while start < stop:
         places, mask, scale_mask = padded_rows(start, stop - start, width, shape.block // _PARTS)
-        terms, joined = _run_block(entry, members, slots, start, places, mask, scale_mask, functor, shape), (start,)
+        terms = _run_block(entry, members, slots, start, places, mask, scale_mask, functor, shape)
+        joined: tl.tuple = (start,)
         for i in tl.static_range(count_of(shape, "maxima")):
             joined += (_joined(totals[i + 1], terms[i + 1], number_of(shape, "maxima", i)),)
         start, totals = start + shape.block // _PARTS, joined
@@ -270,7 +272,7 @@ def _run_block(
     for i in tl.static_range(count_of(shape, "writes")):
         targets += (_pointers(entry, members, start, places, mask is None, shape, "writes", i),)
     skip, results = functor(inputs)
-    totals = (start,)  # Triton cannot return an empty tuple
+    totals: tl.tuple = (start,)  # Triton cannot return an empty tuple
     for i in tl.static_range(count_of(shape, "maxima")):
         neutral = tl.full((count,), _neutral(shape, i), results[i].dtype)
         terms = tl.where(True if mask is None else mask, results[i], neutral)
