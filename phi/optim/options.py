@@ -121,5 +121,5 @@ def _moment_dtype(value: DataTypeLike | None) -> torch.dtype | None:
     with naming("moment_dtype"):
         dtype = DataType(value)  # type: ignore[arg-type]
     if dtype not in (DataType.FLOAT32, DataType.BFLOAT16, DataType.INT8):
-        raise InvalidArgumentError(f"moment_dtype is {dtype}; expected float32, bfloat16, int8 or None")
+        raise InvalidArgumentError(f"moment_dtype is {dtype}; expected float32, bfloat16 or None, or int8 for codes")
     return dtype.torch_dtype

@@ -47,7 +47,8 @@ def test_a_mixin_is_constructed(ours, base):
 
 def test_a_constructor_has_type_hints():
     hints = typing.get_type_hints(phi.optim.AdamW.__init__)
-    assert (hints["eps"], hints["master_weights"], hints["max_grad_norm"]) == (float, bool, float | None)
+    assert (hints["eps"], hints["offload"], hints["max_grad_norm"]) == (float, bool, float | None)
+    assert hints["master_weights"] == bool | typing.Literal["compact"]
 
 
 def test_a_kernels_condition_is_asked_about_each_group():

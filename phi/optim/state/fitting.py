@@ -63,7 +63,7 @@ class _Fitter:
         if held is not None:
             return {name: self._placed(name, held, dtype)}
         start = _start(name, self._rule, self._group)
-        local_of(new := self._empty(dtype)).fill_(complex(start, start) if dtype.is_complex else start)
+        local_of(new := self._empty(dtype)).data.fill_(complex(start, start) if dtype.is_complex else start)
         return {name: new}
 
     def master(self, is_needed: bool) -> State:

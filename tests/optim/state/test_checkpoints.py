@@ -202,7 +202,7 @@ FAULTS = {
     "group 0: it has no betas": lambda c: c["param_groups"][0].pop("betas"),
     "a beta is 1.5": lambda c: c["param_groups"][0].update(betas=(0.9, 1.5)),
     "lr is 'fast'": lambda c: c["param_groups"][0].update(lr="fast"),
-    "moment_dtype is int8": lambda c: c["param_groups"][0].update(moment_dtype=torch.int8),
+    "moment_dtype is int16": lambda c: c["param_groups"][0].update(moment_dtype=torch.int16),
     "4 params, not 5": lambda c: c["param_groups"][0]["params"].pop(),
     "number of parameter groups: 2, not 1": lambda c: c["param_groups"].append({}),
     "but it has param_groups": lambda c: c.pop("state"),
