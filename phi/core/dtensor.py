@@ -26,6 +26,13 @@ def replicated_like(like: Any, tensor: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def part_like(like: Any, whole: torch.Tensor) -> torch.Tensor:
+    """`whole`, which all ranks have alike, sharded as the DTensor `like` is."""
+    distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+    part: torch.Tensor = distribute(whole, like.device_mesh, like.placements, src_data_rank=None)
+    return part
+
+
 def as_on_first_rank(like: Any, tensor: torch.Tensor) -> torch.Tensor:
     if not is_dtensor(like):
         return tensor

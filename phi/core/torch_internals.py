@@ -270,6 +270,10 @@ def step_is_observed(optimizer: Any) -> bool:
         return True
 
 
+def has_own_pre_hooks(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
 @contextmanager
 def as_a_step(optimizer: Any) -> Iterator[None]:
     """Tell its hooks and its scheduler, as torch's wrappers of `step` do."""

@@ -170,13 +170,16 @@ class MergedOptimizer(torch.optim.Optimizer):
 
         It takes the place of `step()` and `zero_grad()`. It cannot clip, nor undo a loss scale.
         """
-        return stepping_in_backward(self, self._stepper)
+        return stepping_in_backward(self._itself() or self, self._stepper, MergedOptimizer.step)
 
     @graph_break
     def _step_params(self, given_norm: Any) -> None:
         own, is_plain = self.__dict__, self._phi_has_plain_attributes and self._itself() is self
         shared = own if is_plain else {name: getattr(self, name) for name in GLOBAL_OPTIONS}
         try:
+            if (finish := self._stepper.finish_backward) is not None:
+                finish()
+                return
             norm = self._stepper.step(self, Guards.of(shared, own, given_norm))
         finally:
             self._stepper.wait_for_offloaded_state()

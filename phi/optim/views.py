@@ -34,6 +34,13 @@ def identity_of(tensor: torch.Tensor) -> int:
     return (not is_wrapper_type(type(tensor)) and tensor.numel() and tensor.data_ptr()) or id(tensor)
 
 
+def storage_of(tensor: torch.Tensor) -> int:
+    """Views of one buffer have the same, too."""
+    return (not is_wrapper_type(type(tensor)) and not tensor.is_sparse and tensor.untyped_storage().data_ptr()) or id(
+        tensor
+    )
+
+
 def reachable(tensors: Sequence[Any], seen_by: torch.device | None = None) -> TensorList:
     """They are all DTensors or none is, and likewise complex. Offloaded state is `seen_by` a GPU."""
     if sharding_of(tensors[0]) is not None:

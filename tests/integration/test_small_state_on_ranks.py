@@ -1,11 +1,13 @@
 """Small state and `in_backward` under FSDP2, and their checkpoints on other numbers of ranks."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
@@ -17,7 +19,7 @@ from tests.small_support import SMALL
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-SHAPES = [(8, 768), (33, 257), (1, 5000), (8256,), (4, 40, 32), (5000,)]
+SHAPES = [(8, 768), (33, 257), (1, 5000), (4, 40, 32), (5000,)]
 
 
 class Weight(nn.Module):
@@ -59,7 +61,7 @@ def trained(in_backward=False, **options):
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_two_ranks_have_the_bits_of_one_process(on_two_ranks, in_backward):
     wanted = trained()
-    assert sum("exp_avg_codes" in key for key in wanted) == 5
+    assert sum("exp_avg_codes" in key for key in wanted) == 4
     for got in on_two_ranks(trained, in_backward):
         assert_same(got, wanted)
 
@@ -72,9 +74,9 @@ def test_sums_across_the_ranks(on_two_ranks, options):
         assert all(torch.isclose(got[key].float(), wanted[key].float()).float().mean() > 0.99 for key in got)
 
 
-def test_shards_that_would_cut_blocks_keep_floats(on_two_ranks):
-    wanted = trained(shapes=[(8200,), (8, 32, 48)], master_weights="compact")
-    for got in on_two_ranks(trained, shapes=[(8200,), (8, 32, 48)]):
+def test_vectors_and_shards_that_would_cut_blocks_keep_floats(on_two_ranks):
+    wanted = trained(shapes=[(8256,), (8, 32, 48)], master_weights="compact")
+    for got in on_two_ranks(trained, shapes=[(8256,), (8, 32, 48)]):
         assert_same(got, wanted)
 
 
@@ -106,6 +108,28 @@ def test_codes_are_never_read_as_floats(tmp_path):
     save_halfway(tmp_path)
     with pytest.raises(dcp.CheckpointException, match="Missing key .*exp_avg"):
         resume(tmp_path, master_weights=True)
+
+
+FLOATS = {"master_weights": True, "moment_dtype": torch.float32}
+WITH_A_LONG_VECTOR = [(33, 257), (8200,)]
+
+
+def load_whole(checkpoint, options):
+    run, whole = build(seed=1, shapes=WITH_A_LONG_VECTOR, **options), StateDictOptions(full_state_dict=True)
+    set_state_dict(*run, model_state_dict=checkpoint["model"], optim_state_dict=checkpoint["optimizer"], options=whole)
+    return train(*run, [3])
+
+
+@pytest.mark.parametrize("loaded_as", [SMALL, FLOATS], ids=["small", "floats"])
+@pytest.mark.parametrize("saved_as", [SMALL, FLOATS], ids=["small", "floats"])
+def test_a_full_state_dict_loads_into_any_form(on_two_ranks, saved_as, loaded_as):
+    train(*(run := build(shapes=WITH_A_LONG_VECTOR, **saved_as)), range(3))
+    checkpoint = copy.deepcopy(checkpoint_of(*run))
+    unbroken = train(*run, [3])
+    for got in (*on_two_ranks(load_whole, checkpoint, loaded_as), load_whole(checkpoint, loaded_as)):
+        assert any("exp_avg_codes" in key for key in got) == (loaded_as is SMALL)
+        for key in got.keys() & unbroken.keys():
+            assert got[key].dtype is not torch.bfloat16 or (got[key] != unbroken[key]).float().mean() < 0.1
 
 
 def in_another_form():

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def test_the_bits_of_step_under_a_scheduler(place, name, options):
     (model, optimizer), (twin, plain), x = both(name, place, **options)
     schedules = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (optimizer, plain)]
     for order in ((0, 1, 0, 2, 3), (0, 1, 0, 2, 3), (4, 2, 3), (0, 1, 0, 2, 3)):
-        with optimizer.in_backward():
+        with warnings.catch_warnings(action="error"), optimizer.in_backward():
             model(x, order).backward()
         assert all(param.grad is None for param in model.parameters())
         step_plainly(plain, twin(x, order))
@@ -94,10 +95,38 @@ def test_grads_from_before_the_block_count(place, offload):
 
 def test_a_step_or_zero_grad_inside_the_block_changes_nothing():
     (model, optimizer), (twin, plain), x = both()
+    model(x, [4]).backward(), twin(x, [4]).backward()
     with optimizer.in_backward():
         step_plainly(optimizer, checkpoint(model, x, use_reentrant=False))
     step_plainly(plain, twin(x))
     assert_same(optimizer, plain)
+
+
+@pytest.mark.parametrize("tie", [lambda flat: (flat[0], flat[0]), tuple], ids=["one tensor", "one buffer"])
+def test_params_in_one_storage_wait_for_each_other(tie):
+    results = []
+    for in_backward in (False, True):
+        x, first, second = params = [nn.Parameter(each) for each in (torch.ones(4), *tie(torch.ones(2, 4)))]
+        optimizer = phi.optim.SGD(params, lr=0.25)
+        with optimizer.in_backward() if in_backward else nullcontext():
+            (x * first * second).sum().backward()
+        optimizer.step()
+        results.append(everything_of(optimizer))
+    assert_same(*results)
+    assert x.tolist() == [0.75] * 4
+
+
+def test_a_subclasss_step_gets_a_warning():
+    class Clipping(phi.optim.SGD):
+        def step(self):
+            pytest.fail("called")
+
+    with (
+        pytest.warns(UserWarning, match="calls no subclass's step") as seen,
+        Clipping(Model().parameters()).in_backward(),
+    ):
+        pass
+    assert seen[0].filename == __file__
 
 
 def test_a_second_gradient_raises():
@@ -160,7 +189,7 @@ def test_hooks_run_once_around_the_block():
     seen = []
     optimizer.register_step_pre_hook(lambda *_: seen.append(len(optimizer.state)))
     optimizer.register_step_post_hook(lambda *_: seen.append(len(optimizer.state)))
-    with optimizer.in_backward():
+    with pytest.warns(UserWarning, match="pre-hooks before any grad exists"), optimizer.in_backward():
         model(x).backward()
     assert seen == [0, 6]
 

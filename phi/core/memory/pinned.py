@@ -13,6 +13,7 @@ from phi.core.errors import HostMemoryError, InvalidArgumentError
 from phi.core.torch_internals import storage_at
 
 _PORTABLE_AND_MAPPED = 3  # so that every GPU finds it at the host's own address
+_MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 
 
 def pinned_like(like: torch.Tensor) -> torch.Tensor:
@@ -40,7 +41,16 @@ def seen_from(gpu: torch.device, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def available_bytes() -> int:
-    return 1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text("ascii"))[0])
+    """Of the host's memory, and within a container's limit. Cached files would make way."""
+    left = [1024 * _counts(_MEMINFO)["MemAvailable"]]
+    with suppress(OSError, ValueError):  # there is no limit
+        used = _counts(_CGROUP / "memory.stat")
+        left.append(int((_CGROUP / "memory.max").read_text("ascii")) - used["anon"] - used["shmem"])
+    return min(left)
+
+
+def _counts(path: Path) -> dict[str, int]:
+    return {name: int(count) for name, count in re.findall(r"(\w+):?\s+(\d+)", path.read_text("ascii"))}
 
 
 def _pinned_pages(size: int) -> mmap.mmap:

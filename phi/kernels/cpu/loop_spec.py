@@ -91,6 +91,7 @@ class ListSpec(NamedTuple):
     scalars: LoopSpec  # its outputs are those that have a column; a pointer past the columns is a slot
     elements: LoopSpec  # its numbers are a member's slots, which `scalars` fills
     columns: int
+    has_scales: bool = False  # in any round, so that elements count as if rows were padded to whole blocks
 
     @property
     def block(self) -> struct.Struct:

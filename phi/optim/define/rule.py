@@ -139,9 +139,10 @@ class Rule:
     def _check_names(self) -> None:
         items = [name for option in self.options.values() if option.is_tuple for name in option.numbers]
         names = [*self.states, *self.options, *items]
+        small = [name + ending for name in self.states for ending in (CODES, SCALES)]
         for name in names:
-            endings = ("_out", CODES, SCALES) if name in self.states else "_out"
-            if name in _TAKEN or name.endswith(endings) or name.startswith("_") or names.count(name) > 1:
+            is_taken = name in _TAKEN or name in small or (name in self.states and name.endswith(SCALES))
+            if is_taken or name.endswith("_out") or name.startswith("_") or names.count(name) > 1:
                 raise InvalidArgumentError(f"phi has its own use for the name {name!r}; choose another")
         switches = [name for name, x in self.options.items() if not x.numbers or self.may_be_none(name)]
         for key, state in self.states.items():

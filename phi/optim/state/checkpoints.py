@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from phi.compiler.blocks import SCALES
+from phi.core.dtensor import is_dtensor, part_like
 from phi.core.errors import InvalidArgumentError, naming
-from phi.optim.define.rule import Rule
+from phi.optim.define.rule import CODES, MASTER, Rule
 from phi.optim.options import COMPACT, GROUP_OPTIONS, Group, checked_options
 from phi.optim.state.fitting import fitted
-from phi.optim.state.keys import State, all_keys, check_fits, holds
+from phi.optim.state.keys import State, all_keys, check_fits, check_tensors, holds, small_keys
+from phi.optim.state.recoding import decode
 from phi.optim.step.cohorts import check_options
 
 # These say what fits this machine, so the optimizer's hold, and not a checkpoint's. With what it takes in their place.
@@ -72,6 +75,7 @@ def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
 def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: State) -> State:
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"its state is a {type(state).__name__}; expected a dict")
+    state = _without_own_forms(state, param, rule, own)
     check_fits(state, param, rule)
     lacking = [key for key in rule.states if not holds(state, key)]
     for key in lacking if len(lacking) < len(rule.states) else ():
@@ -82,6 +86,28 @@ def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: 
     is_own = all(value is own.get(key) for key, value in state.items() if isinstance(value, torch.Tensor))
     others = {key: _moved(value, param) for key, value in state.items() if key not in all_keys(rule)}
     return fitted(state, param, rule, group, copy=not is_own) | others  # which are a subclass's
+
+
+def _without_own_forms(state: Mapping[str, Any], param: torch.Tensor, rule: Rule, own: State) -> State:
+    """torch's `full_state_dict` lays a checkpoint over the optimizer's state, and shards only keys that both have."""
+    new = dict(state)
+    for name in (name for name in (MASTER, *rule.codes) if name in state and small_keys(name)[0] in state):
+        stale, loaded = ((name,), small_keys(name)) if name in own else (small_keys(name), (name,))
+        if all(key in own and state.get(key) is own[key] for key in stale):
+            new = {key: value for key, value in new.items() if key not in stale}
+            if is_dtensor(param) and not is_dtensor(state[loaded[0]]):
+                new |= _sharded({key: new.pop(key) for key in loaded if key in new}, name, param, rule)
+    return new
+
+
+def _sharded(whole: State, name: str, param: torch.Tensor, rule: Rule) -> State:
+    """Codes are decoded first, since the shards may cut their blocks."""
+    check_tensors(whole, torch.empty((), dtype=param.dtype, device="cpu").expand(param.shape), rule)
+    if name + CODES in whole:
+        floats = torch.empty(param.shape, dtype=torch.float32, device="cpu")
+        decode(rule.codes[name], floats, whole[name + CODES], whole[name + SCALES], param.device)
+        whole = {name: floats}
+    return {key: part_like(param, value) for key, value in whole.items()}
 
 
 def _moved(value: Any, param: torch.Tensor) -> Any:

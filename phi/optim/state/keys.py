@@ -18,7 +18,7 @@ from phi.optim.views import sharding_of
 
 State = dict[str, Any]
 
-# The fewest elements that are coded. Norms and biases stay below that, since shards would often cut their blocks.
+# The fewest elements that are coded. Norms and biases stay below that, and so have the same keys whole and sharded.
 _SMALLEST_MATRIX, _SMALLEST_VECTOR = 4096, 8193
 
 
@@ -67,7 +67,7 @@ def _has_whole_blocks(param: torch.Tensor) -> bool:
     """Whether its shards have, so that the scales are sharded as it is."""
     mesh, placements = sharding_of(param) or (None, ())
     split = [(getattr(each, "dim", None), at) for at, each in enumerate(placements) if not each.is_replicate()]
-    if param.shape[-1] % BLOCK:
+    if param.shape[-1] % BLOCK or param.ndim == 1:  # a vector's keys would depend on the number of ranks
         return all(dim == 0 and param.ndim > 1 for dim, _ in split)
     return param.shape[-1] % (BLOCK * math.prod(mesh.size(at) for dim, at in split if dim == param.ndim - 1)) == 0  # type: ignore[union-attr]
 
@@ -97,14 +97,24 @@ def check_fits(state: Mapping[str, Any], param: torch.Tensor, rule: Rule) -> Non
     needed = [name for name, each in rule.states.items() if each.when is None]
     # Those of torch's that use a count store it, but for SGD, whose state is all optional.
     needed += [STEP] * bool(rule.like and needed and STEP in rule.parameters)
-    tensors: dict[str, tuple[tuple[int, ...], torch.dtype | None]] = dict(_small_tensors(state, param, rule))
-    if missing := [key for key in (*tensors, *needed) if key not in state and key + CODES not in tensors]:
-        raise InvalidArgumentError(f"its state has no {missing[0]}, but only {', '.join(map(str, state))}")
-    for key in state.keys() & {*rule.states, MASTER}:
-        if not (is_one_number(key, rule) or (state[key] is None and key != MASTER and key not in needed)):
-            tensors[key] = param.shape, None
-    for key, (dims, dtype) in tensors.items():
+    given = {key: value for key, value in state.items() if value is not None or key not in rule.states or key in needed}
+    check_tensors(given, param, rule)
+    if missing := [key for key in needed if key not in state and not (key in rule.codes and holds(state, key))]:
+        raise _lack_of(missing[0], state)
+
+
+def check_tensors(state: Mapping[str, Any], param: torch.Tensor, rule: Rule) -> None:
+    """Those that are there."""
+    for key, (dims, dtype) in _small_tensors(state, param, rule):
+        if key not in state:
+            raise _lack_of(key, state)
         _check_tensor(key, state[key], param, tuple(dims), dtype)
+    for key in (key for key in (*rule.states, MASTER) if key in state and not is_one_number(key, rule)):
+        _check_tensor(key, state[key], param, tuple(param.shape), None)
+
+
+def _lack_of(key: str, state: Mapping[str, Any]) -> InvalidArgumentError:
+    return InvalidArgumentError(f"its state has no {key}, but only {', '.join(map(str, state))}")
 
 
 def _small_tensors(state: Mapping[str, Any], param: torch.Tensor, rule: Rule) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,10 @@
 """Step params in buckets while a backward pass runs, and free their grads."""
 
+import inspect
 import threading
-from collections.abc import Iterator
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,24 +12,30 @@ import torch
 import torch.distributed as dist
 
 from phi.core.errors import UnsupportedError
-from phi.core.torch_internals import as_a_step, current_stream, graph_break
+from phi.core.torch_internals import as_a_step, current_stream, graph_break, has_own_pre_hooks
 from phi.optim.ranks import has_ranks
 from phi.optim.step.guards import NO_GUARDS
 from phi.optim.step.stepping import Stepper
-from phi.optim.views import sharding_of
+from phi.optim.views import sharding_of, storage_of
+from phi.registry.define.source import caller
 
 # A bucket takes the host about 100 µs, and the GPU about as long for this many bytes of grads.
 LARGEST_BUCKET = 64 << 20
 _FEWEST_BUCKETS = 16
 
+_Taken = tuple[torch.Tensor, Any]  # a param and its grad
+
 
 @contextmanager
-def stepping_in_backward(optimizer: Any, stepper: Stepper) -> Iterator[None]:
+def stepping_in_backward(optimizer: Any, stepper: Stepper, plain_step: Callable[..., Any]) -> Iterator[None]:
     params = list({id(param): param for group in optimizer.param_groups for param in group["params"]}.values())
     _refuse_unfit(optimizer, stepper, params)
+    if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(plain_step) or has_own_pre_hooks(optimizer):
+        message = "in_backward calls no subclass's step, and runs a step's pre-hooks before any grad exists"
+        warnings.warn(f"{type(optimizer).__name__}: {message}", stacklevel=caller()[1] + 1)
     block = _Block(optimizer, stepper, params)
     with as_a_step(optimizer), ExitStack() as undo:
-        stepper.is_in_backward = True
+        stepper.finish_backward = block.finish
         undo.callback(block.close)
         for param in (param for param in params if param.requires_grad):
             undo.callback(param.register_post_accumulate_grad_hook(block.take).remove)
@@ -42,7 +51,7 @@ def _refuse_unfit(optimizer: Any, stepper: Stepper, params: list[torch.Tensor]) 
         problem = f"cannot be used with {needs_norm}, since params step before the norm of all grads is known"
     elif has_ranks() and dist.get_world_size() > 1 and any(x.requires_grad and not sharding_of(x) for x in params):
         problem = "would step plain params before their grads are reduced across the ranks; use FSDP2's fully_shard"
-    elif stepper.is_in_backward:
+    elif stepper.finish_backward is not None:
         problem = "is open already"
     else:
         return
@@ -59,7 +68,10 @@ class _Block:
         self._bucket_bytes = min(trained // _FEWEST_BUCKETS, LARGEST_BUCKET)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._taken: set[int] = set()
-        self._bucket: list[tuple[torch.Tensor, Any]] = []
+        # The pass may still read one param through another with the same storage, so those step together.
+        self._storages = {id(param): storage_of(param) for param in params}
+        self._to_come, self._waiting = Counter(self._storages.values()), dict[int, list[_Taken]]()
+        self._bucket: list[_Taken] = []
         self._bytes = 0
         self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}  # on which grads have come
 
@@ -84,22 +96,31 @@ class _Block:
         for param in self._params:
             if param.grad is not None and id(param) not in self._taken:
                 self._add(param)
+        self._release(*self._waiting)
         self._step_bucket()
 
     def close(self) -> None:
         """After an error, a param that has not stepped has its grad."""
-        self._stepper.is_in_backward = False
+        self._stepper.finish_backward = None
+        self._release(*self._waiting)
         self._hand_back()
         self._wait_for_other_streams()
         self._stepper.wait_for_offloaded_state()
 
     def _add(self, param: torch.Tensor) -> None:
         self._taken.add(id(param))
-        self._bucket.append((param, param.grad))
-        self._bytes += param.numel() * param.itemsize
+        self._waiting.setdefault(storage := self._storages[id(param)], []).append((param, param.grad))
+        self._to_come[storage] -= 1
+        if not self._to_come[storage]:
+            self._release(storage)
         param.grad = None
         if param.is_cuda and (key := (gpu := param.get_device(), current_stream(gpu))) not in self._streams:
             self._streams[key] = torch.cuda.current_stream(gpu)
+
+    def _release(self, *storages: int) -> None:
+        for param, grad in (each for storage in storages for each in self._waiting.pop(storage)):
+            self._bucket.append((param, grad))
+            self._bytes += param.numel() * param.itemsize
 
     def _hand_back(self) -> list[torch.Tensor]:
         bucket, self._bucket, self._bytes = self._bucket, [], 0

@@ -5,7 +5,7 @@ strides, dtypes and devices; so only if one is new does an inspection of each pa
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import compress
 from typing import Any
@@ -36,7 +36,7 @@ class Stepper:
     def __init__(
         self, loaded: Sequence[tuple[str, Any]] = (), earlier: "Stepper | None" = None, scope: Scope = None
     ) -> None:
-        self.is_in_backward = False
+        self.finish_backward: Callable[[], None] | None = None  # while `in_backward` is open
         self.offloading: set[torch.device] = earlier.offloading if earlier else set()  # GPUs that write host memory
         self._scope, self._parts = scope, dict[Scope, Stepper]()
         self._loaded = loaded  # the optimizer's options that came in a checkpoint's groups

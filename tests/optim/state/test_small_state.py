@@ -100,6 +100,25 @@ def test_a_users_rule_codes_only_its_marked_state(place, restored_registry):
     check_next_step(optimizer, Mixed)
 
 
+def test_a_sum_that_reads_no_codes_stays_within_short_rows(device, restored_registry):
+    @phi.optimizer
+    def Lars(param, grad, mean: phi.FirstMoment, *, lr=0.1):
+        mean = 0.9 * mean + grad * fn.sqrt(fn.sum(param * param) / fn.sum(grad * grad))
+        return {"param": param - lr * mean, "mean": mean}
+
+    param = torch.full((2, 33, 129), math.nan, device=device)[0].fill_(2)
+    param.grad = torch.ones_like(param)
+    Lars([param], **CODED).step()
+    torch.testing.assert_close(param, torch.full_like(param, 1.8))
+
+
+@pytest.mark.parametrize("option", ["mean_scales", "mean_codes"])
+def test_the_keys_of_codes_are_no_names_for_options(option):
+    exec(f"def Clash(param, grad, mean, *, {option}=1.0): return param", found := {})
+    with pytest.raises(phi.InvalidArgumentError, match=f"its own use for the name '{option}'"):
+        phi.optimizer(found["Clash"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_all_backends_store_the_same_bits_for_any_shape(device, seed, restored_registry):

@@ -72,7 +72,7 @@ def list_module(spec: ListSpec, target: Target) -> ir.Module:
         with float_mode(constant(arguments.builder, I1, False), target):
             _member_scalars(spec, given[0], given[1], given[2], own.at(8 * len(given)), target)
     if spec.elements.outputs:
-        _run_blocks(spec.elements, header, given, target)
+        _run_blocks(spec.elements, spec.has_scales, header, given, target)
     arguments.builder.ret_void()
     return module
 
@@ -97,7 +97,7 @@ def _member_scalars(spec: ListSpec, table: Expr, scratch: Expr, members: Expr, n
                     pointers[memory.pointer].store(to_memory(values[index], memory.dtype, target))
 
 
-def _run_blocks(spec: LoopSpec, header: dict[str, Expr], given: list[Expr], target: Target) -> None:
+def _run_blocks(spec: LoopSpec, has_scales: bool, header: dict[str, Expr], given: list[Expr], target: Target) -> None:
     team = Team(header, capacity=len(given) + 1)
     table, scratch, members, block_size = map(team.carry, given)
     draws = DrawCache(scratch, members.like(_DRAWS_AT_ONCE), target) if any(x.drawn for x in spec.streams) else None
@@ -118,7 +118,7 @@ def _run_blocks(spec: LoopSpec, header: dict[str, Expr], given: list[Expr], targ
         proceed = present if spec.program.skip is None else present & ~scalars[spec.program.skip]
         with team.builder.if_then(proceed.value):
             step = VectorStep(spec, scalars, team.builder, lambda scalar: scalar, target)
-            run, width = _Run(bases, start, stop, size), entry(_WIDTHS, member) if step.has_scales else None
+            run, width = _Run(bases, start, stop, size), entry(_WIDTHS, member) if has_scales else None
             if any(spec.outputs[0].summed):
                 partials = scratch.at((members * len(spec.numbers) + block * len(spec.outputs)) * SLOT_BYTES)
                 _reduce(spec, step, run, width, partials)

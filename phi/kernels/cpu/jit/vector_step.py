@@ -57,8 +57,8 @@ class VectorStep:
 
         wide = any(step.per_element and step.dtype.itemsize == 8 for step in steps)
         self.lanes = _REGISTERS_PER_VALUE * target.isa.vector_bytes // (8 if wide else 4)
-        self.has_scales = any(memory.reach is Reach.PER_BLOCK for memory in spec.streams)
-        self.lanes = max(self.lanes, BLOCK) if self.has_scales else self.lanes
+        if any(memory.reach is Reach.PER_BLOCK for memory in spec.streams):
+            self.lanes = max(self.lanes, BLOCK)
         all_bfloat16 = all(memory.dtype is DataType.BFLOAT16 and not any(memory.summed) for memory in spec.streams)
         self._in_pairs = all_bfloat16 and not wide
 

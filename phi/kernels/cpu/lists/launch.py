@@ -138,7 +138,8 @@ class BucketLoops:
         cells |= {name: Memory(at, DataType.FLOAT64, False) for at, name in enumerate(self._slots, columns)}
         inputs = tuple((name, cells[name]) for name in turn.scalars.inputs if name in cells)
         scalars = LoopSpec(turn.scalars, inputs, outputs, 0, self._singles, False, False)
-        return ListSpec(scalars, elements_spec(turn.elements, streams, self._slots, self._total), columns)
+        elements = elements_spec(turn.elements, streams, self._slots, self._total)
+        return ListSpec(scalars, elements, columns, bucket.has_scales)
 
 
 def prepare_finish(program: Graph, count: int, out: TensorMeta) -> Finish:

@@ -1,9 +1,9 @@
 """What the loops over a table of members are compiled for.
 
 The table is int64 and column-major: a column of addresses for each list, one of float64 bits for each number that
-differs by member, and then each member's elements, first block, width and seed. A column of guides has, for equal runs of
-blocks, the first member that each reaches, and in the upper half how many. Scratch memory has each member's slots, and
-then each block's partial results.
+differs by member, and then each member's elements, first block, width and seed. A column of guides has, for equal runs
+of blocks, the first member that each reaches, and in the upper half how many. Scratch memory has each member's slots,
+and then each block's partial results.
 """
 
 from dataclasses import dataclass
