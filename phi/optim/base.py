@@ -25,7 +25,7 @@ from phi.optim.options import (
     warn_if_unrounded,
 )
 from phi.optim.ranks import KeptByCopies, checked_norm_group
-from phi.optim.state.checkpoints import read_checkpoint
+from phi.optim.state.checkpoints import LowBits, read_checkpoint
 from phi.optim.state.fitting import fitted
 from phi.optim.state.keys import refuse_small_forms
 from phi.optim.step.cohorts import check_options
@@ -127,10 +127,13 @@ class MergedOptimizer(torch.optim.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise InvalidArgumentError(f"expected a checkpoint from state_dict(), not a {type(state_dict).__name__}")
 
+        low_bits: LowBits = {}
+
         def hold_state_back(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
             """From torch's casts. It is the last hook, so the user's see all the state."""
             with naming(f"the checkpoint does not fit this {type(self).__name__}"), torch.no_grad():
-                groups, self._loaded_state = read_checkpoint(checkpoint, self)
+                groups, self._loaded_state, bits = read_checkpoint(checkpoint, self)
+            low_bits.update(bits)
             for name in {name for name, value in global_options_in(groups) if value != getattr(self, name)}:
                 message = f"{name} in a checkpoint's groups has no effect; give it to the optimizer"
                 warnings.warn(f"{type(self).__name__}: {message}", stacklevel=caller()[1])
@@ -139,6 +142,7 @@ class MergedOptimizer(torch.optim.Optimizer):
         try:
             with self.register_load_state_dict_pre_hook(hold_state_back):
                 super().load_state_dict(dict(state_dict))
+            self._stepper.low_bits = low_bits
         finally:
             self.__dict__.pop("_loaded_state", None)
 

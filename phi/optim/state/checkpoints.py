@@ -1,26 +1,34 @@
 """Check a whole checkpoint, and build the state from it, before an optimizer takes any of it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from phi.compiler.blocks import SCALES
-from phi.core.dtensor import is_dtensor, part_like
+from phi.core.dtensor import is_dtensor, local_of, part_like
 from phi.core.errors import InvalidArgumentError, naming
-from phi.optim.define.rule import CODES, MASTER, Rule
+from phi.optim.define.rule import CODES, MASTER, MASTER_BITS, Rule
 from phi.optim.options import COMPACT, GROUP_OPTIONS, Group, checked_options
 from phi.optim.state.fitting import fitted
 from phi.optim.state.keys import State, all_keys, check_fits, check_tensors, holds, small_keys
-from phi.optim.state.recoding import decode
+from phi.optim.state.recoding import decode, join
 from phi.optim.step.cohorts import check_options
+
+LowBits = dict[torch.Tensor, torch.Tensor]
+"""By param, those of each compact master that was loaded as a float32 one."""
 
 # These say what fits this machine, so the optimizer's hold, and not a checkpoint's. With what it takes in their place.
 _SMALL_FORMS = {"moment_dtype": (torch.int8, None), "master_weights": (COMPACT, True), "offload": (True, None)}
 
 
-def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list[Group], dict[Any, State]]:
-    """The groups as they are to be loaded, and the state by param."""
+class Loaded(NamedTuple):
+    groups: list[Group]
+    states: dict[Any, State]  # by param
+    low_bits: LowBits
+
+
+def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> Loaded:
     if not isinstance(checkpoint.get("state"), Mapping) or not isinstance(checkpoint.get("param_groups"), Sequence):
         found = ", ".join(map(str, checkpoint)) or "nothing"
         raise InvalidArgumentError(f"expected an optimizer's state and param_groups, but it has {found:.200}")
@@ -29,7 +37,7 @@ def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list
         raise InvalidArgumentError(
             f"it has a different number of parameter groups: {len(saved_groups)}, not {len(optimizer.param_groups)}"
         )
-    groups, states = [], {}
+    groups, states, low_bits = [], {}, {}
     for number, (saved, own) in enumerate(zip(saved_groups, optimizer.param_groups, strict=True)):
         with naming(f"group {number}"):
             groups.append(group := _read_group(saved, own, optimizer))
@@ -39,8 +47,8 @@ def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> tuple[list
             state = left.pop(key, None) or left.pop(str(key), None)
             if state:
                 with naming(f"param {key}"):
-                    states[param] = _read_state(state, param, rule, group, optimizer.state.get(param, {}))
-    return groups, states | left  # as in torch, state that is no param's stays under its key
+                    states[param] = _read_state(state, param, rule, group, optimizer.state.get(param, {}), low_bits)
+    return Loaded(groups, states | left, low_bits)  # as in torch, state that is no param's stays under its key
 
 
 def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
@@ -72,7 +80,7 @@ def _read_group(saved: Any, own: Group, optimizer: Any) -> Group:
     return group
 
 
-def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: State) -> State:
+def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: State, low_bits: LowBits) -> State:
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"its state is a {type(state).__name__}; expected a dict")
     state = _without_own_forms(state, param, rule, own)
@@ -85,7 +93,20 @@ def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: 
     # Accelerate and torch.distributed.checkpoint hand an optimizer its own state, which must not take twice the memory.
     is_own = all(value is own.get(key) for key, value in state.items() if isinstance(value, torch.Tensor))
     others = {key: _moved(value, param) for key, value in state.items() if key not in all_keys(rule)}
-    return fitted(state, param, rule, group, copy=not is_own) | others  # which are a subclass's
+    new = fitted(state, param, rule, group, copy=not is_own) | others  # which are a subclass's
+    if MASTER_BITS in state and MASTER in new and param.dtype is torch.bfloat16:
+        low_bits[param] = local_of(state[MASTER_BITS]).to("cpu", copy=True)
+    return new
+
+
+@torch.no_grad()
+def join_again(low_bits: LowBits, states: Mapping[Any, State]) -> None:
+    """At the first step, since the params may have been loaded after their optimizer."""
+    while low_bits:
+        param, bits = low_bits.popitem()
+        master = states.get(param, {}).get(MASTER)
+        if master is not None and param.dtype is torch.bfloat16 and master.shape == param.shape:
+            join(local_of(master), local_of(param), bits)
 
 
 def _without_own_forms(state: Mapping[str, Any], param: torch.Tensor, rule: Rule, own: State) -> State:

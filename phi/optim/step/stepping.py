@@ -16,6 +16,7 @@ from phi.core.errors import InvalidArgumentError, PhiError, UnsupportedError, na
 from phi.core.torch_internals import increment_versions, is_capturing
 from phi.optim.options import refuse_global_options
 from phi.optim.ranks import Spread, flattened_params
+from phi.optim.state.checkpoints import LowBits, join_again
 from phi.optim.step.batches import Roster, Scope, stage_present
 from phi.optim.step.cautions import cautions
 from phi.optim.step.guards import Guards
@@ -38,6 +39,7 @@ class Stepper:
     ) -> None:
         self.finish_backward: Callable[[], None] | None = None  # while `in_backward` is open
         self.offloading: set[torch.device] = earlier.offloading if earlier else set()  # GPUs that write host memory
+        self.low_bits: LowBits = earlier.low_bits if earlier else {}
         self._scope, self._parts = scope, dict[Scope, Stepper]()
         self._loaded = loaded  # the optimizer's options that came in a checkpoint's groups
         self._said: set[str] = earlier._said if earlier else set()
@@ -89,6 +91,7 @@ class Stepper:
                 if all(call.whole.executor.plan is call.batch.plan for call in step.calls):
                     return step
         self._roster = None
+        join_again(self.low_bits, optimizer.state)
         refuse_global_options(optimizer.param_groups, self._loaded)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         if guards.measures and not (self._spread and self._spread.serves(params)):

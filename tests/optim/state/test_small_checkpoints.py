@@ -80,6 +80,14 @@ def test_the_optimizer_may_be_loaded_before_its_params():
         torch.testing.assert_close(got["param"], exact["param"], rtol=2**-15, atol=0)
 
 
+def test_a_compact_master_keeps_its_bits_as_a_float_whichever_is_loaded_first(place):
+    small = trained(place, SHAPES[:2], **SMALL)
+    early = resumed(small, params := [torch.nn.Parameter(torch.zeros_like(param)) for param in params_of(small)])
+    for param, loaded in zip(params, params_of(small), strict=True):
+        param.data.copy_(loaded)
+    assert_same(train(early, [3]), train(resumed(small), [3]))
+
+
 @pytest.mark.parametrize("options", [SMALL, {}], ids=["small", "floats"])
 def test_another_memory_format(options):
     (plain,) = params_of(optimizer := trained(shapes=[(16, 32, 3, 3)], **SMALL))
