@@ -37,7 +37,7 @@ def read_checkpoint(checkpoint: Mapping[str, Any], optimizer: Any) -> Loaded:
         raise InvalidArgumentError(
             f"it has a different number of parameter groups: {len(saved_groups)}, not {len(optimizer.param_groups)}"
         )
-    groups, states, low_bits = [], {}, {}
+    groups, states, low_bits = [], {}, LowBits()
     for number, (saved, own) in enumerate(zip(saved_groups, optimizer.param_groups, strict=True)):
         with naming(f"group {number}"):
             groups.append(group := _read_group(saved, own, optimizer))
