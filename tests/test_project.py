@@ -77,8 +77,8 @@ def test_the_docs_show_the_stored_results():
 
 @pytest.mark.parametrize(("run", "of_its_kind"), [("h100", targets.ON_GPU), ("xeon", targets.ON_CPU)])
 def test_every_target_finds_its_races(run, of_its_kind):
-    results = Results.model_validate_json((ROOT / "docs" / "benchmarks" / f"{run}.json").read_bytes())
-    assert [target.work for target in of_its_kind if not target.measured(results)] == []
+    runs = [Results.model_validate_json(path.read_bytes()) for path in (ROOT / "docs" / "benchmarks").glob(f"{run}*")]
+    assert [target.work for target in of_its_kind if not any(map(target.measured, runs))] == []
 
 
 def test_a_run_of_some_suites_replaces_just_their_races():
