@@ -68,9 +68,9 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     states = {key: given.get(key) if is_used else None for key, is_used in used.items()}
     coded = {key: code for key, code in rule.codes.items() if given.get(key + SCALES) is not None}
     small = {name: Word.loaded(given[name]) for key in coded for name in (key, key + SCALES)}
-    states |= {
-        key: _from_small(code.decoded(small[key], small[key + SCALES])) for key, code in coded.items() if used[key]
-    }
+    small |= {MASTER: Word.loaded(master)} if is_compact else {}
+    for key in filter(used.get, coded):
+        states[key] = _from_small(coded[key].decoded(small[key], small[key + SCALES]))
     handed: list[Value] = []
     arguments = {"param": start, "grad": _standing_for(given["grad"], grad), STEP: count, **states, **options}
     arguments |= {COMPATIBLE: given[COMPATIBLE], MATRIX: _matrix(given, handed) if rule.on_matrices else None}
@@ -88,9 +88,7 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     rounded = (key for key in new if key in rule.states or (key == "param" and not has_master))
     drawn = [key for key in rounded if can_draw and old[key].stored_as is DataType.BFLOAT16]
     new |= {key: fn.round_stochastically(fn.narrow(new[key]), given[DRAWS]) for key in drawn}
-    old |= {name: word.value for name, word in small.items()} | (
-        {MASTER: Word.loaded(master).value} if is_compact else {}
-    )
+    old |= {name: word.value for name, word in small.items()}
     new |= _in_small_forms(new, coded, is_compact)
     skip = _skip(given.get("skip_update"), given.get("grad_norm") if given["skip_nonfinite"] else None)
     for key, value in old.items():
@@ -121,9 +119,9 @@ def _in_small_forms(new: dict[str, Value], coded: Mapping[str, Code], is_compact
 def _unless_skipped(skip: Value | None, old: Value, new: Value) -> Value:
     if skip is None:
         return new
-    return (
-        Word(new).unless(Word(skip), Word(old)).value if old.instruction.dtype.is_integer else fn.where(skip, old, new)
-    )
+    if old.instruction.dtype.is_integer:
+        return Word(new).unless(Word(skip), Word(old)).value
+    return fn.where(skip, old, new)
 
 
 def _options(rule: Rule, given: Arguments) -> Arguments:

@@ -65,11 +65,13 @@ def has_codes(param: torch.Tensor, group: Group) -> bool:
 
 def _has_whole_blocks(param: torch.Tensor) -> bool:
     """Whether its shards have, so that the scales are sharded as it is."""
-    mesh, placements = sharding_of(param) or (None, ())
-    split = [(getattr(each, "dim", None), at) for at, each in enumerate(placements) if not each.is_replicate()]
+    if (sharding := sharding_of(param)) is None:
+        return True
+    placements = zip(sharding[1], sharding[0].shape, strict=True)
+    split = [(getattr(each, "dim", None), ranks) for each, ranks in placements if not each.is_replicate()]
     if param.shape[-1] % BLOCK or param.ndim == 1:  # a vector's keys would depend on the number of ranks
         return all(dim == 0 and param.ndim > 1 for dim, _ in split)
-    return param.shape[-1] % (BLOCK * math.prod(mesh.size(at) for dim, at in split if dim == param.ndim - 1)) == 0  # type: ignore[union-attr]
+    return param.shape[-1] % (BLOCK * math.prod(ranks for dim, ranks in split if dim == param.ndim - 1)) == 0
 
 
 def refuse_small_forms(rule: Rule, group: Group) -> None:

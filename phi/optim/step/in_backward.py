@@ -19,8 +19,7 @@ from phi.optim.step.stepping import Stepper
 from phi.optim.views import sharding_of, storage_of
 from phi.registry.define.source import caller
 
-# A bucket takes the host about 100 µs, and the GPU about as long for this many bytes of grads.
-LARGEST_BUCKET = 64 << 20
+LARGEST_BUCKET = 64 << 20  # bytes of grads, beside which the host's time for a bucket counts for little
 _FEWEST_BUCKETS = 16
 
 _Taken = tuple[torch.Tensor, Any]  # a param and its grad
@@ -44,11 +43,8 @@ def stepping_in_backward(optimizer: Any, stepper: Stepper, plain_step: Callable[
 
 
 def _refuse_unfit(optimizer: Any, stepper: Stepper, params: list[torch.Tensor]) -> None:
-    needs_norm = (
-        "max_grad_norm" if optimizer.max_grad_norm is not None else optimizer.skip_nonfinite and "skip_nonfinite"
-    )
-    if needs_norm:
-        problem = f"cannot be used with {needs_norm}, since params step before the norm of all grads is known"
+    if needing_a_norm := [name for name in ("max_grad_norm", "skip_nonfinite") if getattr(optimizer, name)]:
+        problem = f"cannot be used with {needing_a_norm[0]}, since params step before the norm of all grads is known"
     elif has_ranks() and dist.get_world_size() > 1 and any(x.requires_grad and not sharding_of(x) for x in params):
         problem = "would step plain params before their grads are reduced across the ranks; use FSDP2's fully_shard"
     elif stepper.finish_backward is not None:

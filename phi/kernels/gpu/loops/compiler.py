@@ -7,8 +7,10 @@ from phi.kernels.gpu.lists.spec import Elements, LazyRows, Members, MemberTotals
 from phi.kernels.gpu.loop_spec import LoopSpec, Nest
 from phi.kernels.gpu.loops.device_function import device_function
 from phi.kernels.gpu.loops.flat import flat_loop
-from phi.kernels.gpu.loops.lazy_rows import lazy_row_loop, rank_loop
-from phi.kernels.gpu.loops.lists import element_loop, member_loop, member_total_loop, total_loop
+from phi.kernels.gpu.loops.lists.elements import element_loop
+from phi.kernels.gpu.loops.lists.lazy_rows import lazy_row_loop, rank_loop
+from phi.kernels.gpu.loops.lists.members import member_loop
+from phi.kernels.gpu.loops.lists.totals import member_total_loop, total_loop
 from phi.kernels.gpu.loops.overlap import LEADS, NEVER, WAITS
 from phi.kernels.gpu.loops.rows.loop import row_loop
 from phi.kernels.gpu.loops.tiles import tile_loop

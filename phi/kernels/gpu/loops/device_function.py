@@ -10,8 +10,8 @@ from phi.compiler.expansions import BY_1_TO_4
 from phi.compiler.graph import Graph
 from phi.compiler.printing import OPERATORS, print_function
 from phi.core.support.printed_code import define_function
-from phi.kernels.gpu.loops.blocks import block_max
 from phi.kernels.gpu.loops.conversions import narrowed, widened
+from phi.kernels.gpu.loops.lists.blocks import block_max
 
 _TEMPLATES = {
     **OPERATORS,

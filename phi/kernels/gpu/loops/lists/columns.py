@@ -6,9 +6,11 @@ import triton
 import triton.language as tl
 
 from phi.kernels.gpu.lists import spec as list_spec
-from phi.kernels.gpu.loops.blocks import to_blocks, to_elements
 from phi.kernels.gpu.loops.conversions import load, store
+from phi.kernels.gpu.loops.lists.blocks import to_blocks, to_elements
 
+SIZES, FIRST_BLOCKS = tl.constexpr(list_spec.SIZES), tl.constexpr(list_spec.FIRST_BLOCKS)
+WIDTHS, GUIDES, SEEDS = map(tl.constexpr, (list_spec.WIDTHS, list_spec.GUIDES, list_spec.SEEDS))
 DRAWN, LANES = tl.constexpr(list_spec.DRAWN), tl.constexpr(list_spec.LANES)
 
 
@@ -27,6 +29,11 @@ def number_of(shape: list_spec.Members, field: str, index: int) -> Any:
 @triton.constexpr_function
 def has_scales(shape: list_spec.Members, field: str, index: int) -> Any:
     return getattr(shape, field)[index].has_scales
+
+
+@triton.constexpr_function
+def pointer_type(shape: list_spec.Members, field: str, index: int) -> Any:
+    return tl.pointer_type(getattr(tl, getattr(shape, field)[index].dtype))
 
 
 @triton.jit

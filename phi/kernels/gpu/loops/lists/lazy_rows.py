@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from phi.kernels.gpu.loops.blocks import BLOCK, lanes_in
-from phi.kernels.gpu.loops.columns import DRAWN, LANES, count_of, has_scales, load_column, number_of, store_column
 from phi.kernels.gpu.loops.conversions import load, load_scalars
 from phi.kernels.gpu.loops.draws import draw_run
+from phi.kernels.gpu.loops.lists.blocks import BLOCK, lanes_in
+from phi.kernels.gpu.loops.lists.columns import DRAWN, LANES, count_of, has_scales, load_column, number_of, store_column
 from phi.kernels.gpu.loops.overlap import await_turn
 from phi.kernels.lowering.lazy_rows import ROW_SEED_SHIFT
 
