@@ -291,7 +291,9 @@ def as_a_step(optimizer: Any) -> Iterator[None]:
 
 
 storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _private(
-    "_C._construct_storage_from_data_pointer", lambda *_: _refuse("offload=True")
+    "_C._construct_storage_from_data_pointer",
+    lambda *_: _refuse("offload=True"),
+    lambda make: make(_PLAIN.data_ptr(), _PLAIN.device, 4).data_ptr() == _PLAIN.data_ptr(),
 )
 
 

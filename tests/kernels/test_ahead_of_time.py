@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 def test_compiles(target):
     calls = json.loads(python(ROOT / "tests" / "kernels" / "compile_ahead.py", target).stdout)
     launches = [launch for call in calls.values() for launch in call]
-    assert len(launches) == 51
+    assert len(launches) == 59
     assert all(launch["binary_bytes"] > 1000 and target in launch["assembly"] for launch in launches)
     assert not any(re.search(r"\b(atom|red)\.|_atomic_", launch["assembly"]) for launch in launches)
     if target == "gfx942":
@@ -56,6 +56,9 @@ def test_compiles(target):
     assert re.search(r"ld\.global\.v4", norm)
     assert len(re.findall(r"ld\.global\.v4", elements)) * 3 == len(re.findall(r"st\.global\.v4", elements)) * 4 > 0
     assert not re.search(r"(add|mul|fma|div)\S*\.f64", elements)
+
+    coded = calls["small_state"][-2]["assembly"]
+    assert len(re.findall(r"ld\.global\.v4", coded)) == 7, "a thread's block of five tensors, of which two are wider"
 
     dropout = calls["dropout"][0]["assembly"]
     assert len(re.findall(r"st\.global\.v[24]", dropout)) == 4, "dst and the mask, for 16 elements"

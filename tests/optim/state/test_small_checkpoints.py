@@ -2,6 +2,8 @@
 
 import copy
 import io
+import math
+import random
 from typing import Annotated
 
 import pytest
@@ -69,6 +71,23 @@ def test_a_checkpoint_in_floats_loads_into_the_small_form(source):
         for key in ("exp_avg", "exp_avg_sq"):
             assert_is_a_neighbour(got[key], exact[key], small.state[param][f"{key}_scales"], key == "exp_avg")
     assert "exp_avg_codes" in train(small, [3]).state[params_of(small)[0]]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_moments_of_any_shape_get_a_neighbouring_code_and_keep_it(seed):
+    draw = random.Random(seed)
+    inner = [draw.choice([1, 3, 16, 17, 48]) for _ in range(draw.randrange(4))]
+    (param,) = params = new_params("cpu", shapes=[(8200 // math.prod(inner) + draw.randrange(1, 9), *inner)])
+    first = torch.randn_like(param) * (draw.uniform(0, 6) * torch.randn_like(param) + draw.uniform(-20, 10)).exp()
+    first = first.clamp(-1e18, 1e18) * (first.abs() > 1e-15) * (torch.rand_like(param) > draw.random())
+    floats = torch.optim.AdamW(params)
+    floats.state[param] = {"step": torch.tensor(1.0), "exp_avg": first, "exp_avg_sq": first * first}
+    small = resumed(floats, params, **CODED)
+    (got,) = all_in_floats(small)
+    for key in ("exp_avg", "exp_avg_sq"):
+        exact = floats.state[param][key].double()
+        assert_is_a_neighbour(got[key], exact, small.state[param][f"{key}_scales"], key == "exp_avg")
+    torch.testing.assert_close(all_in_floats(resumed(resumed(small), **CODED)), [got], rtol=0, atol=0)
 
 
 def test_the_optimizer_may_be_loaded_before_its_params():
