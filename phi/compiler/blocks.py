@@ -6,9 +6,6 @@ row-major order, and its last one may be short. The loops give each element its 
 
 import math
 
-from phi.compiler.graph import Level, Node
-from phi.compiler.value import Tracer, Value
-from phi.core.dtype import DataType
 from phi.core.strides import Dims
 
 BLOCK = 16
@@ -18,10 +15,6 @@ LANE = "the lane"  # an element's index in its block, or -1 past the end of a sh
 
 def is_per_block(name: str) -> bool:
     return name.removesuffix("_out").endswith(SCALES)
-
-
-def lane_of(tracer: Tracer) -> Value:
-    return tracer.record(Node("input", (), DataType.INT32, Level.ELEMENT, LANE))
 
 
 def blocks_in(width: int) -> int:

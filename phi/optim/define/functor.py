@@ -60,7 +60,7 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
         start = _from_small(joined(Word(param), Word.loaded(master)))
     elif has_master:
         start = fn.where(_rounds_to(master, param), master, param) if given["follow_param"] else master
-        start = _standing_for(master, start)
+        start = _as_input(start, master.stored_as)
     grad = _unscaled_and_clipped(given)
     grad = -grad if given["maximize"] else grad
     options = _options(rule, given)
@@ -72,7 +72,7 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
     for key in filter(used.get, coded):
         states[key] = _from_small(coded[key].decoded(small[key], small[key + SCALES]))
     handed: list[Value] = []
-    arguments = {"param": start, "grad": _standing_for(given["grad"], grad), STEP: count, **states, **options}
+    arguments = {"param": start, "grad": _as_input(grad, given["grad"].stored_as), STEP: count, **states, **options}
     arguments |= {COMPATIBLE: given[COMPATIBLE], MATRIX: _matrix(given, handed) if rule.on_matrices else None}
     new = _results(rule, traced_call(rule.function, {name: arguments[name] for name in rule.parameters}), param)
     if rule.on_matrices and len(handed) != 1:
@@ -98,9 +98,7 @@ def _step(rule: Rule, given: Arguments) -> dict[str, Value | None]:
 
 
 def _from_small(word: Word) -> Value:
-    value = fn.narrow(word.value)
-    value.is_input, value.stored_as = True, DataType.FLOAT32
-    return value
+    return _as_input(fn.narrow(word.value), DataType.FLOAT32)
 
 
 def _in_small_forms(new: dict[str, Value], coded: Mapping[str, Code], is_compact: bool) -> dict[str, Value]:
@@ -137,9 +135,9 @@ def _options(rule: Rule, given: Arguments) -> Arguments:
     return options
 
 
-def _standing_for(given: Value, value: Value) -> Value:
-    """`round_to` takes it for that input."""
-    value.is_input, value.stored_as = True, given.stored_as
+def _as_input(value: Value, stored_as: DataType) -> Value:
+    """`round_to` takes it for an input of that dtype."""
+    value.is_input, value.stored_as = True, stored_as
     return value
 
 

@@ -80,14 +80,12 @@ class Rule:
             raise InvalidArgumentError(f"the parameter {MATRIX} and on_matrices= go together")
 
         self.states: dict[str, State] = {}
-        self.second_moments: list[str] = []
         self.codes: dict[str, Code] = {}  # of the state that may be stored in 8 bits
         for name in (name for name in positional[2:] if name not in (STEP, MATRIX)):
             if parameters[name].default not in (REQUIRED, None):
                 raise InvalidArgumentError(f"{name} is state, and so has no default; put options after a *")
             kinds, marks = alternatives(evaluated(parameters[name].annotation, function))
             self.states[name] = state = next((each for each in (*kinds, *marks) if isinstance(each, State)), State())
-            self.second_moments += [name] * (Mark.SECOND_MOMENT in marks)
             self.codes.update((name, code) for x, code in _CODES_OF.items() if x in marks and not state.per_tensor)
 
         theirs = {name: each.default for name, each in inspect.signature(like).parameters.items()} if like else {}
@@ -104,6 +102,10 @@ class Rule:
         self._unread = {
             x: default for x, default in theirs.items() if x not in (*self.options, *TORCHS_SWITCHES, "params")
         }
+
+    @property
+    def second_moments(self) -> list[str]:
+        return [name for name, code in self.codes.items() if code is SECOND]
 
     def refuse_unread(self, group: Group) -> None:
         """The class that it is like may have options that the rule lacks."""

@@ -92,7 +92,8 @@ def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: 
             raise InvalidArgumentError(f"its group has {when}={group.get(when)}, but its state has no {key}")
     # Accelerate and torch.distributed.checkpoint hand an optimizer its own state, which must not take twice the memory.
     is_own = all(value is own.get(key) for key, value in state.items() if isinstance(value, torch.Tensor))
-    others = {key: _moved(value, param) for key, value in state.items() if key not in all_keys(rule)}
+    known = all_keys(rule)
+    others = {key: _moved(value, param) for key, value in state.items() if key not in known}
     new = fitted(state, param, rule, group, copy=not is_own) | others  # which are a subclass's
     if MASTER_BITS in state and MASTER in new and param.dtype is torch.bfloat16:
         low_bits[param] = local_of(state[MASTER_BITS]).to("cpu", copy=True)

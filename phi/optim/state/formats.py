@@ -9,7 +9,8 @@ import math
 from typing import NamedTuple
 
 from phi import functor as fn
-from phi.compiler.blocks import BLOCK, lane_of
+from phi.compiler.blocks import BLOCK, LANE
+from phi.compiler.rows import column_of
 from phi.compiler.words import Term, Word
 from phi.core.dtype import DataType
 from phi.functor import Value
@@ -48,7 +49,7 @@ class Code(NamedTuple):
         There a first moment is 0 and a second one is that code, both of which only shorten an optimizer's step.
         """
         size = moment.bits & ~_SIGN
-        top = size.unless(Word(lane_of(moment.value.tracer)) < 0, 0).apply("block_max")
+        top = size.unless(Word(column_of(moment.value.tracer, LANE)) < 0, 0).apply("block_max")
         scales = (top.at_least(_bits_of_power(-126)).at_most(_INFINITY) + (_FINEST_STEP - 1)) >> _MANTISSA
         ratio = size.as_float * ((255 - scales) << _MANTISSA).as_float  # below 4
         root = (ratio.bits >> self.shift) + (_bits_of_power(self.digits) - (_bits_of_power(2) >> self.shift))
@@ -94,7 +95,7 @@ class Dither:
     @property
     def for_codes(self) -> Word:
         """Between -0.5 and 0.5, and at neither."""
-        lane, spare = Word(lane_of(self._phase.value.tracer)), _MANTISSA - _PHASE_BITS
+        lane, spare = Word(column_of(self._phase.value.tracer, LANE)), _MANTISSA - _PHASE_BITS
         phase = (self._phase << spare) + lane * ((_LANE_STRIDE << _MANTISSA) // BLOCK)
         above_one: Word = (phase & (2**_MANTISSA - 1) | (_bits_of_power(0) + (1 << (spare - 1)))).as_float
         return above_one - 1.5
