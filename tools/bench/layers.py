@@ -1,7 +1,6 @@
 """A transformer's layers, forward and backward, against torch's own ops, `torch.compile` and Liger."""
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from phi import functor as fn
 from phi import nn
 from phi.testing.timer.timing import Work, copy_of, cpu_clock, device_clock, host_clock, race
 from tools.bench.results import Fact, Race
-from tools.bench.settings import Settings
+from tools.bench.settings import Settings, is_installed
 from tools.bench.strided import COMPILED, EAGER
 
 LIGER, USERS = "Liger", "a user's op"
@@ -129,7 +128,7 @@ def _both_ways(function: Function, layer: Layer) -> Work:
 
 
 def has_liger() -> bool:
-    return importlib.util.find_spec("liger_kernel") is not None
+    return is_installed("liger_kernel")
 
 
 def gpu_layers(settings: Settings) -> Iterator[Layer]:

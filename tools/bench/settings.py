@@ -1,5 +1,6 @@
-"""What the command line lets a suite vary."""
+"""What the command line lets a suite vary, and which peers take part."""
 
+import importlib.util
 from dataclasses import dataclass
 
 import torch
@@ -10,3 +11,7 @@ class Settings:
     device: torch.device
     elements: int
     rounds: int
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

@@ -1,7 +1,6 @@
 """`AdamW` with small and offloaded state: its bytes, and its step against copies and other libraries."""
 
 import importlib
-import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from tools.bench.models import QWEN
 from tools.bench.optimizers import Maker, Params, new_grads, step_of
 from tools.bench.results import Race
 from tools.bench.rules import FUSED, prepared, race_of_steps
-from tools.bench.settings import Settings
+from tools.bench.settings import Settings, is_installed
 
 EIGHT_BITS: dict[str, Any] = {"moment_dtype": torch.int8}
 COMPACT: dict[str, Any] = {**EIGHT_BITS, "master_weights": "compact"}
@@ -21,10 +20,6 @@ COMPACT: dict[str, Any] = {**EIGHT_BITS, "master_weights": "compact"}
 _FORMS = {"8-bit moments": (EIGHT_BITS, 2.15, None), "8-bit moments and the compact master": (COMPACT, 3.15, 24)}
 _OFFLOADED = {"8-bit moments and the compact master": COMPACT, "float32 moments and master": {"master_weights": True}}
 _PARAM_AND_GRAD = 3  # a param is read and written, and its grad is read
-
-
-def is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:

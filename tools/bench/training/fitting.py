@@ -1,6 +1,5 @@
 """Whole steps of patched models with small state, without clipping: in backward, offloaded, and a large one."""
 
-import gc
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -12,9 +11,9 @@ import phi
 from phi.optim.step.in_backward import LARGEST_BUCKET
 from phi.testing.timer.timing import Timing, race
 from tools.bench.results import Fact, Race
-from tools.bench.settings import Settings
-from tools.bench.small_state import COMPACT, is_installed, state_bytes
-from tools.bench.training.measures import GIB, extra_bytes, in_a_row
+from tools.bench.settings import Settings, is_installed
+from tools.bench.small_state import COMPACT, state_bytes
+from tools.bench.training.measures import GIB, extra_bytes, free_memory, in_a_row
 from tools.bench.training.ways import TINY, Job, build, is_small
 
 _ALLOWED_BYTES, _ALLOWED_GIB = 5.2, 48
@@ -54,13 +53,8 @@ def _timed(ways: Mapping[str, Training], settings: Settings, calls: int = 3) -> 
     return race(ways, in_a_row(settings.device, calls), max(settings.rounds // 5, 2))
 
 
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def _in_backward(job: Job, settings: Settings) -> Iterator[Race]:
-    _free_memory()
+    free_memory()
     make = partial(phi.optim.AdamW, **COMPACT)
     ways = {
         "`step()`": Training(job, settings.device, make),
@@ -81,7 +75,7 @@ def _in_backward(job: Job, settings: Settings) -> Iterator[Race]:
 
 def _offloaded(table: str, title: str, job: Job, options: Mapping[str, Any], settings: Settings) -> Race:
     """torchao's moments have the params' dtype."""
-    _free_memory()
+    free_memory()
     theirs = importlib.import_module("torchao.optim").CPUOffloadOptimizer
     ours = partial(phi.optim.AdamW, offload=True, **options)
     makers = {"torchao": (theirs, False), "phi": (ours, False), "phi, `in_backward`": (ours, True)}
@@ -90,7 +84,7 @@ def _offloaded(table: str, title: str, job: Job, options: Mapping[str, Any], set
 
 
 def _large(job: Job, settings: Settings) -> Iterator[Race | Fact]:
-    _free_memory()
+    free_memory()
     torch.cuda.reset_peak_memory_stats()
     way = Training(job, settings.device, partial(phi.optim.AdamW, **COMPACT), in_backward=True)
     way.model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,5 +1,6 @@
 """A step's time, where its GPU time goes, and its peak memory."""
 
+import gc
 import itertools
 import math
 import re
@@ -13,6 +14,11 @@ from phi.testing.timer.timing import Clock, PreparedWork, Work, step_clock
 _PRODUCTS_AND_ATTENTION = re.compile(r"(?!triton_).*(nvjet|gemm|gemv|cutlass|cublas|splitK|cudnn|flash|fmha)", re.I)
 _STEPS = 3
 GIB = 1 << 30
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def in_a_row(device: torch.device, calls: int) -> Clock:

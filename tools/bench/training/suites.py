@@ -1,6 +1,5 @@
 """The races of a whole step, and those of the head with its loss."""
 
-import gc
 import importlib
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from tools.bench.layers import LIGER, VOCABULARY, has_liger
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
 from tools.bench.strided import COMPILED, EAGER
-from tools.bench.training.measures import GIB, extra_bytes, gpu_split, in_a_row
+from tools.bench.training.measures import GIB, extra_bytes, free_memory, gpu_split, in_a_row
 from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small
 
 Tensor = torch.Tensor
@@ -55,8 +54,7 @@ def _by_table(races: list[Race]) -> list[Race]:
 
 
 def _ways(job: Job, names: list[str], device: torch.device) -> dict[str, Way]:
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
     torch.compiler.reset()
     return {name: Way(name, job, build(job, device)) for name in names}
 
@@ -80,8 +78,7 @@ def _splits(job: Job, names: list[str], device: torch.device) -> Iterator[Race]:
 
 def _first_steps(job: Job) -> Race:
     """Each in two new processes, of which the first fills the caches on disk."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
 
     def timed(name: str) -> list[float]:
         command = [sys.executable, "-m", "tools.bench.training.first_step", name, *map(str, job[:3])]

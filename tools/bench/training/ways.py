@@ -16,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import phi
 from tools.bench.layers import LIGER
 from tools.bench.settings import Settings
+from tools.bench.small_state import state_bytes
 from tools.bench.strided import COMPILED, EAGER
 
 Tensor = torch.Tensor
@@ -114,8 +115,7 @@ class Way:
     @property
     def resident_bytes(self) -> int:
         """Between steps."""
-        state = (each for of_param in self._optimizer.state.values() for each in of_param.values())
-        return sum(each.nbytes for each in (*self._model.parameters(), *state))
+        return sum(each.nbytes for each in self._model.parameters()) + state_bytes(self._optimizer)
 
     def _compile(self) -> None:
         """Each layer; and the last norm, the head and the loss as one."""
