@@ -6,7 +6,7 @@ from typing import Any
 from phi.core.errors import naming
 from phi.core.flags import current_flags
 from phi.core.torch_internals import graph_break
-from phi.debug.plan_text import plan_text
+from phi.debug.reports.plan_text import plan_text
 from phi.debug.text import Printable
 from phi.interop.diverting import way_of
 from phi.interop.planning import planned_without_data

@@ -65,8 +65,8 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace to a ".json" path, or one self-contained page to an ".html" one."""
-        from phi.debug.chrome import chrome_trace
-        from phi.debug.page import page
+        from phi.debug.reports.chrome import chrome_trace
+        from phi.debug.reports.page import page
 
         target = checked_path(path)
         text = chrome_trace(self) if target.suffix.lower() == ".json" else page(self)

@@ -11,9 +11,9 @@ import torch
 
 import phi
 from phi.core.strides import channels_last, row_major
-from phi.debug import page as page_module
-from phi.debug.page import page
-from phi.debug.stride_picture import pattern_name, stride_pictures
+from phi.debug.reports import page as page_module
+from phi.debug.reports.page import page
+from phi.debug.reports.stride_picture import pattern_name, stride_pictures
 from tests.support import add_axpy_kernel, trace_with_names
 
 
@@ -110,8 +110,8 @@ def test_a_repeated_call_adds_only_its_times(axpy):
 
 def test_lanes_and_details_are_bounded(axpy, monkeypatch):
     add_axpy_kernel(axpy)
-    monkeypatch.setattr("phi.debug.timeline_data.MAX_LANES", 2)
-    monkeypatch.setattr("phi.debug.timeline_data.MAX_DETAIL_BYTES", 0)
+    monkeypatch.setattr("phi.debug.reports.timeline_data.MAX_LANES", 2)
+    monkeypatch.setattr("phi.debug.reports.timeline_data.MAX_DETAIL_BYTES", 0)
     with phi.trace() as trace:
         for length in range(2, 6):
             x = torch.ones(length, length)

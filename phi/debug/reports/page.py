@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from phi.core.strides import same_walk
 from phi.debug.records import TensorRecord
-from phi.debug.stride_picture import pattern_name, stride_pictures
+from phi.debug.reports.stride_picture import pattern_name, stride_pictures
+from phi.debug.reports.timeline_data import TimelineData
 from phi.debug.summary import CallSite, CompileRecord, CopySite, Summary
 from phi.debug.text import counted, duration, short_path, size, visible
-from phi.debug.timeline_data import TimelineData
 from phi.debug.torch_copies import TorchCopy
 from phi.registry.observe.event import Event, Times
 from phi.registry.plan.route import TransformKind
@@ -28,7 +28,7 @@ MAX_TABLE_ROWS = 100
 def page(trace: "Trace") -> str:
     summary, events, torch_copies = trace.summary(), list(trace.events), list(trace.torch_copies)
     style, script = (
-        resources.files("phi.debug").joinpath(name).read_text(encoding="utf-8") for name in ("page.css", "page.js")
+        resources.files(__package__).joinpath(name).read_text(encoding="utf-8") for name in ("page.css", "page.js")
     )
     policy = f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}"
     return f"""<!doctype html>

@@ -1,0 +1,1 @@
+"""See the ops of torch: what each copies, and whose line it is."""
