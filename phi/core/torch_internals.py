@@ -355,18 +355,15 @@ def frame_waiting_for_backward() -> FrameType | None:
     return waiting[0] if len(waiting) == 1 else None
 
 
-_current_node = _private("_C._current_autograd_node", NoneType, lambda get: get() is None or get().name())
+running_node: Callable[[], Any] = _private(
+    "_C._current_autograd_node", NoneType, lambda get: get() is None or get().name()
+)
+"""The node whose backward this thread is in, or None."""
 
 
-def running_autograd_node() -> str | None:
-    """The name of the node whose backward this thread is in."""
-    node = _current_node()
-    return None if node is None else str(node.name()).removeprefix("torch::autograd::")
-
-
-def running_node_number() -> int | None:
-    """That node's place among those that its forward thread has made."""
-    number: int | None = getattr(_current_node(), "_sequence_nr", NoneType)()
+def number_of(node: Any) -> int | None:
+    """Its place among the nodes that its forward thread has made."""
+    number: int | None = getattr(node, "_sequence_nr", NoneType)()
     return number
 
 

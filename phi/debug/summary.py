@@ -1,12 +1,15 @@
 """A trace's totals, ranked: as a model, and as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
 from phi.debug.records import TensorRecord
+from phi.debug.reports.summary_text import summary_text, unseen_notes
+from phi.debug.step.timing import Step, Timing, Unseen, module_name
 from phi.debug.tally import Calls, Copies, CopyKey, Tally
-from phi.debug.text import Printable, columns, counted, duration, short_path, size
+from phi.debug.text import Printable, counted
 from phi.registry.define.kernel import Kernel
 from phi.registry.observe.event import Times
 
@@ -28,6 +31,15 @@ class CopySite(BaseModel):
     advice: str
     source: TensorRecord
     target: TensorRecord
+    # Only a trace of all copies has these. The last three are of the step that was timed.
+    module: str | None = None
+    function: str | None = None
+    step_bytes: int | None = None
+    microseconds: float | None = None
+    share: float | None = None
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(_with_defaults(type(self), state))
 
 
 class CallSite(BaseModel):
@@ -62,68 +74,47 @@ class Summary(Printable, BaseModel):
     call_sites: list[CallSite]
     compile_count: int
     compiles: list[CompileRecord]
+    steps: int = 0  # this and the next only in a trace of all copies
+    step: Step | None = None
+    unseen: list[Unseen] = []
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(_with_defaults(type(self), state))
 
     def text(self, rows: int = ROWS) -> str:
         """With at most so many rows in each table."""
-        made = counted(sum(each.count for each in self.copies), "copy", "copies")
-        parts = ", ".join(f"{part} {duration(spent)}" for part, spent in self.microseconds.items() if spent)
-        lines = [f"{counted(self.calls, 'call')}, {made} of {size(self.copied_bytes)} in all"]
-        lines += [f"time: {parts}"] * bool(parts) + self.notes()
-        for title, total, table in (
-            ("copies, by bytes written", len(self.copies), self._copy_lines(self.copies[:rows])),
-            ("calls, by time", len(self.call_sites), self._call_lines(self.call_sites[:rows])),
-            ("compiles", self.compile_count, self._compile_lines(self.compiles[:rows])),
-        ):
-            if total:
-                lines += ["", title, *table] + [f"  and {total - rows:,} more"] * (total > rows)
-        return "\n".join(lines)
+        return summary_text(self, rows)
 
     def notes(self) -> list[str]:
         """What a reader of the figures must know."""
         notes = []
-        if not self.gpu_is_timed and any(each.backend == "GPU" for each in self.call_sites):
+        if not (self.gpu_is_timed or self.step) and any(each.backend == "GPU" for each in self.call_sites):
             notes.append("GPU times are those of the launches; trace with time_gpu to wait for the GPU")
         dropped = [counted(self.dropped_calls, "call")] * bool(self.dropped_calls)
         dropped += [f"{self.dropped_torch_copies:,} of torch's copies"] * bool(self.dropped_torch_copies)
         if dropped:
             notes.append(f"the trace was full and dropped the last {' and '.join(dropped)}; these totals include them")
-        return notes
-
-    @staticmethod
-    def _copy_lines(sites: Sequence[CopySite]) -> Iterator[str]:
-        heads = [
-            [size(each.nbytes), f"{each.count:,}x", short_path(each.caller), f"{_subject(each)} ({each.kind})"]
-            for each in sites
-        ]
-        for head, each in zip(columns(heads, right=(0, 1)), sites, strict=True):
-            yield head
-            yield f"      {each.source.dtype} {each.source.dims}: {each.reason}"
-            yield f"      to avoid it, {each.advice}"
-
-    @staticmethod
-    def _call_lines(sites: Sequence[CallSite]) -> list[str]:
-        rows = [["calls", *Times._fields, "on", "at"]]
-        for each in sites:
-            remarks = [f"{each.fallbacks:,} fell back"] * bool(each.fallbacks)
-            remarks += [f"{each.aliased_outputs:,} aliased"] * bool(each.aliased_outputs)
-            kernel = each.kernel + f" ({', '.join(remarks)})" * bool(remarks)
-            rows.append(
-                [f"{each.count:,}", *map(duration, each.microseconds.values()), kernel, short_path(each.caller)]
-            )
-        return columns(rows, right=range(5))
-
-    @staticmethod
-    def _compile_lines(compiles: Sequence[CompileRecord]) -> list[str]:
-        rows = [[duration(each.microseconds), each.kernel, short_path(each.caller), each.cause] for each in compiles]
-        return columns(rows, right=(0,))
+        return notes + unseen_notes(self)
 
 
-def _subject(site: CopySite) -> str:
-    return f"{site.op}: {site.argument}" if site.by == "phi" else f"torch's {site.op}"
+def _with_defaults(model: type[BaseModel], state: dict[Any, Any]) -> dict[Any, Any]:
+    """A pickle may be older than a field."""
+    defaults = {name: field.get_default() for name, field in model.model_fields.items() if not field.is_required()}
+    return state | {"__dict__": defaults | state["__dict__"]}
 
 
-def summarise(tally: Tally, dropped_calls: int, dropped_torch_copies: int, gpu_is_timed: bool) -> Summary:
-    copies = sorted((_copy_site(*item) for item in tally.copies.items()), key=lambda each: -each.nbytes)
+def summarise(
+    tally: Tally,
+    dropped_calls: int,
+    dropped_torch_copies: int,
+    gpu_is_timed: bool,
+    unseen: Mapping[tuple[str, str], int],
+    timing: Timing | None,
+    is_being_timed: bool,
+) -> Summary:
+    waits = [Unseen(what="the step's times, which come when the block ends", caller=None, count=1)] * is_being_timed
+    timing = timing or Timing(0, None, {}, waits)
+    copies = sorted((_copy_site(*item, timing) for item in tally.copies.items()), key=lambda each: -each.nbytes)
     sites = [_call_site(*key, row) for key, row in tally.calls.items()]
     compiles = [CompileRecord(caller=line, kernel=by.name, **each._asdict()) for line, by, each in tally.compiles]
     return Summary(
@@ -137,11 +128,15 @@ def summarise(tally: Tally, dropped_calls: int, dropped_torch_copies: int, gpu_i
         call_sites=sorted(sites, key=lambda each: -sum(each.microseconds.values())),
         compile_count=tally.compile_count,
         compiles=sorted(compiles, key=lambda each: -each.microseconds),
+        steps=timing.steps,
+        step=timing.step,
+        unseen=[Unseen(what=what, caller=line, count=count) for (what, line), count in unseen.items()] + timing.unseen,
     )
 
 
-def _copy_site(key: CopyKey, row: Copies) -> CopySite:
-    copy = row.largest
+def _copy_site(key: CopyKey, row: Copies, timing: Timing) -> CopySite:
+    copy, step = row.largest, timing.step
+    time, nbytes = timing.copies.get(key, (0.0, 0))
     name = getattr(copy, "argument", key.argument)
     return CopySite(
         **key._asdict(),
@@ -151,6 +146,11 @@ def _copy_site(key: CopyKey, row: Copies) -> CopySite:
         advice=copy.advice,
         source=TensorRecord.of(copy.source),
         target=TensorRecord.of(copy.target),
+        module=module_name(key.like, row.modules),
+        function=row.function,
+        step_bytes=nbytes if step else None,
+        microseconds=time if step else None,
+        share=time / step.microseconds if step else None,
     )
 
 

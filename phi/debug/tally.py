@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from phi.debug.torch_copies import TorchCopy
+from phi.debug.watching.record import TorchCopy
+from phi.debug.watching.sites import Site
 from phi.registry.define.kernel import Kernel
 from phi.registry.observe.event import Compile, Event, Times
 from phi.registry.plan.route import Transform
@@ -20,6 +21,20 @@ class CopyKey(NamedTuple):
     argument: str  # the items of a list share one
     kind: str
     forward_caller: str | None = None  # of torch's copy in a backward pass
+    like: str = ""  # the like modules of all layers share one
+
+
+def key_of(copy: TorchCopy | tuple[Event, Transform]) -> CopyKey:
+    if isinstance(copy, TorchCopy):
+        argument = " ".join(filter(None, (copy.node, copy.within, "param" * copy.is_of_a_param))) or "input"
+        return CopyKey(copy.caller, "torch", copy.op, argument, copy.kind, copy.forward_caller, _like(copy.site))
+    event, transform = copy
+    argument = transform.argument.partition("[")[0]
+    return CopyKey(event.caller, "phi", event.op, argument, transform.kind, None, _like(event.site))
+
+
+def _like(site: Site | None) -> str:
+    return site.like if site else ""
 
 
 @dataclass
@@ -27,6 +42,8 @@ class Copies:
     largest: Transform | TorchCopy
     count: int = 0
     nbytes: int = 0
+    modules: frozenset[str] = frozenset()
+    function: str | None = None
 
 
 @dataclass
@@ -64,22 +81,22 @@ class Tally:
         for at in range(0, len(laps) - 2, 2):
             nanoseconds[laps[at]] += laps[at + 3] - laps[at + 1]
         for each in plan.transforms:
-            self._add_copy(CopyKey(event.caller, "phi", event.op, each.argument.partition("[")[0], each.kind), each)
+            self._add_copy(key_of((event, each)), each, event.site)
         if event.compiles:
             self.compile_count += len(event.compiles)
             room = MAX_COMPILES - len(self.compiles)
             self.compiles += [(event.caller, kernel, each) for each in event.compiles[:room]]
 
     def add_torch_copy(self, copy: TorchCopy) -> None:
-        self._add_copy(
-            CopyKey(copy.caller, "torch", copy.op, copy.node or "input", "layout", copy.forward_caller), copy
-        )
+        self._add_copy(key_of(copy), copy, copy.site)
 
-    def _add_copy(self, key: CopyKey, copy: Transform | TorchCopy) -> None:
+    def _add_copy(self, key: CopyKey, copy: Transform | TorchCopy, site: Site | None) -> None:
         if key not in self.copies and len(self.copies) >= MAX_SITES:
-            key = key._replace(caller=OTHER_SITES, forward_caller=None)
+            key, site = key._replace(caller=OTHER_SITES, forward_caller=None, like=""), None
         row, nbytes = self.copies.get(key) or self.copies.setdefault(key, Copies(copy)), copy.nbytes
         row.count += 1
         row.nbytes += nbytes
+        if site and site.module not in row.modules:
+            row.modules, row.function = row.modules | {site.module}, site.function
         if row.largest is not copy and nbytes > row.largest.nbytes:
             row.largest = copy

@@ -52,6 +52,10 @@ def duration(microseconds: float) -> str:
     return f"{microseconds:.1f} µs" if microseconds else "-"
 
 
+def percent(share: float | None) -> str:
+    return "-" if not share else "<0.1%" if share < 0.0005 else f"{share:.1%}"
+
+
 def visible(text: str) -> str:
     """With escapes for what a browser would drop or obey, such as lone surrogates and changes of direction."""
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -1,90 +1,78 @@
-"""See the layout copies that torch makes, from below autograd, where `contiguous` and `reshape` are a clone."""
+"""See torch's ops from below autograd, where `contiguous` and `reshape` are a clone, and autocast is a cast."""
 
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from threading import get_ident
+import linecache
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from statistics import median
 from time import perf_counter_ns as now
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from phi.core.errors import InvalidArgumentError
-from phi.core.meta import TensorMeta
-from phi.core.place import place_of
-from phi.core.strides import same_walk
 from phi.core.support.locks import fork_safe_lock
 from phi.core.torch_internals import (
     backend_keys,
+    count_dispatch_modes,
     dispatch_mode_type,
-    newest_node_number,
-    running_autograd_node,
-    running_node_number,
+    graph_break,
+    is_wrapper_type,
+    running_node,
 )
-from phi.debug.text import short_path
+from phi.debug.step.window import OPS_IN_UNSEEN_WORK, Steps, Work
+from phi.debug.watching import moves, unseen
+from phi.debug.watching.ops import Part, Traits, is_plain, tensors_in, traits_of
+from phi.debug.watching.owners import Owners
+from phi.debug.watching.record import TorchCopy
+from phi.debug.watching.sites import Site, Sites
+from phi.interop.torch_internals import has_foreign_mode, is_stand_in
+from phi.patching.proving.watch import apart
 from phi.registry.define.source import caller
+from phi.registry.observe.event import Event
 from phi.registry.observe.recorder import this_thread
 
-# Inference mode skips autograd, so these arrive whole. Each returns a view of its input, or a copy.
-_WHOLE = {f"aten::{name}" for name in ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")}
-# And these copy their operands on the way to a matrix product.
-_TAKEN_APART = {f"aten::{name}" for name in ("matmul", "linear", "einsum", "tensordot")}
-# These do so within their kernels, which are watched too if they are given a view.
-_COPY_INSIDE = {
-    f"aten::{name}"
-    for name in (
-        *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
-        *("native_layer_norm", "native_layer_norm_backward", "convolution", "_convolution", "convolution_backward"),
-    )
-}
+__all__ = ["TorchCopy", "TorchCopyWatch"]
 
-_MOST_NODES = 100_000
+_SPELLS_A_CAST = re.compile(r"dtype|\.(to|float|half|bfloat16|double|type|type_as)\(")
+
+_COPIES = Part.COPIES
 
 _lock = fork_safe_lock()
 
 
-@dataclass(frozen=True)
-class TorchCopy:
-    op: str  # such as "contiguous" or "reshape"; torch's own functions call these too
-    caller: str
-    source: TensorMeta
-    target: TensorMeta
-    node: str | None  # of the backward pass, if it was made in one
-    thread: str
-    start_ns: int
-    end_ns: int
-    forward_caller: str | None = None  # the line that made that node, if the trace saw it
+class _Running(threading.local):
+    """The kernel that this thread's ops are made by."""
 
-    @property
-    def nbytes(self) -> int:
-        return self.target.nbytes
+    work: Work | None = None
+    owns_them = False  # as one of torch's does; those of a kernel of phi's are work of their own
 
-    @property
-    def reason(self) -> str:
-        where = f", in {self.node}" if self.node else ""
-        where += f" of {short_path(self.forward_caller)}" if self.forward_caller else ""
-        return f"it has strides {self.source.strides}, and {self.op} gives {self.target.strides}{where}"
 
-    @property
-    def advice(self) -> str:
-        if self.op == "accumulate_grad":
-            return "give the param the memory order in which its gradient arrives"
-        if self.op == "reshape":
-            return "keep the dimensions that are merged next to each other in memory, or leave them unmerged"
-        return "pass the view itself if what follows takes any strides, or make it in this order to begin with"
+class Added(NamedTuple):
+    """The nanoseconds that the way through Python adds to an op, and that no clock of the mode's sees apart."""
+
+    within: int = 0
+    around: int = 0
 
 
 class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
+    """With `steps` it reports all copies, and marks there what the host does. Without, only changes of order."""
+
     supports_higher_order_operators = True
 
     leaves_phi_alone = True  # so that a trace changes no call
 
-    def __init__(self, report: Callable[[TorchCopy], None]) -> None:
+    def __init__(
+        self, report: Callable[[TorchCopy], None], overlook: Callable[[str, str], None], steps: Steps | None
+    ) -> None:
         super().__init__()
-        self._report = report
+        self._report, self._overlook, self._steps = report, overlook, steps
+        self._sites, self._running = Sites(Owners() if steps else None), _Running()
         self._clones: dict[int, TorchCopy] = {}  # by their tensor's id, until the next op shows what they were for
-        self._node_callers: OrderedDict[int | None, str] = OrderedDict()
-        self._thread, self._newest_node = get_ident(), newest_node_number()
+        self.added = Added()
         with self:
             torch.empty(0)  # a mode's first op imports Dynamo, which is not to be timed
 
@@ -93,68 +81,193 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         """Or Dynamo would give up on each compiled function that it meets, and for good."""
         return True
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = function.name().partition(".")[0]
-        self._note_new_node()
+    @graph_break
+    def _dispatch(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        entered, steps, op, kwargs = now(), self._steps, traits_of(function), kwargs or {}
+        window = steps and steps.open
         if self._clones:
-            self.flush(reshaped=id(args[0]) if name == "aten::_unsafe_view" else None)
-        if name in _TAKEN_APART and not types:
-            with self:
-                if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
-        if name in _COPY_INSIDE and not types and (keys := _backend_of_a_view(args)) is not None:
-            with self:
-                return function.redispatch(keys, *args, **kwargs)
-        start = now()
-        result = function(*args, **kwargs)
-        if (ends := _copy_in(name, args, kwargs, result)) and (metas := _metas_if_reordered(*ends[1:])):
-            node, made_at = running_autograd_node(), self._node_callers.get(running_node_number())
-            copy = TorchCopy(ends[0], caller()[0], *metas, node, this_thread.name, start, now(), made_at)
-            with _lock:
-                self._clones[id(result)] = copy
-        return result
+            self.flush(reshaped=id(args[0]) if op.name == "_unsafe_view" else None)
+        if types and any(map(is_wrapper_type, types)):  # a subclass makes ops of its own, which come here
+            self._site(args, running_node())
+            is_traced = any(map(is_stand_in, tensors_in(args))) or not op.is_of_the_dispatcher
+            return function(*args, **kwargs) if is_traced else NotImplemented
+        looks_inside = op.may_copy_inside(args, kwargs, steps is not None)
+        is_dull = op.is_view or not (window or looks_inside or op.name in moves.FINDERS or (steps and steps.may_turn()))
+        if is_dull and not self._sites.has_a_new_node():  # as most are
+            result = function(*args, **kwargs)
+            if window:
+                window.marks += (entered, None, 0), (now(), window.marks[-1][1], self.added.around)
+            return result
+        if window:
+            window.marks.append((entered, None, 0))
+        return self._run(op, args, kwargs, _keys_to_a_kernel(args) if looks_inside else None)
 
-    def _note_new_node(self) -> None:
-        """Autograd makes an op's node just before the op arrives here."""
-        if get_ident() == self._thread and (number := newest_node_number()) != self._newest_node:
-            self._newest_node, self._node_callers[number] = number, caller()[0]
-            if len(self._node_callers) > _MOST_NODES:
-                self._node_callers.popitem(last=False)
+    def _run(self, op: Traits, args: Any, kwargs: dict[str, Any], keys: Any) -> Any:
+        """With `keys`, the op's kernel runs under this mode too."""
+        node, outer, is_owned = running_node(), self._running.work, self._running.owns_them
+        site = self._site(args, node)
+        work = after = outer or Work(site)
+        finder = None if keys is not None or after.part is _COPIES else moves.FINDERS.get(op.name)
+        if is_owned:
+            work = Work(site, after.name, after.part) if finder else after
+        elif not op.is_free:
+            work = Work(site, op.name, op.part)
+        try:
+            if keys is None:
+                start = self._mark(work, self.added.within)
+                result = op.op(*args, **kwargs)
+            else:
+                with self, self._within(work, owns_them=is_owned or not op.is_free):
+                    start = self._mark(work, self.added.within)
+                    result = op.op.redispatch(keys, *args, **kwargs)
+            end = self._mark(None)
+            if work is not after and self._steps is not None:
+                self._steps.measure(work, op, args, result, outer)
+            if finder is not None:
+                name = node and node.name().removeprefix("torch::autograd::")
+                for move in finder(op.name, args, kwargs, result, name):
+                    self._take(move, Work(site) if work is after else work, node, name, start, end)
+            return result
+        finally:
+            self._mark(after, self.added.around)
+
+    def follow(self, event: Event, part: str, run: Callable[..., None], *arguments: Any) -> None:
+        """Do a part of a call of phi's, whose kernels are no ops."""
+        assert self._steps is not None
+        if not self._sites.is_watched_here():
+            return run(*arguments)
+        outer, is_copy = self._running.work, part == "copy"
+        self._steps.discount_since(event.laps[1])  # a trace takes a call the long way
+        event.site = site = self._site((), running_node())
+        event.caller = site.line
+        work = self._steps.work_of(event, site, arguments[0] if is_copy else None)
+        try:
+            with self._within(work, owns_them=is_copy):
+                self._mark(work)
+                run(*arguments)
+        finally:
+            self._mark(outer or Work(site))
+        if not is_copy and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(arguments[:1])):
+            self._sites.expect_a_node(site)
+        return None
+
+    def notice(self, what: str) -> str:
+        """Work that is no op is about to start. Returns its line."""
+        if self._steps is None or not self._sites.is_watched_here():
+            return caller()[0]
+        self._mark(None)
+        site = self._site((), running_node(), 1 if what == unseen.WAIT else OPS_IN_UNSEEN_WORK)
+        self._mark(Work(site, what))
+        return site.line
 
     def flush(self, reshaped: int | None = None) -> None:
         with _lock:
             clones, self._clones = self._clones, {}
         for identity, copy in clones.items():
-            self._report(replace(copy, op="reshape") if identity == reshaped else copy)
+            if identity == reshaped:
+                object.__setattr__(copy, "op", "reshape")  # no user has seen it yet
+            self._report(copy)
+
+    def _site(self, args: Any, node: Any, ops: int = 1) -> Site:
+        site, is_new = self._sites.of_an_op(args, node, sys._getframe(2))
+        if self._steps is not None:
+            self._steps.advance(site, node is not None, is_new, self._running.work is None, ops)
+        return site
+
+    def _mark(self, work: Work | None, added: int = 0) -> int:
+        moment = now()
+        if self._steps is not None and (window := self._steps.open) is not None:
+            window.marks.append((moment, work, added))
+        return moment
+
+    @contextmanager
+    def _within(self, work: Work, owns_them: bool) -> Iterator[None]:
+        running = self._running
+        before = running.work, running.owns_them
+        running.work, running.owns_them = work, owns_them
+        try:
+            yield
+        finally:
+            running.work, running.owns_them = before
+
+    def _take(self, move: moves.Move, work: Work, node: Any, node_name: str | None, start: int, end: int) -> None:
+        sees_all, site = self._steps is not None, work.site
+        try:
+            found = moves.described(move)
+        except (RuntimeError, InvalidArgumentError):
+            found = None
+            if sees_all:
+                self._overlook(unseen.UNDESCRIBED, site.line)
+        within = self._running.work if self._running.owns_them else None
+        if found is None or (within and moves.is_arithmetic(found, within.part)):
+            return
+        op, kind, source, target = found
+        forward = site.line if node and site.is_a_line else None
+        when = node_name, this_thread.name, start, end, forward
+        if sees_all:
+            if kind == moves.CAST and not (node or within) and _is_in_autocast() and not _spells_a_cast(site.line):
+                op = "autocast"
+            details = kind, site, within.name if within else None, _is_of_a_param(move.source, node, node_name)
+            copy = TorchCopy(op, site.line, source, target, *when, *details)
+            work.add_copy(copy)
+        elif move.sets_order and kind in (moves.LAYOUT, moves.EXPAND):
+            copy = TorchCopy(op, caller()[0], source, target, *when)
+        else:
+            return
+        with _lock:
+            self._clones[id(move.target)] = copy
 
 
-def _backend_of_a_view(args: Any) -> Any:
-    tensors = [each for each in args if isinstance(each, torch.Tensor)]
-    if any(each.layout is not torch.strided or each.is_nested for each in tensors):
+# In the class torch would wrap it for Dynamo, at a cost to each op.
+TorchCopyWatch.__torch_dispatch__ = TorchCopyWatch._dispatch
+
+
+def _keys_to_a_kernel(args: Any) -> Any:
+    """None if the op must take its usual way, as for the sake of another mode."""
+    tensors = tensors_in(args)
+    if not all(map(is_plain, tensors)) or (count_dispatch_modes() and has_foreign_mode()):
         return None
-    return None if all(each.is_contiguous() for each in tensors) else backend_keys(tensors)
+    return backend_keys(tensors)
 
 
-def _copy_in(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[str, Any, Any] | None:
-    """What to call the op, its source and its target, if it may have been a layout copy."""
-    if name in ("aten::clone", "aten::_to_copy"):
-        asks_for_an_order = kwargs.get("memory_format") not in (None, torch.preserve_format)
-        return ("contiguous" if name == "aten::clone" else "to", args[0], result) if asks_for_an_order else None
-    if name in _WHOLE:
-        return name.removeprefix("aten::"), args[0], result
-    if name == "aten::copy_" and running_autograd_node() == "AccumulateGrad":
-        return "accumulate_grad", args[1], args[0]
-    return None
+def _is_in_autocast() -> bool:
+    """Below autograd autocast is always off, but its blocks are still counted."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
-def _metas_if_reordered(source: torch.Tensor, target: torch.Tensor) -> tuple[TensorMeta, TensorMeta] | None:
-    try:
-        if (source.dtype, source.device) != (target.dtype, target.device) or source.data_ptr() == target.data_ptr():
-            return None
-        given = TensorMeta(source.shape, source.dtype, place_of(source), source.stride())
-        strides = target.stride() if target.shape == source.shape else None
-        made = TensorMeta(source.shape, source.dtype, given.place, strides)
-    except (RuntimeError, InvalidArgumentError):  # sparse, fake, or of a kind that phi cannot describe
-        return None
-    return None if same_walk(given.dims, given.strides, made.strides) else (given, made)
+@lru_cache(maxsize=4096)
+def _spells_a_cast(line: str) -> bool:
+    file, _, number = line.rpartition(":")
+    return not number.isdigit() or bool(_SPELLS_A_CAST.search(linecache.getline(file, int(number))))
+
+
+def _is_of_a_param(source: Any, node: Any, node_name: str | None) -> bool:
+    if node_name == "ToCopyBackward0":
+        source = getattr(node.next_functions[0][0], "variable", None)
+    return isinstance(source, torch.nn.Parameter)
+
+
+@cache
+def added_to_an_op() -> Added:
+    return apart(_measure_what_is_added)
+
+
+def _measure_what_is_added() -> Added:
+    x, steps = torch.ones(1, 1), Steps(profiles=False)
+
+    def typical_time() -> int:
+        times = []
+        for _ in range(100):
+            start = now()
+            x.neg()
+            times.append(now() - start)
+        return int(median(times))
+
+    bare = typical_time()
+    with TorchCopyWatch(lambda _: None, lambda *_: None, steps):
+        marks = steps.start().marks
+        whole = typical_time()
+    entered, started, ended, left = ([mark[0] for mark in marks[1 + at :: 4]] for at in range(4))
+    within, inside = (int(median(map(int.__sub__, *pair))) for pair in ((ended, started), (left, entered)))
+    return Added(max(within - bare, 0), max(whole - inside, 0))

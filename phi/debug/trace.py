@@ -1,21 +1,26 @@
 """`phi.trace`: the calls made inside a block."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import perf_counter_ns
-from typing import TYPE_CHECKING
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Literal
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.support.locks import fork_safe_lock
-from phi.debug.tally import Tally
+from phi.debug.step.window import Steps
+from phi.debug.tally import MAX_SITES, OTHER_SITES, Tally
 from phi.debug.text import counted
-from phi.debug.torch_copies import TorchCopy, TorchCopyWatch
+from phi.debug.torch_copies import TorchCopy, TorchCopyWatch, added_to_an_op
+from phi.debug.watching import unseen
+from phi.registry.define.source import caller
 from phi.registry.observe.event import Event
-from phi.registry.observe.recorder import recorder
+from phi.registry.observe.recorder import Follower, recorder
 
 if TYPE_CHECKING:
+    from phi.debug.step.timing import Timing
     from phi.debug.summary import Summary
 
 MAX_EVENTS = 100_000
@@ -27,6 +32,10 @@ _lock = fork_safe_lock()
 
 class Trace:
     """The first `max_events` calls, in `events`. Later ones are `dropped`, but still count in the summary."""
+
+    follower: Follower | None = None
+    _timing: "Timing | None" = None
+    _unseen: Mapping[tuple[str, str], int] = MappingProxyType({})  # how often each thing happened at each line
 
     def __init__(self, time_gpu: bool = False, max_events: int = MAX_EVENTS) -> None:
         if isinstance(max_events, bool) or not isinstance(max_events, int) or max_events < 0:
@@ -45,7 +54,7 @@ class Trace:
 
     @property
     def torch_copies(self) -> list[TorchCopy]:
-        """The layout copies that torch made, if they were asked for."""
+        """The copies that torch made, if they were asked for."""
         if self._watch is not None:
             self._watch.flush()
         return self._torch_copies
@@ -61,7 +70,8 @@ class Trace:
             tally.add_call(event)
         for copy in copies:
             tally.add_torch_copy(copy)
-        return summarise(tally, self.dropped, self._dropped_torch_copies, self.time_gpu)
+        dropped = self.dropped, self._dropped_torch_copies
+        return summarise(tally, *dropped, self.time_gpu, self._unseen, self._timing, self.follower is not None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace to a ".json" path, or one self-contained page to an ".html" one."""
@@ -101,6 +111,35 @@ class Trace:
             self.dropped += 1
             self._of_dropped.add_call(event)
 
+    def _notice(self, what: str) -> None:
+        line = self._watch.notice(what) if self._watch else caller()[0]
+        if what != unseen.WAIT:
+            self._overlook(what, line)
+
+    def _overlook(self, what: str, line: str) -> None:
+        with _lock:
+            key = what, line if (what, line) in self._unseen or len(self._unseen) < MAX_SITES else OTHER_SITES
+            self._unseen = {**self._unseen, key: self._unseen.get(key, 0) + 1}
+
+    @contextmanager
+    def _watching(self, sees_all: bool) -> Iterator[None]:
+        steps = Steps() if sees_all else None
+        watch = self._watch = TorchCopyWatch(self._add_torch_copy, self._overlook, steps)
+        if steps is not None:
+            watch.added, self.follower = added_to_an_op(), watch.follow
+            steps.start()
+        try:
+            with unseen.compiled_runs(self._notice), watch:
+                yield
+        finally:
+            watch.flush()
+            self._watch = self.follower = None
+            if steps is not None:
+                steps.finish()
+                from phi.debug.step.timing import timing_of  # its models take a while to build
+
+                self._timing = timing_of(steps)
+
     def _add_torch_copy(self, copy: TorchCopy) -> None:
         with _lock:
             if len(self._torch_copies) < self.max_events:
@@ -120,24 +159,29 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def trace(*, torch_copies: bool = False, time_gpu: bool = False, max_events: int = MAX_EVENTS) -> Iterator[Trace]:
+def trace(
+    *, torch_copies: bool | Literal["all"] = False, time_gpu: bool = False, max_events: int = MAX_EVENTS
+) -> Iterator[Trace]:
     """Record the calls that any thread makes until the block ends. Events hold no tensors.
 
-        with phi.trace(torch_copies=True) as t:
-            model(batch)
+        with phi.trace(torch_copies="all") as t:
+            step()
         print(t)
         t.save("trace.html")
 
-    `torch_copies` also lists the layout copies that torch makes on this thread and in its backward passes.
+    `torch_copies=True` also lists the layout copies that torch makes on this thread and in its backward passes.
+    With "all" it lists every op that only moves data, by line and module, and says where the time of a step goes.
     `time_gpu` waits for the GPU around each copy and kernel; without it, their times are those of the launches.
     """
     recording = Trace(time_gpu, max_events)
-    if torch_copies:
-        recording._watch = TorchCopyWatch(recording._add_torch_copy)
-        recording.start_ns = perf_counter_ns()
-    recorder.open(recording)
-    try:
-        with recording._watch or nullcontext():
-            yield recording
-    finally:
-        recorder.close(recording)
+    sees_all = isinstance(torch_copies, str) and torch_copies.strip().lower() == "all"
+    if isinstance(torch_copies, str) and torch_copies and not sees_all:
+        raise InvalidArgumentError(f'trace: torch_copies is {torch_copies!r:.100}; expected True, False or "all"')
+    with ExitStack() as stack:
+        stack.enter_context(unseen.gpu_calls(recording._notice))
+        if torch_copies:
+            stack.enter_context(recording._watching(sees_all))
+            recording.start_ns = perf_counter_ns()
+        recorder.open(recording)
+        stack.callback(recorder.close, recording)
+        yield recording

@@ -5,7 +5,7 @@ Each is looked up when it is used, so a torch that lacks one still runs every pl
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -59,6 +59,60 @@ def is_compiling_here() -> bool:
 
 def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_composite(op: Any) -> bool:
+    """Whether this op of the dispatcher is made of others, into which autograd takes it apart."""
+    with suppress(RuntimeError):  # the dispatcher does not know it
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+    return False
+
+
+def parameters_of(op: Any) -> list[Any]:
+    """Those in an op's schema. A higher-order op has none."""
+    return list(op._schema.arguments) if isinstance(op, torch._ops.OpOverload) else []
+
+
+@contextmanager
+def reporting_compiled_runs(report: Callable[[], None]) -> Iterator[None]:
+    """Call `report` before each run of a frame that Dynamo has compiled. This imports Dynamo."""
+    from torch._dynamo.convert_frame import register_bytecode_hook
+
+    def after_guards(is_hit: bool) -> bool:
+        if is_hit := previous(is_hit) if previous else is_hit:
+            report()
+        return is_hit
+
+    set_hook: Any = torch._C._dynamo.eval_frame.set_guard_complete_hook
+    with register_bytecode_hook(lambda *_: report()):  # for the run that follows a compile
+        previous = set_hook(after_guards)
+        try:
+            yield
+        finally:
+            if (newer := set_hook(previous)) is not after_guards:
+                set_hook(newer)
+
+
+@contextmanager
+def reporting_gpu_calls(before_replay: Callable[[], None], before_wait: Callable[[], None]) -> Iterator[None]:
+    """For the replay of a CUDA graph, and for `torch.cuda.synchronize`. Neither is an op."""
+
+    def preceded(report: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
+        def both(*args: Any) -> Any:
+            report()
+            return function(*args)
+
+        return both
+
+    with ExitStack() as stack:
+        for owner, name, report in (
+            (torch.cuda.CUDAGraph.__base__, "replay", before_replay),  # below the method, which may be bound already
+            (torch._C, "_cuda_synchronize", before_wait),
+        ):
+            if original := vars(owner).get(name):
+                setattr(owner, name, preceded(report, getattr(owner, name)))
+                stack.callback(setattr, owner, name, original)
+        yield
 
 
 def lower_as_a_clone(op: Any, is_stored: Callable[[], bool]) -> None:

@@ -30,10 +30,15 @@ class Report:
         return "\n".join(lines)
 
 
+def without_indices(path: str) -> str:
+    """What the paths of a model's like layers have in common."""
+    return re.sub(r"\b\d+\b", "*", path)
+
+
 def _lines(items: list[Item]) -> list[str]:
     """One for the items that differ only in their indices."""
     lines = []
-    groups = grouped(items, lambda item: (item.kind, re.sub(r"\b\d+\b", "*", item.name), item.reason or item.runs))
+    groups = grouped(items, lambda item: (item.kind, without_indices(item.name), item.reason or item.runs))
     for (kind, pattern, outcome), like in groups.items():
         name = f"{pattern} ({len(like)})" if len(like) > 1 else like[0].name or "the model"
         lines.append(f"  {kind:<4}  {name}: {outcome}")

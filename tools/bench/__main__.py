@@ -54,6 +54,7 @@ SUITES: dict[str, dict[str, Suite]] = {
     "in_torch": {"cpu": in_torch.cpu_suite, "cuda": in_torch.gpu_suite},
     "sizes": {"cpu": sizes.cpu_suite, "cuda": sizes.gpu_suite},
     "tracing": {"cpu": tracing.suite, "cuda": tracing.suite},
+    "debugger": dict.fromkeys(("cpu", "cuda"), _with_transformers("suite", "debugger")),
     "startup": {"cpu": startup.cpu_suite, "cuda": startup.suite},
 }
 

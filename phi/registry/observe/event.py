@@ -32,12 +32,13 @@ class Compile(NamedTuple):
 class Event:
     """One call: the plan that it executed, the "file:line" that it came from, and where its time went."""
 
-    __slots__ = ("aliases", "caller", "compiles", "laps", "plan", "thread")
+    __slots__ = ("aliases", "caller", "compiles", "laps", "plan", "site", "thread")
     plan: Plan  # set once the call has passed its checks, which is before any trace sees it
 
     def __init__(self, caller: str, thread: str) -> None:
         self.caller = caller
         self.thread = thread
+        self.site: Any = None  # what a follower has charged it to
         self.aliases = NO_ALIASES  # for each output that is a view of an input, that input
         self.compiles: tuple[Compile, ...] = ()
         self.laps: list[Any] = []  # in turns a part, or None for a pause, and the nanosecond at which it began

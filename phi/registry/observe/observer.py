@@ -1,6 +1,7 @@
 """Run a plan's copies and kernel, so that a trace or torch's profiler can tell them apart."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -47,6 +48,8 @@ class Observer:
         if waits:
             laps += None, now()  # earlier work is not this call's
             torch.cuda.current_stream().synchronize()
+        for follower in recorder.followers if event is not None else ():
+            work = partial(follower, event, part, work)
         laps += part, now()
         if profiler_state[PROFILER_IS_ON]:
             with profiler_range(self._labels[part]):

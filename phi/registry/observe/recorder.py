@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from time import perf_counter_ns as now
 from typing import Protocol
 
@@ -10,11 +11,15 @@ from phi.registry.define.source import caller
 from phi.registry.observe.event import Event
 from phi.registry.plan.route import Plan
 
+Follower = Callable[..., None]
+"""Takes an event, one of its parts, the function that does that part, and the function's arguments. It calls that."""
+
 
 class Log(Protocol):
     """An open trace."""
 
     time_gpu: bool
+    follower: Follower | None
 
     def admit(self, event: Event) -> bool:
         """Keep a call that is about to run, if there is room."""
@@ -69,6 +74,7 @@ class Recorder:
         self._lock = fork_safe_lock()
         self.logs: tuple[Log, ...] = ()  # replaced whole, so that a call needs no lock
         self.times_gpu = False
+        self.followers: tuple[Follower, ...] = ()
 
     def open(self, log: Log) -> None:
         with self._lock:
@@ -82,6 +88,7 @@ class Recorder:
 
     def _publish(self, logs: tuple[Log, ...]) -> None:
         self.logs, self.times_gpu = logs, any(log.time_gpu for log in logs)
+        self.followers = tuple(log.follower for log in logs if log.follower)
 
 
 this_thread = _ThisThread()

@@ -38,11 +38,11 @@ def gpu_split(step: Work) -> tuple[float, float]:
         torch.cuda.synchronize()
     events = [each for each in profiler.events() if each.device_type.name == "CUDA" and not each.is_user_annotation]
     spans = [(each.time_range.start, each.time_range.end, each.name) for each in events]
-    heavy = _covered(each[:2] for each in spans if _PRODUCTS_AND_ATTENTION.match(each[2]))
-    return heavy / _STEPS, (_covered(each[:2] for each in spans) - heavy) / _STEPS
+    heavy = covered(each[:2] for each in spans if _PRODUCTS_AND_ATTENTION.match(each[2]))
+    return heavy / _STEPS, (covered(each[:2] for each in spans) - heavy) / _STEPS
 
 
-def _covered(spans: Iterable[tuple[float, float]]) -> float:
+def covered(spans: Iterable[tuple[float, float]]) -> float:
     total, reached = 0.0, -math.inf
     for start, end in sorted(spans):
         total, reached = total + max(end - max(start, reached), 0), max(end, reached)

@@ -1,0 +1,90 @@
+"""A step as it would have gone without the trace, which slows the host and so makes the GPU wait."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import NamedTuple
+
+from phi.debug.step.gpu_profile import Kernel, Wait
+from phi.debug.step.window import Mark, Work
+
+_BETWEEN_KERNELS, _LAUNCH_LATENCY = 1_000, 5_000  # nanoseconds
+_CLOCKS_DIFFER_BY = 100_000
+
+
+class HostClock:
+    """It stands still while the trace is at work."""
+
+    def __init__(self, marks: Sequence[Mark]) -> None:
+        self._marks = sorted(marks, key=itemgetter(0))
+        self._starts = [start for start, _, _ in self._marks]
+        self._lengths = [
+            0 if work is None else max(end - start - added, 0)
+            for (start, work, added), (end, _, _) in pairwise(self._marks)
+        ]
+        self._elapsed = list(accumulate(self._lengths, initial=0))
+        self.start, self.end, self.total = self._starts[0], self._starts[-1], self._elapsed[-1]
+
+    def spans(self) -> Iterator[tuple[Work, int]]:
+        return ((work, length) for (_, work, _), length in zip(self._marks, self._lengths, strict=False) if work)
+
+    def at(self, moment: int) -> tuple[Work | None, int]:
+        """What the host was doing then, and the time on this clock."""
+        index = bisect_right(self._starts, moment) - 1
+        start, work, added = self._marks[index]
+        if work is not None:
+            return work, self._elapsed[index] + max(moment - start - added, 0)
+        # The profiler's clock may be a little off, and the trace itself launches nothing.
+        is_late = index + 1 < len(self._starts) and self._starts[index + 1] - moment < moment - start
+        return self._marks[index + 1 if is_late else index - 1][1], self._elapsed[index]
+
+
+class Busy(NamedTuple):
+    work: Work | None
+    kernel: str
+    nanoseconds: int  # without those in which an earlier kernel ran too
+
+
+class Stall(NamedTuple):
+    work: Work | None
+    waited: int  # by the host
+    idle: int  # of the GPU, until its next kernel
+
+
+class Replayed(NamedTuple):
+    nanoseconds: int
+    busy: list[Busy]
+    stalls: list[Stall]
+
+
+def replay(clock: HostClock, kernels: Sequence[Kernel], waits: Sequence[Wait]) -> Replayed:
+    """Each kernel takes as long as it did. It starts once the GPU is free and the untraced host has launched it."""
+    events: list[tuple[int, Kernel | Wait, int, int]] = [(each.start, each, 0, 0) for each in waits]
+    reached = 0
+    for kernel in sorted(kernels, key=lambda each: each.start):
+        gap = max(kernel.start - reached, 0)
+        was_queued = kernel.launched + _LAUNCH_LATENCY < reached
+        length = max(kernel.end - max(kernel.start, reached), 0)
+        events.append((kernel.launched, kernel, length, gap if was_queued else min(gap, _BETWEEN_KERNELS)))
+        reached = max(reached, kernel.end)
+
+    busy, stalls = list[Busy](), list[Stall]()
+    gpu_is_free = delay = really_free = 0  # `delay` is what the waits add to the host's clock
+    has_just_waited = False
+    for moment, event, length, gap in sorted(events, key=itemgetter(0)):
+        if not clock.start <= moment < clock.end:
+            continue
+        work, host = clock.at(moment)
+        if isinstance(event, Kernel):
+            start = max(gpu_is_free + gap, host + delay + _LAUNCH_LATENCY)
+            if has_just_waited:
+                stalls[-1] = stalls[-1]._replace(idle=start - gpu_is_free)
+            gpu_is_free, really_free, has_just_waited = start + length, max(really_free, event.end), False
+            busy.append(Busy(work, event.name, length))
+        elif really_free <= event.end + _CLOCKS_DIFFER_BY:  # or it waited for only a part of the queue
+            waited = max(gpu_is_free - host - delay, 0) + min(event.end - event.start, _LAUNCH_LATENCY)
+            delay += waited - (clock.at(min(event.end, clock.end))[1] - host)
+            stalls.append(Stall(work, waited, 0))
+            has_just_waited = True
+    return Replayed(max(gpu_is_free, clock.total + delay), busy, stalls)

@@ -1,0 +1,176 @@
+"""Whose an op is: a line of the user's, in a module. One in a backward pass is the forward line's."""
+
+import os
+import sys
+from functools import cache
+from threading import get_ident
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from phi import optim
+from phi.core.torch_internals import newest_node_number, number_of, running_node
+from phi.debug.watching.ops import tensors_in
+from phi.debug.watching.owners import CLIPPING, ITS_CALLER, NOBODY, PHIS_OPTIMIZER, Owner, Owners
+from phi.registry.define.source import is_library_code
+
+_MOST_KEPT = 100_000  # of nodes, of params and of sites
+
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+_FUNCTION_CALL = vars(torch.autograd.Function)["apply"].__func__.__code__
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_STARTS_BACKWARD = torch.autograd.backward.__code__.co_filename
+
+
+class Site(NamedTuple):
+    line: str
+    function: str = ""
+    module: str = ""  # its path
+    like: str = ""
+    remedy: str = ""
+    updates: bool = False  # whether it is in an optimizer
+
+    @property
+    def is_a_line(self) -> bool:
+        return not self.line.endswith(")")
+
+
+UNSEEN_FORWARD = Site("(a forward line that the trace did not see)")
+ENGINE = Site("(autograd, outside any line's gradient)")
+_STEP_IN_BACKWARD = Site("(a step within the backward pass)", "", PHIS_OPTIMIZER.path, PHIS_OPTIMIZER.like, "", True)
+
+
+# What a frame's file is. An enum's members take too long to look up.
+_USERS, _LIBRARY, _RUNS_GENERATED_CODE, _ENGINE = "user's", "library", "runs generated code", "engine"
+
+
+@cache
+def _role_of(file: str) -> str | Owner:
+    if file == _STARTS_BACKWARD:
+        return _ENGINE
+    if not is_library_code(file):
+        return _LIBRARY if file.startswith("<eval_with_key>") else _USERS
+    if file.startswith(os.path.dirname(optim.__file__)):
+        return PHIS_OPTIMIZER
+    if file.endswith("clip_grad.py"):
+        return CLIPPING
+    return _RUNS_GENERATED_CODE if "_inductor" in file or "_aot_autograd" in file else _LIBRARY
+
+
+class _Nodes:
+    """Those that one thread has made. Each thread counts its own."""
+
+    def __init__(self, newest: int) -> None:
+        self.sites: dict[int | None, Site] = {}
+        self.newest, self.latest_site = newest, UNSEEN_FORWARD
+
+    def add(self, number: int, site: Site) -> None:
+        self.sites.setdefault(number, site)
+        self.sites.pop(number - _MOST_KEPT, None)
+
+
+class Sites:
+    def __init__(self, owners: Owners | None) -> None:
+        """Without `owners` it finds only lines."""
+        self._owners, self._sites = owners, dict[tuple[str, int, Owner], Site]()
+        self._first = _Nodes(newest_node_number())
+        self._nodes = {get_ident(): self._first}
+        self._params: dict[int, Site] = {}  # where each was read, by its id
+        self._latest_backward = UNSEEN_FORWARD
+
+    def of_an_op(self, args: Any, node: Any, frame: FrameType | None) -> tuple[Site, bool]:
+        """Of one that runs in this node, or outside backward passes. Also whether it has just joined the graph."""
+        site, is_below_backward = self._walk(frame)
+        nodes = self._nodes.get(get_ident()) or self._nodes.setdefault(get_ident(), _Nodes(newest_node_number() - 1))
+        if node is not None and not (site and (site.module or torch.is_grad_enabled())):  # as under a checkpoint
+            site = self._of_node(node, nodes if is_below_backward else self._first)
+        site = site or ENGINE
+        if is_new := (newest := newest_node_number()) != nodes.newest:
+            self._add_nodes(nodes, newest, site, args, frame)
+        nodes.latest_site = site
+        return site, is_new
+
+    def has_a_new_node(self) -> bool:
+        nodes = self._nodes.get(get_ident())
+        return nodes is None or nodes.newest != newest_node_number()
+
+    def is_watched_here(self) -> bool:
+        return self._nodes.get(get_ident()) is self._first or running_node() is not None
+
+    def expect_a_node(self, site: Site) -> None:
+        """A call of phi's makes its node once it has run."""
+        self._nodes[get_ident()].add(newest_node_number() + 1, site)
+
+    def _add_nodes(self, nodes: _Nodes, newest: int, site: Site, args: Any, frame: FrameType | None) -> None:
+        """Autograd makes an op's node just before the op arrives here. Any others were made after the op before."""
+        for number in range(max(nodes.newest + 1, newest - _MOST_KEPT), newest):
+            nodes.add(number, nodes.latest_site)
+        nodes.newest = newest
+        if not torch.is_grad_enabled():  # as in the forward of an `autograd.Function`
+            while frame is not None and frame.f_code is not _FUNCTION_CALL:
+                frame = frame.f_back
+            nodes.add(newest, self._walk(frame)[0] or nodes.latest_site)
+            return
+        followed = [each for each in tensors_in(args) if each.requires_grad]
+        nodes.add(newest, site if followed else nodes.latest_site)
+        for each in followed:
+            if each.is_leaf:
+                _keep(self._params, id(each), site)
+
+    def _of_node(self, node: Any, nodes: _Nodes) -> Site:
+        if (param := getattr(node, "variable", None)) is not None:
+            return self._params.get(id(param), self._latest_backward)
+        self._latest_backward = nodes.sites.get(number_of(node), UNSEEN_FORWARD)
+        return self._latest_backward
+
+    def _walk(self, frame: FrameType | None) -> tuple[Site | None, bool]:
+        """The site, unless no line of the user's is running; and whether this thread has started a backward pass."""
+        line, owner, is_below_backward = None, None if self._owners else NOBODY, False
+        while frame is not None and not (line and owner):
+            code = frame.f_code
+            role = _role_of(code.co_filename)
+            if role is _USERS:
+                line = line or frame
+            elif role is _ENGINE:
+                is_below_backward = True
+                break
+            elif role is _RUNS_GENERATED_CODE:
+                line = None
+            elif owner is None and (code is _MODULE_CALL or code is _STEP or role is not _LIBRARY):
+                owner = role if isinstance(role, Owner) else self._owner_at(frame)
+            frame = frame.f_back
+        if line is None:
+            return _STEP_IN_BACKWARD if owner is PHIS_OPTIMIZER else None, is_below_backward
+        key = line.f_code.co_filename, line.f_lineno, owner or NOBODY
+        return self._sites.get(key) or _keep(self._sites, key, _site(*key, line.f_code.co_name)), is_below_backward
+
+    def _owner_at(self, frame: FrameType) -> Owner | None:
+        owners = self._owners
+        assert owners is not None
+        if frame.f_code is _STEP:  # with grads it is in a closure
+            return None if torch.is_grad_enabled() else owners.of_optimizer(frame.f_locals["args"][0])
+        owner = owners.known(frame.f_locals["self"]) or owners.learn(_running_modules(frame))
+        return None if owner is ITS_CALLER else owner
+
+
+def _site(file: str, line: int, owner: Owner, function: str) -> Site:
+    updates = owner is PHIS_OPTIMIZER or owner.path.endswith(".step")
+    return Site(sys.intern(f"{file}:{line}"), function, owner.path, owner.like, owner.remedy_in(function), updates)
+
+
+def _keep(table: dict[Any, Site], key: Any, site: Site) -> Site:
+    if len(table) >= _MOST_KEPT:
+        table.clear()
+    table[key] = site
+    return site
+
+
+def _running_modules(frame: FrameType | None) -> list[torch.nn.Module]:
+    """Also those whose `forward` was called by name."""
+    modules = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward":
+            modules.append(frame.f_locals.get("self"))
+        frame = frame.f_back
+    return [each for each in modules if isinstance(each, torch.nn.Module)]
