@@ -19,6 +19,8 @@ from phi.cli.doctor import Diagnosis, SmokeTest
 from phi.core.flags import Flags
 from phi.debug import records, summary
 from phi.debug.explain import Explanation
+from phi.debug.reports.comparison import Change, Comparison
+from phi.debug.step import timing
 from phi.debug.torch_copies import TorchCopy
 from phi.debug.trace import Trace
 from phi.registry.define import plugins
@@ -38,6 +40,7 @@ MODULES = [phi, phi.functor, phi.nn, phi.optim, phi.testing]
 RESULTS = [
     *(Explanation, Candidate, Transform, TransformKind, Trace, Event, Times, Compile, TorchCopy, plugins.Plugin),
     *(summary.Summary, summary.CopySite, summary.CallSite, summary.CompileRecord, Timing, KernelTiming),
+    *(timing.Step, timing.Line, timing.Sync, timing.Unseen, Comparison, Change),
     *(records.PlanRecord, records.TensorRecord, records.KernelRecord, records.CandidateRecord),
     *(records.TransformRecord, records.OverrideRecord, Outcome, Diagnosis, SmokeTest, Op, Kind),
 ]
@@ -47,8 +50,10 @@ MADE_ONLY_BY_PHI = [*RESULTS, phi.Kernel, phi.OutputTensor, phi.Matrix, phi.func
 INTERNAL = {
     "Arg": "dtype_for",
     "BaseModel": "of",
+    "Benchmark": "contestants notes title",
+    "Comparison": "page",
     "DataType": "arithmetic_type has_numpy_dtype",
-    "Event": "laps spans",
+    "Event": "laps site spans",
     "Explanation": "rejections route",
     "Functor": "first_traces graph roles",
     "Kernel": "aliases check_against fuses objection overrides in_torch_ops may_draw reads_rows reads_signs schema "
@@ -59,8 +64,10 @@ INTERNAL = {
     "Program": "depths element_operands family in_place nodes_of only pruned skip with_inputs",
     "Report": "merged",
     "Summary": "notes",
+    "Sweep": "title",
     "TensorList": "items places",
-    "Trace": "admit count",
+    "TorchCopy": "is_of_a_param site",
+    "Trace": "admit count follower",
     "Value": "index instruction is_input tracer",
 }
 _SET_BY_INIT = {Op: ["name"], Trace: ["dropped", "events"]}

@@ -17,10 +17,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _TAKES_SPECS = {"ignore_unknown_options": True}  # such as a negative number
+_RUNS_A_SCRIPT = {"allow_interspersed_args": False}
 
 app.command("kernels")(reporting_errors(kernels.command))
 app.command("explain", context_settings=_TAKES_SPECS)(reporting_errors(explain.command))
-app.command("trace", context_settings={"allow_interspersed_args": False})(reporting_errors(trace.command))
+app.command("trace", cls=trace.Command, context_settings=_RUNS_A_SCRIPT)(reporting_errors(trace.command))
 app.command("check")(reporting_errors(check.command))
 app.command("bench", context_settings=_TAKES_SPECS)(reporting_errors(bench.command))
 app.command("doctor")(reporting_errors(doctor.command))

@@ -6,10 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
-from statistics import median
+from functools import lru_cache
 from time import perf_counter_ns as now
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,9 +27,8 @@ from phi.debug.watching import moves, unseen
 from phi.debug.watching.ops import Part, Traits, is_plain, tensors_in, traits_of
 from phi.debug.watching.owners import Owners
 from phi.debug.watching.record import TorchCopy
-from phi.debug.watching.sites import Site, Sites
+from phi.debug.watching.sites import RECOMPUTED, Found, Sites
 from phi.interop.torch_internals import has_foreign_mode, is_stand_in
-from phi.patching.proving.watch import apart
 from phi.registry.define.source import caller
 from phi.registry.observe.event import Event
 from phi.registry.observe.recorder import this_thread
@@ -51,13 +49,6 @@ class _Running(threading.local):
     owns_them = False  # as one of torch's does; those of a kernel of phi's are work of their own
 
 
-class Added(NamedTuple):
-    """The nanoseconds that the way through Python adds to an op, and that no clock of the mode's sees apart."""
-
-    within: int = 0
-    around: int = 0
-
-
 class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
     """With `steps` it reports all copies, and marks there what the host does. Without, only changes of order."""
 
@@ -72,7 +63,6 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         self._report, self._overlook, self._steps = report, overlook, steps
         self._sites, self._running = Sites(Owners() if steps else None), _Running()
         self._clones: dict[int, TorchCopy] = {}  # by their tensor's id, until the next op shows what they were for
-        self.added = Added()
         with self:
             torch.empty(0)  # a mode's first op imports Dynamo, which is not to be timed
 
@@ -88,24 +78,23 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         if self._clones:
             self.flush(reshaped=id(args[0]) if op.name == "_unsafe_view" else None)
         if types and any(map(is_wrapper_type, types)):  # a subclass makes ops of its own, which come here
-            self._site(args, running_node())
+            self._find(args, op.writes)
             is_traced = any(map(is_stand_in, tensors_in(args))) or not op.is_of_the_dispatcher
             return function(*args, **kwargs) if is_traced else NotImplemented
         looks_inside = op.may_copy_inside(args, kwargs, steps is not None)
         is_dull = op.is_view or not (window or looks_inside or op.name in moves.FINDERS or (steps and steps.may_turn()))
         if is_dull and not self._sites.has_a_new_node():  # as most are
-            result = function(*args, **kwargs)
+            result = op.run(args, kwargs)
             if window:
-                window.marks += (entered, None, 0), (now(), window.marks[-1][1], self.added.around)
+                window.marks += entered, None, now(), window.marks[-1]
             return result
         if window:
-            window.marks.append((entered, None, 0))
+            window.marks += entered, None
         return self._run(op, args, kwargs, _keys_to_a_kernel(args) if looks_inside else None)
 
     def _run(self, op: Traits, args: Any, kwargs: dict[str, Any], keys: Any) -> Any:
         """With `keys`, the op's kernel runs under this mode too."""
-        node, outer, is_owned = running_node(), self._running.work, self._running.owns_them
-        site = self._site(args, node)
+        (site, node, _), outer, is_owned = self._find(args, op.writes), self._running.work, self._running.owns_them
         work = after = outer or Work(site)
         finder = None if keys is not None or after.part is _COPIES else moves.FINDERS.get(op.name)
         if is_owned:
@@ -114,22 +103,21 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             work = Work(site, op.name, op.part)
         try:
             if keys is None:
-                start = self._mark(work, self.added.within)
-                result = op.op(*args, **kwargs)
+                start = self._mark(work)
+                result = op.run(args, kwargs)
             else:
                 with self, self._within(work, owns_them=is_owned or not op.is_free):
-                    start = self._mark(work, self.added.within)
-                    result = op.op.redispatch(keys, *args, **kwargs)
+                    start = self._mark(work)
+                    result = op.run(args, kwargs, keys)
             end = self._mark(None)
             if work is not after and self._steps is not None:
                 self._steps.measure(work, op, args, result, outer)
             if finder is not None:
-                name = node and node.name().removeprefix("torch::autograd::")
-                for move in finder(op.name, args, kwargs, result, name):
-                    self._take(move, Work(site) if work is after else work, node, name, start, end)
+                for move in finder(op.name, args, kwargs, result, node):
+                    self._take(move, Work(site) if work is after else work, node, start, end)
             return result
         finally:
-            self._mark(after, self.added.around)
+            self._mark(after)
 
     def follow(self, event: Event, part: str, run: Callable[..., None], *arguments: Any) -> None:
         """Do a part of a call of phi's, whose kernels are no ops."""
@@ -138,7 +126,7 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             return run(*arguments)
         outer, is_copy = self._running.work, part == "copy"
         self._steps.discount_since(event.laps[1])  # a trace takes a call the long way
-        event.site = site = self._site((), running_node())
+        event.site = site = self._find((), True).site
         event.caller = site.line
         work = self._steps.work_of(event, site, arguments[0] if is_copy else None)
         try:
@@ -156,7 +144,7 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         if self._steps is None or not self._sites.is_watched_here():
             return caller()[0]
         self._mark(None)
-        site = self._site((), running_node(), 1 if what == unseen.WAIT else OPS_IN_UNSEEN_WORK)
+        site = self._find((), True, 1 if what == unseen.WAIT else OPS_IN_UNSEEN_WORK).site
         self._mark(Work(site, what))
         return site.line
 
@@ -168,16 +156,16 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
                 object.__setattr__(copy, "op", "reshape")  # no user has seen it yet
             self._report(copy)
 
-    def _site(self, args: Any, node: Any, ops: int = 1) -> Site:
-        site, is_new = self._sites.of_an_op(args, node, sys._getframe(2))
+    def _find(self, args: Any, may_add_nodes: bool, ops: int = 1) -> Found:
+        found = self._sites.of_an_op(args, sys._getframe(2), may_add_nodes)
         if self._steps is not None:
-            self._steps.advance(site, node is not None, is_new, self._running.work is None, ops)
-        return site
+            self._steps.advance(found, self._running.work is None, ops)
+        return found
 
-    def _mark(self, work: Work | None, added: int = 0) -> int:
+    def _mark(self, work: Work | None) -> int:
         moment = now()
         if self._steps is not None and (window := self._steps.open) is not None:
-            window.marks.append((moment, work, added))
+            window.marks += moment, work
         return moment
 
     @contextmanager
@@ -190,7 +178,7 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         finally:
             running.work, running.owns_them = before
 
-    def _take(self, move: moves.Move, work: Work, node: Any, node_name: str | None, start: int, end: int) -> None:
+    def _take(self, move: moves.Move, work: Work, node: str | None, start: int, end: int) -> None:
         sees_all, site = self._steps is not None, work.site
         try:
             found = moves.described(move)
@@ -203,11 +191,11 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             return
         op, kind, source, target = found
         forward = site.line if node and site.is_a_line else None
-        when = node_name, this_thread.name, start, end, forward
+        when = node, this_thread.name, start, end, forward
         if sees_all:
-            if kind == moves.CAST and not (node or within) and _is_in_autocast() and not _spells_a_cast(site.line):
+            if kind == moves.CAST and node in (None, RECOMPUTED) and not within and _is_autocasts(site.line):
                 op = "autocast"
-            details = kind, site, within.name if within else None, _is_of_a_param(move.source, node, node_name)
+            details = kind, site, within.name if within else None, _is_of_a_param(move.source, node)
             copy = TorchCopy(op, site.line, source, target, *when, *details)
             work.add_copy(copy)
         elif move.sets_order and kind in (moves.LAYOUT, moves.EXPAND):
@@ -230,10 +218,10 @@ def _keys_to_a_kernel(args: Any) -> Any:
     return backend_keys(tensors)
 
 
-def _is_in_autocast() -> bool:
-    """Below autograd autocast is always off, but its blocks are still counted."""
+def _is_autocasts(line: str) -> bool:
+    """Whether a cast at this line is. Below autograd autocast is always off, but its blocks are still counted."""
     torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0
+    return torch.autocast_decrement_nesting() > 0 and not _spells_a_cast(line)
 
 
 @lru_cache(maxsize=4096)
@@ -242,32 +230,7 @@ def _spells_a_cast(line: str) -> bool:
     return not number.isdigit() or bool(_SPELLS_A_CAST.search(linecache.getline(file, int(number))))
 
 
-def _is_of_a_param(source: Any, node: Any, node_name: str | None) -> bool:
-    if node_name == "ToCopyBackward0":
-        source = getattr(node.next_functions[0][0], "variable", None)
+def _is_of_a_param(source: Any, node: str | None) -> bool:
+    if node == "ToCopyBackward0":
+        source = getattr(running_node().next_functions[0][0], "variable", None)
     return isinstance(source, torch.nn.Parameter)
-
-
-@cache
-def added_to_an_op() -> Added:
-    return apart(_measure_what_is_added)
-
-
-def _measure_what_is_added() -> Added:
-    x, steps = torch.ones(1, 1), Steps(profiles=False)
-
-    def typical_time() -> int:
-        times = []
-        for _ in range(100):
-            start = now()
-            x.neg()
-            times.append(now() - start)
-        return int(median(times))
-
-    bare = typical_time()
-    with TorchCopyWatch(lambda _: None, lambda *_: None, steps):
-        marks = steps.start().marks
-        whole = typical_time()
-    entered, started, ended, left = ([mark[0] for mark in marks[1 + at :: 4]] for at in range(4))
-    within, inside = (int(median(map(int.__sub__, *pair))) for pair in ((ended, started), (left, entered)))
-    return Added(max(within - bare, 0), max(whole - inside, 0))

@@ -13,7 +13,7 @@ from phi.core.support.locks import fork_safe_lock
 from phi.debug.step.window import Steps
 from phi.debug.tally import MAX_SITES, OTHER_SITES, Tally
 from phi.debug.text import counted
-from phi.debug.torch_copies import TorchCopy, TorchCopyWatch, added_to_an_op
+from phi.debug.torch_copies import TorchCopy, TorchCopyWatch
 from phi.debug.watching import unseen
 from phi.registry.define.source import caller
 from phi.registry.observe.event import Event
@@ -34,6 +34,7 @@ class Trace:
     """The first `max_events` calls, in `events`. Later ones are `dropped`, but still count in the summary."""
 
     follower: Follower | None = None
+    _steps: Steps | None = None  # once they are over, and until they are added up
     _timing: "Timing | None" = None
     _unseen: Mapping[tuple[str, str], int] = MappingProxyType({})  # how often each thing happened at each line
 
@@ -61,8 +62,11 @@ class Trace:
 
     def summary(self) -> "Summary":
         """Print it: the time of each part, and the copies ranked by bytes, for each call site and argument."""
+        from phi.debug.step.timing import timing_of
         from phi.debug.summary import summarise  # its models take a while to build
 
+        if steps := self._steps:
+            self._timing, self._steps = timing_of(steps), None
         copies = list(self.torch_copies)
         with _lock:
             tally = self._of_dropped.copy()
@@ -126,7 +130,7 @@ class Trace:
         steps = Steps() if sees_all else None
         watch = self._watch = TorchCopyWatch(self._add_torch_copy, self._overlook, steps)
         if steps is not None:
-            watch.added, self.follower = added_to_an_op(), watch.follow
+            self.follower = watch.follow
             steps.start()
         try:
             with unseen.compiled_runs(self._notice), watch:
@@ -136,9 +140,7 @@ class Trace:
             self._watch = self.follower = None
             if steps is not None:
                 steps.finish()
-                from phi.debug.step.timing import timing_of  # its models take a while to build
-
-                self._timing = timing_of(steps)
+                self._steps = steps
 
     def _add_torch_copy(self, copy: TorchCopy) -> None:
         with _lock:

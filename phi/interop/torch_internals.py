@@ -6,6 +6,7 @@ Each is looked up when it is used, so a torch that lacks one still runs every pl
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,8 +65,16 @@ def is_in_backward_pass() -> bool:
 def is_composite(op: Any) -> bool:
     """Whether this op of the dispatcher is made of others, into which autograd takes it apart."""
     with suppress(RuntimeError):  # the dispatcher does not know it
-        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+        has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        return has_kernel("CompositeImplicitAutograd") and not (has_kernel("CPU") or has_kernel("CUDA"))
     return False
+
+
+def with_lazy_signs(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Below a mode torch overlooks a lazy conjugation or negation, even one that the op's own kernel makes."""
+    keys, set_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with set_excluded(keys.Conjugate, False), set_excluded(keys.Negative, False):
+        return op(*args, **kwargs)
 
 
 def parameters_of(op: Any) -> list[Any]:

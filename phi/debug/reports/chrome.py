@@ -26,6 +26,7 @@ def chrome_trace(trace: "Trace") -> str:
                 add(event.kernel.name if part == "kernel" else part, part, event.thread, start, end)
     for copy in trace.torch_copies:
         details = {"caller": copy.caller, "nbytes": copy.nbytes, "reason": copy.reason}
+        details |= {"kind": copy.kind, "module": copy.module} if copy.site else {}
         add(f"torch {copy.op}", "torch copy", copy.thread, copy.start_ns, copy.end_ns, **details)
 
     names = [
@@ -34,7 +35,8 @@ def chrome_trace(trace: "Trace") -> str:
     ]
     summary = trace.summary()
     about = {"calls": summary.calls, "dropped_calls": summary.dropped_calls, "notes": summary.notes()}
-    return json.dumps({"traceEvents": slices + names, "displayTimeUnit": "ns", "otherData": about})
+    extras = {"otherData": about, "summary": summary.model_dump(mode="json")}
+    return json.dumps({"traceEvents": slices + names, "displayTimeUnit": "ns", **extras})
 
 
 def _extent(event: Event) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-// The timeline of a trace. `_TimelineData` in page.py describes the data. Times are nanoseconds.
+// The timeline of a trace. `TimelineData` in timeline_data.py describes the data. Times are nanoseconds.
 "use strict";
 
 const AXIS_HEIGHT = 24, LABEL_HEIGHT = 20, BAR_HEIGHT = 28, LANE_HEIGHT = 54;

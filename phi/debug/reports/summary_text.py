@@ -1,10 +1,10 @@
 """A trace's summary as text. The page uses the same words."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from phi.core.support.grouping import grouped
-from phi.debug.step.timing import Line, Step, Sync
+from phi.debug.step.timing import Line, Step
 from phi.debug.text import columns, counted, duration, percent, short_path, size
 from phi.registry.observe.event import Times
 
@@ -20,14 +20,14 @@ def summary_text(summary: "Summary", rows: int) -> str:
     lines = [*_step_lines(step, rows), ""] if step else []
     lines += [f"{counted(summary.calls, 'call')}, {totals(summary)}"]
     lines += [f"time: {parts}"] * bool(parts and not step) + summary.notes()
-    lines += _table(f"copies, by {'time' if step else 'bytes written'}", copies, rows, _copy_lines(copies[:rows]))
+    lines += titled(f"copies, by {'time' if step else 'bytes written'}", copies, rows, _copy_lines(copies[:rows]))
     if step:
         title = f"memory-bound lines, by time; {limit_words(step)}"
-        lines += _table(title, step.lines, rows, _line_lines(step.lines[:rows]))
+        lines += titled(title, step.lines, rows, _line_lines(step.lines[:rows]))
     title = "calls, by the host's time under the trace" if step else "calls, by time"
-    lines += _table(title, summary.call_sites, rows, _call_lines(summary.call_sites[:rows]))
+    lines += titled(title, summary.call_sites, rows, _call_lines(summary.call_sites[:rows]))
     return "\n".join(
-        lines + _table("compiles", range(summary.compile_count), rows, _compile_lines(summary.compiles[:rows]))
+        lines + titled("compiles", range(summary.compile_count), rows, _compile_lines(summary.compiles[:rows]))
     )
 
 
@@ -78,11 +78,11 @@ def op_names(line: Line) -> str:
     return ", ".join(line.ops[:_MOST_OPS_NAMED]) + ", ..." * (len(line.ops) > _MOST_OPS_NAMED)
 
 
-def _table(title: str, items: Sequence[object], rows: int, lines: Iterator[str] | list[str]) -> list[str]:
+def titled(title: str, items: Sequence[object], rows: int, lines: Iterator[str] | list[str]) -> list[str]:
     return ["", title, *lines] + [f"  and {len(items) - rows:,} more"] * (len(items) > rows) if items else []
 
 
-def _where(row: "CopySite | Line | Sync") -> str:
+def where(row: Any) -> str:
     return short_path(row.caller) + f" in {row.module}" * bool(row.module)
 
 
@@ -94,12 +94,12 @@ def _step_lines(step: Step, rows: int) -> Iterator[str]:
     yield step_words(step)
     yield from shares(step.parts)
     syncs = [
-        [f"{each.count:,}x", duration(each.waited), duration(each.idle), each.op, _where(each)]
+        [f"{each.count:,}x", duration(each.waited), duration(each.idle), each.op, where(each)]
         for each in step.syncs[:rows]
     ]
     table = columns([["", "host waits", "GPU idles", "for", "at"], *syncs], right=range(3))
-    yield from _table("lines that force a sync", step.syncs, rows, table)
-    yield from _table("what phi can take over", list(step.remedies), len(step.remedies), shares(step.remedies))
+    yield from titled("lines that force a sync", step.syncs, rows, table)
+    yield from titled("what phi can take over", list(step.remedies), len(step.remedies), shares(step.remedies))
 
 
 def _copy_lines(sites: Sequence["CopySite"]) -> Iterator[str]:
@@ -107,16 +107,16 @@ def _copy_lines(sites: Sequence["CopySite"]) -> Iterator[str]:
     heads = [
         [duration(each.microseconds or 0), percent(each.share)] * is_timed
         + [size(each.nbytes), f"{each.count:,}x"]
-        + ([f"{_subject(each)} ({each.kind})"] if is_timed else [_where(each), f"{_subject(each)} ({each.kind})"])
+        + ([f"{subject(each)} ({each.kind})"] if is_timed else [where(each), f"{subject(each)} ({each.kind})"])
         for each in sites
     ]
     for head, each in zip(columns(heads, right=range(4 if is_timed else 2)), sites, strict=True):
-        yield head + f" at {_where(each)}" * is_timed
+        yield head + f" at {where(each)}" * is_timed
         yield f"      {each.source.dtype} {each.source.dims}: {each.reason}"
         yield f"      to avoid it, {each.advice}"
 
 
-def _subject(site: "CopySite") -> str:
+def subject(site: "CopySite") -> str:
     return f"{site.op}: {site.argument}" if site.by == "phi" else f"torch's {site.op}"
 
 
@@ -126,7 +126,7 @@ def _line_lines(lines: Sequence[Line]) -> Iterator[str]:
             duration(each.microseconds),
             percent(each.share),
             f"{each.share_of_limit:.0%} of the limit" if each.share_of_limit else "-",
-            _where(each),
+            where(each),
         ]
         for each in lines
     ]

@@ -39,7 +39,7 @@ class TimelineData:
             laps = list(event.laps)  # another thread may still add to them
             self._add((event.thread, False), key, laps[:-2:2], laps[1::2])
         for copy in torch_copies:
-            copy_key = copy.op, copy.caller, copy.source, copy.target, copy.node
+            copy_key = copy.op, copy.caller, copy.source, copy.target, copy.node, copy.site, copy.within
             if copy_key not in self._facts:
                 self._describe(copy_key, f"torch's {copy.op}", copy.caller, _torch_copy_facts(copy))
             self._add((copy.thread, True), copy_key, ["torch"], [copy.start_ns, copy.end_ns])
@@ -88,3 +88,5 @@ def _call_facts(event: Event) -> Iterator[Fact]:
 
 def _torch_copy_facts(copy: TorchCopy) -> Iterator[Fact]:
     yield "copied", f"{copy.source.dtype} {copy.source.dims}, {size(copy.nbytes)}: {copy.reason}"
+    if copy.module:
+        yield "module", copy.module

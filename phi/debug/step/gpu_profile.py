@@ -1,7 +1,7 @@
 """The GPU's kernels, and the host's waits for them, from torch's profiler."""
 
 import re
-import warnings
+from contextlib import suppress
 from time import perf_counter_ns, time_ns
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from phi.core.torch_internals import PROFILER_IS_ON, profiler_state
 
+_IN_USE = "torch's profiler was in other use"
 _WAITS = re.compile(r"cu(da)?(Device|Ctx|Stream|Event)Synchronize")
 
 
@@ -29,26 +30,30 @@ class Wait(NamedTuple):
 class GpuProfile:
     """It leaves out the profiler's ranges on the host. They cost ten times as much, and none may be open at a stop."""
 
+    _is_taken = False
+
     def __init__(self) -> None:
         self._profile: Any = None
         self.obstacle = ""
-        if profiler_state[PROFILER_IS_ON]:
-            self.obstacle = "torch's profiler was in use"
+        if profiler_state[PROFILER_IS_ON] or GpuProfile._is_taken:
+            self.obstacle = _IN_USE
         elif torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
             self.obstacle = "this torch cannot profile a GPU"
         else:
             self._profile = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
             self._profile.__enter__()
+            # So nothing opens ranges for it, and it shows if another profile takes its place.
+            GpuProfile._is_taken, profiler_state[PROFILER_IS_ON] = True, False
         self._epoch = time_ns() - perf_counter_ns()
 
     def stop(self) -> None:
         if self._profile is None:
             return
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._profile.__exit__(None, None, None)
-        except RuntimeError as error:  # the trace's other findings still hold
-            self._profile, self.obstacle = None, f"torch's profiler failed ({str(error).splitlines()[0]})"
+        profile, self._profile, self.obstacle, GpuProfile._is_taken = self._profile, None, _IN_USE, False
+        if not profiler_state[PROFILER_IS_ON]:
+            with suppress(RuntimeError):  # another has come and gone
+                profile.__exit__(None, None, None)
+                self._profile, self.obstacle = profile, ""
 
     def read(self) -> tuple[list[Kernel], list[Wait]]:
         if self._profile is None:

@@ -18,6 +18,7 @@ from phi.debug.watching.record import TorchCopy
 from phi.debug.watching.sites import ENGINE, Site
 
 MOST_LINES = 200
+_NEGLIGIBLE = 0.001  # of a step
 _SHORT_KERNEL, _FAR_FROM_THE_LIMIT = 5, 0.5  # microseconds, and a share
 _COPY_KERNEL = re.compile(r"copy_kernel|CatArray|^Memcpy|nchwToNhwc|nhwcToNchw|tensorTransform")
 _PARTS_BY_KERNEL = {  # for one that no op has launched
@@ -87,7 +88,7 @@ def module_name(like: str, paths: Iterable[str]) -> str | None:
 def timing_of(steps: Steps) -> Timing:
     window = steps.timed
     assert window is not None
-    clock, (kernels, waits) = HostClock(window.marks), window.profile.read() if window.profile else ([], [])
+    clock, (kernels, waits) = HostClock(window), window.profile.read() if window.profile else ([], [])
     if kernels:
         total, busy, stalls = replay(clock, kernels, waits)
         device, rest = torch.device("cuda", torch.cuda.current_device()), Part.IDLE
@@ -115,11 +116,12 @@ def timing_of(steps: Steps) -> Timing:
         microseconds=whole,
         parts={str(part): time for part, time in parts.items()},
         syncs=sorted(_syncs(stalls), key=lambda each: -each.idle - each.waited / 1e6),
-        remedies=dict(remedies.most_common()),
+        remedies={remedy: time for remedy, time in remedies.most_common() if time > whole * _NEGLIGIBLE},
         lines=sorted(_lines(bound, whole, limit), key=lambda each: -each.microseconds)[:MOST_LINES],
         memory_limit=limit,
     )
-    return Timing(steps.count, step, _copies(clock, spent), list(_within_kernels(hidden)))
+    unseen = [each for each in _within_kernels(hidden) if (each.microseconds or 0) > whole * _NEGLIGIBLE]
+    return Timing(steps.count, step, _copies(clock, spent), unseen)
 
 
 def _covers(window: Window, steps: int) -> str:

@@ -7,37 +7,50 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from phi.debug.step.gpu_profile import Kernel, Wait
-from phi.debug.step.window import Mark, Work
+from phi.debug.step.window import Window, Work
 
 _BETWEEN_KERNELS, _LAUNCH_LATENCY = 1_000, 5_000  # nanoseconds
-_CLOCKS_DIFFER_BY = 100_000
+_CLOCKS_DIFFER_BY = _LONGEST_OWN = 100_000
+_UNMARKED, _UNMARKED_WITH_A_PROFILE = 0.8, 0.95
+_NEAR_A_MARK, _MOST_CUT = 3, 0.9  # in typical spans of the trace's own; and a share
 
 
 class HostClock:
-    """It stands still while the trace is at work."""
+    """It stands still while the trace is at work, and runs slow through the short spans in between.
 
-    def __init__(self, marks: Sequence[Mark]) -> None:
-        self._marks = sorted(marks, key=itemgetter(0))
-        self._starts = [start for start, _, _ in self._marks]
-        self._lengths = [
-            0 if work is None else max(end - start - added, 0)
-            for (start, work, added), (end, _, _) in pairwise(self._marks)
-        ]
+    A trace also costs time that it cannot mark: each op's way into Python and back, and the caches that it empties. On
+    models of many shapes that is a steady multiple of the time that it does mark, and it falls near the marks.
+    """
+
+    def __init__(self, window: Window) -> None:
+        marks = sorted(zip(window.marks[::2], window.marks[1::2], strict=True), key=itemgetter(0))
+        self._starts: list[int] = [start for start, _ in marks]
+        self._works: list[Work | None] = [work for _, work in marks]
+        spans = list(zip(self._works, (end - start for start, end in pairwise(self._starts)), strict=False))
+        own = [min(length, _LONGEST_OWN) for work, length in spans if work is None]
+        self._near = _NEAR_A_MARK * sum(own) / max(len(own), 1)
+        unmarked = sum(own) * (_UNMARKED_WITH_A_PROFILE if window.uses_the_gpu else _UNMARKED)
+        exposed = sum(min(length, self._near) for work, length in spans if work)
+        self._cut = min(unmarked / (exposed or 1), _MOST_CUT)
+        self._lengths = [self._untraced(length) if work else 0 for work, length in spans]
         self._elapsed = list(accumulate(self._lengths, initial=0))
         self.start, self.end, self.total = self._starts[0], self._starts[-1], self._elapsed[-1]
 
     def spans(self) -> Iterator[tuple[Work, int]]:
-        return ((work, length) for (_, work, _), length in zip(self._marks, self._lengths, strict=False) if work)
+        return ((work, length) for work, length in zip(self._works, self._lengths, strict=False) if work)
 
     def at(self, moment: int) -> tuple[Work | None, int]:
         """What the host was doing then, and the time on this clock."""
         index = bisect_right(self._starts, moment) - 1
-        start, work, added = self._marks[index]
+        start, work = self._starts[index], self._works[index]
         if work is not None:
-            return work, self._elapsed[index] + max(moment - start - added, 0)
+            return work, self._elapsed[index] + self._untraced(moment - start)
         # The profiler's clock may be a little off, and the trace itself launches nothing.
         is_late = index + 1 < len(self._starts) and self._starts[index + 1] - moment < moment - start
-        return self._marks[index + 1 if is_late else index - 1][1], self._elapsed[index]
+        return self._works[index + 1 if is_late else index - 1], self._elapsed[index]
+
+    def _untraced(self, length: int) -> int:
+        return length - int(self._cut * min(length, self._near))
 
 
 class Busy(NamedTuple):

@@ -15,7 +15,7 @@ from phi.debug.step.gpu_profile import GpuProfile
 from phi.debug.watching import moves
 from phi.debug.watching.ops import VIEW_OR_COPY, Part, Traits, tensors_in
 from phi.debug.watching.record import TorchCopy
-from phi.debug.watching.sites import Site
+from phi.debug.watching.sites import Found, Site
 from phi.registry.observe.event import Event
 from phi.registry.plan.route import Copy, Transform
 
@@ -41,19 +41,16 @@ class Work:
         self.traffic = 0 if copy.kind == moves.TRANSFER else self.traffic + read + copy.nbytes
 
 
-Mark = tuple[int, Work | None, int]
-"""From this nanosecond on the host does that work, or with None the trace's own; and what else the trace adds to it."""
-
-
 class Window:
-    def __init__(self, number: int, profiles: bool) -> None:
+    def __init__(self, number: int) -> None:
         self.number, self.ops = number, 0
-        self.profile = GpuProfile() if profiles and torch.cuda.is_initialized() else None
+        self.profile = GpuProfile() if torch.cuda.is_initialized() else None
         self.uses_the_gpu = self.is_cut_short = False
-        self.marks: list[Mark] = [(now(), None, 0)]
+        # In turns a nanosecond, and the work that the host does from then on; None for the trace's own.
+        self.marks: list[Any] = [now(), None]
 
     def close(self) -> None:
-        self.marks.append((now(), None, 0))
+        self.marks += now(), None
         if self.profile is not None:
             self.profile.stop()
 
@@ -61,8 +58,8 @@ class Window:
 class Steps:
     """A step ends where autograd starts on a new graph, after a backward pass and an optimizer's work."""
 
-    def __init__(self, profiles: bool = True) -> None:
-        self._thread, self._profiles = threading.get_ident(), profiles
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
         self._has_backward = self._has_update = False
         self._finished = 0
         self.timed: Window | None = None
@@ -72,47 +69,48 @@ class Steps:
     def count(self) -> int:
         return self._finished + self._has_update
 
-    def start(self) -> Window:
-        self.open = Window(self._finished + 1, self._profiles)
-        return self.open
+    def start(self) -> None:
+        self.open = Window(self._finished + 1)
 
     def may_turn(self) -> bool:
         """Whether this op may be the first of a step's backward pass, or of its update."""
         return not self._has_update and (running_node() is None) == self._has_backward
 
-    def advance(self, site: Site, is_backward: bool, joins_the_graph: bool, is_outermost: bool, ops: int) -> None:
-        """Before each op."""
+    def advance(self, found: Found, is_outermost: bool, ops: int) -> None:
+        """Before an op."""
+        site, is_backward = found.site, found.node is not None
         self._has_backward |= is_backward
         self._has_update |= site.updates and self._has_backward
         if (window := self.open) is not None:
             window.ops += ops
         if is_backward or not is_outermost:
             return
-        if joins_the_graph and self._has_update and not site.updates and self._may_switch_profiler():
+        if found.has_grown and self._has_update and not site.updates and self._may_switch_profiler():
             self._has_backward = self._has_update = False
             self._finished += 1
             self._close()
             if self._finished + 1 in TIMED_STEPS:
                 self.start()
-        elif window is not None and window.ops > MOST_OPS and self._may_switch_profiler():
+        elif window and window.ops > MOST_OPS and self._may_switch_profiler():
             window.is_cut_short = True
             self._close()
-        elif window is not None and self._has_missed_the_gpu(window) and self._may_switch_profiler():
-            self.start()
+        elif window and not window.profile and torch.cuda.is_initialized() and self._may_switch_profiler():
+            self.start()  # anew, now that there is a GPU to profile
 
     def finish(self) -> None:
         window, earlier = self.open, self.timed
         self._close()
         if window is not None and window.number > 1:  # what follows the last step is no part of it
-            ends = [at for at, (_, work, _) in enumerate(window.marks) if work and work.part and work.site.updates]
+            ends = [at for at, work in enumerate(window.marks[1::2]) if work and work.part and work.site.updates]
             self.timed = window if ends else earlier
-            del window.marks[max(ends, default=0) + 2 :]
+            del window.marks[2 * max(ends, default=0) + 4 :]
 
     def measure(self, work: Work, op: Traits, args: Any, result: Any, outer: Work | None) -> None:
         """After an op that is a work of its own."""
         if (window := self.open) is None:
             return
-        window.uses_the_gpu = window.uses_the_gpu or any(each.is_cuda for each in tensors_in((result, *args[:1])))
+        if window.profile and not window.uses_the_gpu:
+            window.uses_the_gpu = any(each.is_cuda for each in tensors_in((result, *args[:1])))
         if op.name in VIEW_OR_COPY and outer is None:
             work.part = None  # unless it turns out to have copied
         elif op.streams and work.name == op.name:
@@ -136,16 +134,13 @@ class Steps:
     def discount_since(self, moment: int) -> None:
         """The time from then, or from the last op if that is later, is the trace's own."""
         if (window := self.open) is not None:
-            window.marks.append((max(moment, window.marks[-1][0]), None, 0))
+            window.marks += max(moment, window.marks[-2]), None
 
     def _close(self) -> None:
         window, self.open = self.open, None
         if window is not None:
             window.close()
             self.timed = window
-
-    def _has_missed_the_gpu(self, window: Window) -> bool:
-        return window.profile is None and self._profiles and torch.cuda.is_initialized()
 
     def _may_switch_profiler(self) -> bool:
         """It belongs to one thread, and waits for the GPU."""

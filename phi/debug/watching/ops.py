@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 import torch
 
-from phi.interop.torch_internals import is_composite, parameters_of
+from phi.interop.torch_internals import is_composite, parameters_of, with_lazy_signs
 
 
 class Part(StrEnum):
@@ -73,6 +74,8 @@ class Traits:
         self._tensors_at = [at for at, each in enumerate(parameters) if str(each.type) == "Tensor"]
         # A fused optimizer writes its grads only to unscale them.
         self._written_at = [at for at, each in enumerate(parameters) if each.is_write and each.name != "grads"]
+        self._makes_complex = self.is_composite or "fft" in name or "linalg" in name
+        self.writes = bool(self._written_at)
         self._reads_nothing = bool(re.fullmatch(r"(zero|fill)_|\w+_like|new_\w+", name))
 
     def may_copy_inside(self, args: Any, kwargs: dict[str, Any], in_any_way: bool) -> bool:
@@ -87,6 +90,13 @@ class Traits:
         else:
             return False
         return may and all(isinstance(args[at], torch.Tensor) for at in self._tensors_at if at < len(args))
+
+    def run(self, args: Any, kwargs: dict[str, Any], keys: Any = None) -> Any:
+        """With `keys` it goes straight to its kernel."""
+        op = self.op if keys is None else partial(self.op.redispatch, keys)
+        if self._makes_complex or (args and isinstance(args[0], torch.Tensor) and args[0].is_complex()):
+            return with_lazy_signs(op, *args, **kwargs)
+        return op(*args, **kwargs)
 
     def traffic(self, args: Any, result: Any) -> int:
         """The bytes that it must read and write, if it `streams`."""

@@ -36,6 +36,7 @@ class Site(NamedTuple):
         return not self.line.endswith(")")
 
 
+RECOMPUTED = "a forward pass that ran again"
 UNSEEN_FORWARD = Site("(a forward line that the trace did not see)")
 ENGINE = Site("(autograd, outside any line's gradient)")
 _STEP_IN_BACKWARD = Site("(a step within the backward pass)", "", PHIS_OPTIMIZER.path, PHIS_OPTIMIZER.like, "", True)
@@ -59,15 +60,27 @@ def _role_of(file: str) -> str | Owner:
 
 
 class _Nodes:
-    """Those that one thread has made. Each thread counts its own."""
+    """The latest that one thread has made. Each thread counts its own."""
 
     def __init__(self, newest: int) -> None:
-        self.sites: dict[int | None, Site] = {}
-        self.newest, self.latest_site = newest, UNSEEN_FORWARD
+        self._ring = [UNSEEN_FORWARD] * _MOST_KEPT
+        self.newest = newest
+        self.expected_at: Site | None = None  # of any that appear before the next op's own
 
-    def add(self, number: int, site: Site) -> None:
-        self.sites.setdefault(number, site)
-        self.sites.pop(number - _MOST_KEPT, None)
+    def add_up_to(self, number: int, site: Site) -> None:
+        for each in range(max(self.newest, number - _MOST_KEPT) + 1, number + 1):
+            self._ring[each % _MOST_KEPT] = site
+        self.newest = max(self.newest, number)
+
+    def site_of(self, number: int | None) -> Site:
+        is_kept = number is not None and 0 <= self.newest - number < _MOST_KEPT
+        return self._ring[(number or 0) % _MOST_KEPT] if is_kept else UNSEEN_FORWARD
+
+
+class Found(NamedTuple):
+    site: Site
+    node: str | None  # of the backward pass that the op is in
+    has_grown: bool  # the graph, since the last op
 
 
 class Sites:
@@ -79,49 +92,53 @@ class Sites:
         self._params: dict[int, Site] = {}  # where each was read, by its id
         self._latest_backward = UNSEEN_FORWARD
 
-    def of_an_op(self, args: Any, node: Any, frame: FrameType | None) -> tuple[Site, bool]:
-        """Of one that runs in this node, or outside backward passes. Also whether it has just joined the graph."""
-        site, is_below_backward = self._walk(frame)
+    def of_an_op(self, args: Any, frame: FrameType | None, may_add_nodes: bool) -> Found:
+        """Autograd makes an op's node just before the op arrives here. One that writes to a view may add more later."""
+        (site, is_below_backward), node, name = self._walk(frame), running_node(), None
         nodes = self._nodes.get(get_ident()) or self._nodes.setdefault(get_ident(), _Nodes(newest_node_number() - 1))
-        if node is not None and not (site and (site.module or torch.is_grad_enabled())):  # as under a checkpoint
-            site = self._of_node(node, nodes if is_below_backward else self._first)
+        if node is not None:
+            name = node.name().removeprefix("torch::autograd::")
+            if not (site and (site.module or torch.is_grad_enabled())):
+                site = self._of_node(node, nodes if is_below_backward else self._first)
+            elif not site.updates:
+                name = RECOMPUTED
         site = site or ENGINE
-        if is_new := (newest := newest_node_number()) != nodes.newest:
+        if has_grown := (newest := newest_node_number()) > nodes.newest:
             self._add_nodes(nodes, newest, site, args, frame)
-        nodes.latest_site = site
-        return site, is_new
+        nodes.expected_at = site if may_add_nodes else None
+        return Found(site, name, has_grown)
 
     def has_a_new_node(self) -> bool:
         nodes = self._nodes.get(get_ident())
-        return nodes is None or nodes.newest != newest_node_number()
+        return nodes is None or nodes.newest < newest_node_number()
 
     def is_watched_here(self) -> bool:
         return self._nodes.get(get_ident()) is self._first or running_node() is not None
 
     def expect_a_node(self, site: Site) -> None:
         """A call of phi's makes its node once it has run."""
-        self._nodes[get_ident()].add(newest_node_number() + 1, site)
+        self._nodes[get_ident()].add_up_to(newest_node_number() + 1, site)
 
     def _add_nodes(self, nodes: _Nodes, newest: int, site: Site, args: Any, frame: FrameType | None) -> None:
-        """Autograd makes an op's node just before the op arrives here. Any others were made after the op before."""
-        for number in range(max(nodes.newest + 1, newest - _MOST_KEPT), newest):
-            nodes.add(number, nodes.latest_site)
-        nodes.newest = newest
-        if not torch.is_grad_enabled():  # as in the forward of an `autograd.Function`
+        earlier = nodes.expected_at or site
+        if torch.is_grad_enabled():
+            followed = [each for each in tensors_in(args) if each.requires_grad]
+            for each in followed:
+                if each.is_leaf:
+                    _keep(self._params, id(each), site)
+            own = site if followed else earlier
+        else:  # as in the forward of an `autograd.Function`
             while frame is not None and frame.f_code is not _FUNCTION_CALL:
                 frame = frame.f_back
-            nodes.add(newest, self._walk(frame)[0] or nodes.latest_site)
-            return
-        followed = [each for each in tensors_in(args) if each.requires_grad]
-        nodes.add(newest, site if followed else nodes.latest_site)
-        for each in followed:
-            if each.is_leaf:
-                _keep(self._params, id(each), site)
+            own = self._walk(frame)[0] or earlier
+        if newest > nodes.newest + 1:
+            nodes.add_up_to(newest - 1, earlier)
+        nodes.add_up_to(newest, own)
 
     def _of_node(self, node: Any, nodes: _Nodes) -> Site:
         if (param := getattr(node, "variable", None)) is not None:
             return self._params.get(id(param), self._latest_backward)
-        self._latest_backward = nodes.sites.get(number_of(node), UNSEEN_FORWARD)
+        self._latest_backward = nodes.site_of(number_of(node))
         return self._latest_backward
 
     def _walk(self, frame: FrameType | None) -> tuple[Site | None, bool]:

@@ -30,7 +30,7 @@ def language_step(job: Job, device: torch.device, way: str = EAGER) -> Work:
 def resnet_step(batch: int, side: int, device: torch.device) -> Work:
     """ResNet-50 under autocast."""
     with device:
-        model = transformers.ResNetForImageClassification(transformers.AutoConfig.for_model("resnet", num_labels=1000))
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig.from_dict({"num_labels": 1000}))
         images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 

@@ -17,7 +17,7 @@ from tools.bench.training.measures import covered
 _FILL_AND_COPY = {"slice_backward", "select_backward", "constant_pad_nd", "repeat"}
 _KERNELS = {
     Part.COPIES: "copy_kernel|CatArray|Memcpy|nchwToNhwc|nhwcToNchw",
-    Part.ATTENTION: "flash|fmha|sdpa",
+    Part.ATTENTION: "flash|fmha|sdpa|cudnn::fusion",
     Part.PRODUCTS: "nvjet|gemm|gemv|cutlass|cublas|splitK|xmma|convolve|grad_alg|wgrad|dgrad|nhwcAddPadding",
 }
 _OPS = {
