@@ -1,3 +1,5 @@
+import json
+import pickle
 import time
 
 import numpy as np
@@ -82,12 +84,25 @@ def test_a_reference_is_timed_on_the_same_arguments(axpy):
         seen.add((x.dtype, x.stride(), alpha))
         time.sleep(0.003)
 
-    kernel = add_axpy_kernel(axpy)
-    result = bench(kernel.function, torch.ones(8, 4).T, torch.ones(4, 8), alpha=2.0, rounds=2, reference=plain)
+    kernel, options = add_axpy_kernel(axpy), {"reference": plain, "compile": False}
+    result = bench(kernel.function, torch.ones(8, 4).T, torch.ones(4, 8), alpha=2.0, rounds=2, **options)
     assert (seen, [each.name for each in result.timings]) == ({(torch.float32, (1, 4), 2.0)}, [kernel.name])
     assert result.reference.median >= 3000
     assert "plain()" in str(result)
+    assert (result.compiled, result.not_compiled) == (None, None)
 
 
 def test_times_of_the_interpreter_are_marked(gpu):
     assert ("Triton's interpreter" in str(bench("scale", elements=64, device="gpu", rounds=2))) == (gpu == "cpu")
+
+
+def test_a_result_that_was_stored_without_the_newer_fields_opens(axpy):
+    result = bench(add_axpy_kernel(axpy), elements=4, rounds=2)
+    newer = {"compiled", "not_compiled", "gradients", "gradient_kernel"}
+    assert Benchmark.model_validate(json.loads(result.model_dump_json(exclude=newer))) == result
+    old = result.model_copy()
+    for name in newer:
+        del vars(old)[name]
+        old.model_fields_set.remove(name)
+    loaded = pickle.loads(pickle.dumps(old))
+    assert (str(loaded), loaded.model_dump()) == (str(result), result.model_dump())

@@ -1,1 +1,1 @@
-"""`bench`: time kernels against each other."""
+"""`bench` and `sweep`: time kernels against each other."""

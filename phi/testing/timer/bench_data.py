@@ -24,7 +24,7 @@ from phi.testing.calls.samples import Arguments, Sample, meta_of, tensors_in, wi
 
 ELEMENTS = {Backend.CPU: 1 << 24, Backend.GPU: 1 << 26}
 _COLUMNS = 4096
-_COPIES_AT_ONCE = 5
+_COPIES_AT_ONCE, _COPIES_WITH_BACKWARD = 5, 10
 
 
 def generated(kernels: Sequence[Kernel], place: Place, elements: int | None, dtype: Any) -> Arguments:
@@ -54,7 +54,7 @@ def generated(kernels: Sequence[Kernel], place: Place, elements: int | None, dty
     raise InvalidArgumentError(f"no {dtype} arguments were found for {kernel.op}; pass them as to phi.run")
 
 
-def _check_room(arguments: Arguments, place: Place) -> None:
+def _check_room(arguments: Arguments, place: Place, copies: int) -> None:
     """For what is still to be generated, its copy, the outputs and the plain copy."""
     metas = [each.meta() for each in tensors_in(arguments) if isinstance(each, Sample)]
     memory: float
@@ -62,7 +62,7 @@ def _check_room(arguments: Arguments, place: Place) -> None:
         memory = torch.cuda.get_device_properties(place.device).total_memory
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
-    needed = _COPIES_AT_ONCE * sum(max(Footprint.of(meta).span, meta.nbytes) for meta in metas)
+    needed = copies * sum(max(Footprint.of(meta).span, meta.nbytes) for meta in metas)
     if needed > memory:
         raise InvalidArgumentError(f"bench: it would take some {size(needed)}, more than the memory of {place}")
 
@@ -70,8 +70,9 @@ def _check_room(arguments: Arguments, place: Place) -> None:
 class Copies:
     """The tensors that the kernels get, with the originals' strides and alignment."""
 
-    def __init__(self, op: Op, arguments: Arguments, place: Place) -> None:
-        _check_room(arguments, place)
+    def __init__(self, op: Op, arguments: Arguments, place: Place, backward: bool = False) -> None:
+        _check_room(arguments, place, _COPIES_WITH_BACKWARD if backward else _COPIES_AT_ONCE)
+        self.requiring_grad = {name for name, value in arguments.items() if getattr(value, "requires_grad", False)}
         self._places: dict[int, Place] = {}
         self._spans: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.arguments = dict(arguments)

@@ -1,12 +1,15 @@
 """What a benchmark found."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
 from phi.core.support.grouping import grouped
 from phi.debug.text import Printable, columns, duration, size
 from phi.testing.timer.timing import Timing
+
+INTERPRETED = "these are the times of Triton's interpreter, and say nothing of a GPU's"
 
 
 class KernelTiming(Timing):
@@ -27,21 +30,41 @@ class Benchmark(Printable, BaseModel):
     not_timed: dict[str, str]
     reference: Timing | None = None
     emulated: bool = False
+    compiled: Timing | None = None
+    not_compiled: str | None = None  # why torch.compile has no row, though it was to have one
+    gradients: list[str] = []  # the inputs that got one, if the times include a backward pass
+    gradient_kernel: str | None = None  # the one that the registry chose for that pass
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """An older pickle lacks the newer fields."""
+        super().__setstate__(state | {"__dict__": vars(self.model_construct(**state["__dict__"]))})
+
+    def title(self) -> str:
+        return f"{self.op} {self.key}" + ", forward and backward" * bool(self.gradients)
+
+    def contestants(self) -> list[Timing]:
+        """The copy, the kernels, the reference and the compiled one."""
+        return [self.copy_limit, *self.timings, *filter(None, [self.reference, self.compiled])]
+
+    def notes(self) -> list[str]:
+        lines = [f"the gradients of {', '.join(self.gradients)} come from {self.gradient_kernel}"] * bool(
+            self.gradients
+        )
+        lines += [f"not timed: {line}" for line in by_reason(self.not_timed)]
+        lines += [f"not timed: torch.compile: {self.not_compiled}"] * bool(self.not_compiled)
+        return lines + [INTERPRETED] * self.emulated
 
     def text(self) -> str:
         rows = [["", "median", "10th to 90th", "GB/s", "of copy", ""]]
-        for each in (self.copy_limit, *self.timings, *filter(None, [self.reference])):
+        for each in self.contestants():
             copies = getattr(each, "copied_bytes", 0)
             remarks = ["<-"] * (each.name == self.kernel) + [f"with {size(copies)} of copies"] * bool(copies)
             speed = f"{self.bytes_moved / each.median / 1e3:,.1f}", f"{self.copy_limit.median / each.median:.0%}"
             spread = f"{duration(each.low)} to {duration(each.high)}"
             rows.append([each.name, duration(each.median), spread, *speed, " ".join(remarks)])
         inputs = ", ".join(f"{name} {meta}" for name, meta in self.inputs.items())
-        lines = [f"{self.op} {self.key}: {size(self.bytes_moved)} read and written", f"  {inputs}", ""]
-        lines += columns(rows, right=(1, 2, 3, 4))
-        lines += [f"  not timed: {line}" for line in by_reason(self.not_timed)]
-        lines += ["  these are the times of Triton's interpreter, and say nothing of a GPU's"] * self.emulated
-        return "\n".join(lines)
+        lines = [f"{self.title()}: {size(self.bytes_moved)} read and written", f"  {inputs}", ""]
+        return "\n".join([*lines, *columns(rows, right=(1, 2, 3, 4)), *(f"  {note}" for note in self.notes())])
 
 
 def by_reason(reasons: Mapping[str, str]) -> list[str]:
