@@ -95,7 +95,7 @@ def test_only_the_bytes_that_a_gradient_needs_are_counted():
             return bench(op, *tensors, backward=True, rounds=2).bytes_moved
 
     x = torch.ones(4, 8)
-    assert moved("add", x, 1) == 2 * 128  # the gradient is a view of the incoming one
+    assert moved("add", x.clone().requires_grad_(), x) == 3 * 128  # the gradient is a view of the incoming one
     assert moved("multiply", x.clone().requires_grad_(), x) == (3 + 3) * 128
     assert moved("rope", x.clone().requires_grad_(), x[0], x[0]) == 2 * (2 * 128 + 2 * 32)
 
