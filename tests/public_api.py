@@ -20,7 +20,7 @@ from phi.core.flags import Flags
 from phi.debug import records, summary
 from phi.debug.explain import Explanation
 from phi.debug.reports.comparison import Change, Comparison
-from phi.debug.step import timing
+from phi.debug.step import report
 from phi.debug.torch_copies import TorchCopy
 from phi.debug.trace import Trace
 from phi.registry.define import plugins
@@ -40,7 +40,7 @@ MODULES = [phi, phi.functor, phi.nn, phi.optim, phi.testing]
 RESULTS = [
     *(Explanation, Candidate, Transform, TransformKind, Trace, Event, Times, Compile, TorchCopy, plugins.Plugin),
     *(summary.Summary, summary.CopySite, summary.CallSite, summary.CompileRecord, Timing, KernelTiming),
-    *(timing.Step, timing.Line, timing.Sync, timing.Unseen, Comparison, Change),
+    *(report.Step, report.Line, report.Sync, report.Unseen, Comparison, Change),
     *(records.PlanRecord, records.TensorRecord, records.KernelRecord, records.CandidateRecord),
     *(records.TransformRecord, records.OverrideRecord, Outcome, Diagnosis, SmokeTest, Op, Kind),
 ]
@@ -66,7 +66,7 @@ INTERNAL = {
     "Summary": "notes",
     "Sweep": "title",
     "TensorList": "items places",
-    "TorchCopy": "is_of_a_param site",
+    "TorchCopy": "is_of_a_param remedy site",
     "Trace": "admit count follower",
     "Value": "index instruction is_input tracer",
 }

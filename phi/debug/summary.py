@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from phi.debug.records import TensorRecord
 from phi.debug.reports.summary_text import summary_text, unseen_notes
-from phi.debug.step.timing import Step, Timing, Unseen, module_name
+from phi.debug.step.report import Step, Timing, Unseen, module_name
 from phi.debug.tally import Calls, Copies, CopyKey, Tally
 from phi.debug.text import Printable, counted
 from phi.registry.define.kernel import Kernel

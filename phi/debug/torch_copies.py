@@ -1,12 +1,9 @@
 """See torch's ops from below autograd, where `contiguous` and `reshape` are a clone, and autocast is a cast."""
 
-import linecache
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from time import perf_counter_ns as now
 from typing import Any
 
@@ -20,10 +17,9 @@ from phi.core.torch_internals import (
     dispatch_mode_type,
     graph_break,
     is_wrapper_type,
-    running_node,
 )
 from phi.debug.step.window import OPS_IN_UNSEEN_WORK, Steps, Work
-from phi.debug.watching import moves, unseen
+from phi.debug.watching import casts, moves, unseen
 from phi.debug.watching.ops import Part, Traits, is_plain, tensors_in, traits_of
 from phi.debug.watching.owners import Owners
 from phi.debug.watching.record import TorchCopy
@@ -35,7 +31,6 @@ from phi.registry.observe.recorder import this_thread
 
 __all__ = ["TorchCopy", "TorchCopyWatch"]
 
-_SPELLS_A_CAST = re.compile(r"dtype|\.(to|float|half|bfloat16|double|type|type_as)\(")
 
 _COPIES = Part.COPIES
 
@@ -81,11 +76,12 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             self._find(args, op.writes)
             is_traced = any(map(is_stand_in, tensors_in(args))) or not op.is_of_the_dispatcher
             return function(*args, **kwargs) if is_traced else NotImplemented
-        looks_inside = op.may_copy_inside(args, kwargs, steps is not None)
-        is_dull = op.is_view or not (window or looks_inside or op.name in moves.FINDERS or (steps and steps.may_turn()))
-        if is_dull and not self._sites.has_a_new_node():  # as most are
-            result = op.run(args, kwargs)
-            if window:
+        looks_inside = not op.is_view and op.may_copy_inside(args, kwargs, steps is not None)
+        if op.is_view or not (window or looks_inside or op.name in moves.FINDERS):  # as most: only a node matters
+            if self._sites.has_a_new_node() or (steps and steps.may_turn()):
+                self._find(args, op.writes)
+            result = function(*args, **kwargs) if op.is_view else op.run(args, kwargs)
+            if steps and window and window is steps.open:
                 window.marks += entered, None, now(), window.marks[-1]
             return result
         if window:
@@ -193,9 +189,9 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         forward = site.line if node and site.is_a_line else None
         when = node, this_thread.name, start, end, forward
         if sees_all:
-            if kind == moves.CAST and node in (None, RECOMPUTED) and not within and _is_autocasts(site.line):
+            if kind == moves.CAST and node in (None, RECOMPUTED) and not within and casts.is_autocasts(move, site.line):
                 op = "autocast"
-            details = kind, site, within.name if within else None, _is_of_a_param(move.source, node)
+            details = kind, site, within.name if within else None, casts.is_of_a_param(move.source, node)
             copy = TorchCopy(op, site.line, source, target, *when, *details)
             work.add_copy(copy)
         elif move.sets_order and kind in (moves.LAYOUT, moves.EXPAND):
@@ -216,21 +212,3 @@ def _keys_to_a_kernel(args: Any) -> Any:
     if not all(map(is_plain, tensors)) or (count_dispatch_modes() and has_foreign_mode()):
         return None
     return backend_keys(tensors)
-
-
-def _is_autocasts(line: str) -> bool:
-    """Whether a cast at this line is. Below autograd autocast is always off, but its blocks are still counted."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting() > 0 and not _spells_a_cast(line)
-
-
-@lru_cache(maxsize=4096)
-def _spells_a_cast(line: str) -> bool:
-    file, _, number = line.rpartition(":")
-    return not number.isdigit() or bool(_SPELLS_A_CAST.search(linecache.getline(file, int(number))))
-
-
-def _is_of_a_param(source: Any, node: str | None) -> bool:
-    if node == "ToCopyBackward0":
-        source = getattr(running_node().next_functions[0][0], "variable", None)
-    return isinstance(source, torch.nn.Parameter)

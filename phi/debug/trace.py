@@ -20,7 +20,7 @@ from phi.registry.observe.event import Event
 from phi.registry.observe.recorder import Follower, recorder
 
 if TYPE_CHECKING:
-    from phi.debug.step.timing import Timing
+    from phi.debug.step.report import Timing
     from phi.debug.summary import Summary
 
 MAX_EVENTS = 100_000

@@ -74,7 +74,9 @@ def test_a_file_stands_for_its_op_and_brings_its_reference(tmp_path, restored_re
 
     def timed(options):
         with phi.flags(cpu_isa="off"):
-            return json.loads(run(f"bench {file} --elements 8 --device cpu --rounds 2 --json {options}").stdout)
+            return json.loads(
+                run(f"bench {file} --elements 8 --device cpu --rounds 2 --no-compile --json {options}").stdout
+            )
 
     assert timed("")["reference"]["name"] == "halved_reference()"
     assert timed("--reference torch.neg")["reference"]["name"] == "neg()"

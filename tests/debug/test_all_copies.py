@@ -64,7 +64,7 @@ def test_each_way_to_move_data_has_its_kind_and_bytes(work, expected, mode, wher
 def test_a_cast_within_a_cpu_kernel_is_seen():
     x, weight = torch.ones(6, 4, dtype=torch.bfloat16), torch.ones(4)
     (copy,) = traced(lambda: x * weight).torch_copies
-    assert (copy.kind, copy.nbytes, copy.reason) == ("cast", 96, "to makes it float32, within mul")
+    assert (copy.kind, copy.nbytes, copy.reason) == ("cast", 96, "it becomes float32, within mul")
 
 
 @pytest.mark.cuda

@@ -55,13 +55,13 @@ def test_each_op_is_in_its_part_and_the_parts_are_the_step(pause):
     assert summary.step.microseconds == pytest.approx(sum(parts.values()))
     (row,) = summary.copies
     assert (row.microseconds, row.share) == pytest.approx((parts["copies"], parts["copies"] / sum(parts.values())))
-    assert str(summary).startswith("the trace: ")
+    assert str(summary).startswith("the traced block: ")
     assert pickle.loads(pickle.dumps(summary)) == summary
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, phi.optim.AdamW])
 @pytest.mark.parametrize(
-    ("steps", "covers"), [(1, "the trace"), (2, "step 2 of 2"), (7, "step 2 of 7"), (9, "step 8 of 9")]
+    ("steps", "covers"), [(1, "the traced block"), (2, "step 2 of 2"), (7, "step 2 of 7"), (9, "step 8 of 9")]
 )
 def test_the_step_that_is_timed_is_a_warm_one(steps, covers, optimizer):
     step, x = trainer(Net(1), torch.ones(5, 8), optimizer), torch.ones(1000)

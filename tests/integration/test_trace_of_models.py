@@ -57,4 +57,4 @@ def test_what_is_said_of_phi_patch_comes_true(family):
     assert [row.caller for row in promised if left.get((row.caller, row.kind), 0) >= row.nbytes] == []
     assert sum(row.nbytes for row in promised) > 0.8 * (before.copied_bytes - after.copied_bytes) > 0
     assert any(row.module == f"model.layers.*.self_attn (3 {family.title()}Attention)" for row in promised)
-    assert not any(row.caller.startswith("(") for row in (*after.step.lines, *after.copies))
+    assert not any("did not see" in row.caller for row in (*after.step.lines, *after.copies))

@@ -2,7 +2,7 @@
 
 from phi.debug.reports.markup import bar, left_out, place, remark, sentence, table, text
 from phi.debug.reports.summary_text import limit_words, op_names
-from phi.debug.step.timing import Step
+from phi.debug.step.report import Step
 from phi.debug.text import duration, percent
 from phi.debug.watching.ops import Part
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from phi.core.support.grouping import grouped
-from phi.debug.step.timing import Line, Step
+from phi.debug.step.report import Line, Step
 from phi.debug.text import columns, counted, duration, percent, short_path, size
 from phi.registry.observe.event import Times
 

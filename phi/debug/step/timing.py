@@ -1,15 +1,15 @@
 """Add up a step's time: by part, by line, by copy, and by the waits for the GPU."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from operator import itemgetter
 
 import torch
-from pydantic import BaseModel
 
 from phi.core.support.grouping import grouped
 from phi.debug.step.limit import bytes_per_second
+from phi.debug.step.report import Line, Step, Sync, Timing, Unseen, module_name
 from phi.debug.step.untraced import Busy, HostClock, Stall, replay
 from phi.debug.step.window import MOST_OPS, Steps, Window, Work
 from phi.debug.tally import CopyKey, key_of
@@ -26,63 +26,6 @@ _PARTS_BY_KERNEL = {  # for one that no op has launched
     Part.ATTENTION: re.compile(r"flash|fmha|sdpa|attention|attn"),
     Part.PRODUCTS: re.compile(r"gemm|gemv|nvjet|cutlass|xmma|cublas|matmul|convolve|^triton_tem"),
 }
-
-
-class Line(BaseModel):
-    """The kernels of one line that are bound by memory, forward and backward, in all like modules."""
-
-    caller: str
-    module: str | None
-    function: str
-    ops: list[str]
-    count: int
-    microseconds: float
-    share: float
-    share_of_limit: float | None
-    advice: str
-
-
-class Sync(BaseModel):
-    caller: str
-    module: str | None
-    op: str
-    count: int
-    waited: float  # microseconds, by the host
-    idle: float  # and of the GPU, straight afterwards
-
-
-class Unseen(BaseModel):
-    what: str
-    caller: str | None
-    count: int
-    microseconds: float | None = None
-    advice: str | None = None
-
-
-class Step(BaseModel):
-    """Times are microseconds. `remedies` has the time of the kernels that each piece of advice would replace."""
-
-    covers: str
-    device: str
-    microseconds: float
-    parts: dict[str, float]
-    syncs: list[Sync]
-    remedies: dict[str, float]
-    lines: list[Line]
-    memory_limit: float | None  # bytes a second, read and written
-
-
-class Timing(NamedTuple):
-    steps: int
-    step: Step | None
-    copies: dict[CopyKey, tuple[float, int]]  # the microseconds and the bytes of each row, within the step
-    unseen: list[Unseen]
-
-
-def module_name(like: str, paths: Iterable[str]) -> str | None:
-    """The path of one module; or the pattern of several, with their number."""
-    first, *others = [*paths] or [""]
-    return like.replace(" (", f" ({len(others) + 1} ", 1) if others else first or None
 
 
 def timing_of(steps: Steps) -> Timing:
@@ -116,7 +59,7 @@ def timing_of(steps: Steps) -> Timing:
         microseconds=whole,
         parts={str(part): time for part, time in parts.items()},
         syncs=sorted(_syncs(stalls), key=lambda each: -each.idle - each.waited / 1e6),
-        remedies={remedy: time for remedy, time in remedies.most_common() if time > whole * _NEGLIGIBLE},
+        remedies={remedy: time for remedy, time in remedies.items() if time > whole * _NEGLIGIBLE},
         lines=sorted(_lines(bound, whole, limit), key=lambda each: -each.microseconds)[:MOST_LINES],
         memory_limit=limit,
     )
@@ -125,15 +68,14 @@ def timing_of(steps: Steps) -> Timing:
 
 
 def _covers(window: Window, steps: int) -> str:
-    what = f"step {window.number} of {steps:,}" if steps > 1 else "the trace"
+    what = f"step {window.number} of {steps:,}" if steps > 1 else "the traced block"
     return f"about the first {MOST_OPS:,} ops of {what}" if window.is_cut_short else what
 
 
-def _summed(amounts: Iterable[tuple[object, float]]) -> Counter:  # type: ignore[type-arg]
-    totals: Counter = Counter()  # type: ignore[type-arg]
-    for key, amount in amounts:
-        totals[key] += amount  # type: ignore[assignment]
-    return totals
+def _summed(times: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """The longest first."""
+    sums = {name: sum(time for _, time in alike) for name, alike in grouped(times, itemgetter(0)).items()}
+    return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
 def _by_work(busy: Iterable[Busy]) -> tuple[dict[Work, float], dict[Work, float]]:
@@ -152,6 +94,8 @@ def _by_work(busy: Iterable[Busy]) -> tuple[dict[Work, float], dict[Work, float]
 
 
 def _remedy(work: Work) -> str:
+    if work.copies and isinstance(copy := work.copies[0], TorchCopy):
+        return copy.remedy
     is_one_pass = work.name.startswith("phi::") or (work.site.updates and work.name.startswith("_fused_"))
     return "" if is_one_pass else work.site.remedy
 
@@ -168,7 +112,7 @@ def _lines(spent: dict[Work, float], whole: float, limit: float | None) -> Itera
             caller=line,
             module=module_name(like, {work.site.module for work in works}),
             function=costliest.site.function,
-            ops=[name for name, _ in ops.most_common()],
+            ops=list(ops),
             count=len(works),
             microseconds=time,
             share=time / whole,

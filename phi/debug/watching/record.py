@@ -67,18 +67,23 @@ class TorchCopy:
         if self.kind == moves.LAYOUT and source.dims == target.dims and source.strides != target.strides:
             return f"it has strides {source.strides}, and {op} gives {target.strides}"
         return {
-            moves.CAST: f"{op} makes it {target.dtype}",
-            moves.TRANSFER: f"{op} moves it from {source.place} to {target.place}",
-            moves.CAT: f"{op} joins it with others into {target.dims}",
+            moves.CAST: f"it becomes {target.dtype}",
+            moves.TRANSFER: f"it moves from {source.place} to {target.place}",
+            moves.CAT: f"it is joined with others into {target.dims}",
             moves.EXPAND: f"it has strides {source.strides}, and {op} writes out each element of {target.dims}",
             moves.ZEROS: f"{op} fills {target.dims} with zeros, for the gradient of a part of it",
-            moves.PAD: f"{op} copies it into {target.dims}",
-        }.get(self.kind, f"{op} copies it")
+            moves.PAD: f"it is padded to {target.dims}",
+        }.get(self.kind, "it is copied")
+
+    @property
+    def remedy(self) -> str:
+        """What phi would run in its place. Labels and indices are still copied then."""
+        return self.site.remedy if self.site and self.source.dtype.is_floating else ""
 
     @property
     def advice(self) -> str:
-        if self.site and self.site.remedy:
-            return self.site.remedy
+        if self.remedy:
+            return self.remedy
         if self.kind == moves.CAST and self.is_of_a_param:
             return _FOR_WEIGHTS
         if self.kind == moves.EXPAND and self.source.strides[2:3] == (0,) and len(self.source.dims) == 5:
