@@ -1,15 +1,19 @@
 """A saved trace, opened in Chromium."""
 
+import collections
 import os
 import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
 import phi
+from phi.debug.reports.comparison import compare
 from phi.registry.observe.event import Compile, Event
+from tests.patching.models import Scaler
 from tests.support import add_axpy_kernel, trace_with_names
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -222,3 +226,32 @@ def test_a_full_trace_is_small_and_quick(show, timed, tmp_path):
         tab.click("#whole")
         assert share_of(tab, "dispatch") > 0.95
     assert time.perf_counter() - start < 10
+
+
+def traced_step(name, dtype=torch.bfloat16):
+    """32 like layers under this name."""
+    model = torch.nn.Sequential(collections.OrderedDict({name: torch.nn.Sequential(*(Scaler() for _ in range(32)))}))
+    x = torch.ones(64, 16, dtype=dtype, requires_grad=True)
+    with phi.trace(torch_copies="all") as trace:
+        model.to(dtype)(x).sum().backward()
+    return trace
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_step_fits_the_page_and_its_modules_names_stay_text(show, width):
+    name = "<img src=x onerror=alert(1)>&amp;</script>"
+    tab = show(traced_step(name), viewport={"width": width, "height": 900})
+    expect(tab.locator("header .legend")).to_contain_text("other kernels")
+    expect(tab.locator("#remedies")).to_contain_text("Call phi.patch(model), which runs rms_norm")
+    for section in ("#lines", "#copies"):
+        expect(tab.locator(f"{section} .module").first).to_have_text(f"{name}.* (32 Scaler)")
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+    assert tab.locator("img").count() == 0
+
+
+def test_a_comparison_shows_both_steps(show):
+    name = "<img src=x>"
+    changes = compare(traced_step(name).summary(), traced_step(name, torch.float32).summary(), (name, "b.json"))
+    tab = show(SimpleNamespace(save=lambda path: path.write_text(changes.page(), encoding="utf-8")))
+    assert (tab.locator("header .bar").count(), tab.locator("img").count()) == (2, 0)
+    expect(tab.locator("#copies")).to_contain_text(f"{name}.* (32 Scaler)")

@@ -88,6 +88,16 @@ def plan():
         return phi.explain("add", torch.ones(3, 2).T, 1.0)
 
 
+def trace():
+    """A trace with no call of phi's, and the summary of one with a call."""
+    x, made = torch.ones(3, 2), []
+    for source in ("x.T.reshape(-1), x.T.contiguous(), x.T.contiguous()", "phi.run('add', x.T, 1.0)"):
+        with phi.trace(torch_copies=True, max_events=1) as each, phi.flags(use_stride_kernel=False, cpu_isa="off"):
+            eval(compile(source, "train.py", "eval"), {"x": x, "phi": phi})
+        made.append(each)
+    return made[0], made[1].summary()
+
+
 def _copies(tensors):
     return [tensor.detach().clone() for tensor in tensors]
 
@@ -104,6 +114,7 @@ if __name__ == "__main__":
     _add("small_state", small_state)
     _add("whole_objects", whole_objects)
     _add("patched_model", patched_model)
+    _add("trace", trace)
     with mock.patch(
         "phi.registry.define.kernel.source_of", return_value="phi/ops/add.py:1"
     ):  # and no path of a checkout

@@ -127,6 +127,17 @@ def test_a_pickled_plan_can_be_read():
     assert "add_reference" in str(plan)
 
 
+def test_a_pickled_trace_and_summary_can_be_read(tmp_path):
+    trace, summary = torch.load(FOLDER / "trace.pt", weights_only=False)
+    assert [(each.op, each.kind, each.nbytes, each.module) for each in trace.torch_copies] == [
+        ("reshape", "layout", 24, None)
+    ]
+    assert str(trace).startswith("0 calls, 3 copies of 72 B in all")
+    assert "train.py:1  add: x (layout)" in str(summary)
+    assert (summary.step, summary.model_dump()["copies"][0]["module"]) == (None, None)
+    trace.save(tmp_path / "page.html")
+
+
 def test_every_name_that_a_pickle_may_hold_is_found():
     for line in (FOLDER / "pickled_names.txt").read_text().splitlines():
         module, name = line.split()

@@ -24,24 +24,27 @@ class Ratio(NamedTuple):
 
 class Target(NamedTuple):
     work: str
-    kind: Literal["speed", "share", "time", "memory"]  # as a multiple of the peer's, or a share of it
+    kind: Literal["speed", "share", "time", "memory", "match"]  # as a multiple of the peer's, or a share of it
     bound: float
     ratio: Ratio
 
     @property
     def wanted(self) -> str:
+        if self.kind == "match":
+            return f"within {self.bound:.0%}"
         number = f"{self.bound:.0%}" if self.kind == "share" else f"{self.bound:g}x"
         return {"speed": number, "share": f"{number} of a copy"}.get(self.kind, f"at most {number} the {self.kind}")
 
     def measured(self, results: Results) -> str:
         """The range over its races; bold if the worst falls short, and empty if none ran."""
-        is_a_cost = self.kind in ("time", "memory")
+        is_a_cost = self.kind in ("time", "memory", "match")
         figures = [1 / speed if is_a_cost else speed for speed in self.ratio.speeds(results)]
         if not figures:
             return ""
         low, high = min(figures), max(figures)
         text = " to ".join(dict.fromkeys(f"{x:.1%}" if self.kind == "share" else f"{x:.2f}x" for x in (low, high)))
-        return text if (high <= self.bound if is_a_cost else low >= self.bound) else f"**{text}**"
+        worst = max(high - 1, 1 - low) if self.kind == "match" else high
+        return text if (worst <= self.bound if is_a_cost else low >= self.bound) else f"**{text}**"
 
 
 STEP, CLIPPED, RADAM = "A step of `AdamW`: ", "A step of `AdamW` with clipping: ", "A step of `RAdam`: "
@@ -54,6 +57,14 @@ _TORCHS_RULES = "A step of `(RAdam|Adagrad|RMSprop|Adadelta|Adamax|NAdam)` on"
 _PEERS, _SMALL = "torch|Liger", "Small state: "
 TRAINING, _PEAK, _LONG = "A training step: ", "Its peak memory: ", ".*, 4 x 2,048$"
 _LLAMA, _QWEN = (f"{TRAINING}{model}{_LONG}" for model in ("Llama", "Qwen"))
+_PARTS, _BOTH_TELL = "A step's parts: .*: ", ("in the profiler", "in the trace")
+_A_TRACE = (
+    Target(
+        "the copied bytes that a trace reports, against the profiler", "match", 0.05, Ratio("A step's cop", *_BOTH_TELL)
+    ),
+    Target("the time of the whole step", "match", 0.1, Ratio(_PARTS + "the whole", *_BOTH_TELL)),
+    Target("that of each kind of kernel", "match", 0.1, Ratio(_PARTS + "(matrix|atten|other|copies)", *_BOTH_TELL)),
+)
 
 ON_GPU = (
     Target("a step of Llama-1B at 4 x 2,048, against eager", "speed", 1.5, Ratio(_LLAMA, _EAGER)),
@@ -132,6 +143,10 @@ ON_GPU = (
     Target("the same, against every peer", "speed", 1, Ratio(_OTHER_NORMS, _PEERS)),
     Target("host time of a small RMS norm, against torch's", "time", 2, Ratio("Host time of a small RMS", _EAGER)),
     Target("the same, against Liger's", "time", 0.5, Ratio("Host time of a small RMS", "Liger")),
+    *_A_TRACE,
+    Target("the time that the GPU waits", "match", 0.1, Ratio(_PARTS + "GPU waiting", *_BOTH_TELL)),
+    Target("a traced step of a large batch", "time", 3, Ratio("A traced step: (?!.*1 x 512)", "no trace", "(in )?a ")),
+    Target("at 1 x 512", "time", 3, Ratio("A traced step: .*1 x 512", "no trace", "(in )?a ")),
 )
 ON_CPU = (
     Target("a step of SmolLM2-135M at 1 x 1,024, against eager", "speed", 1, Ratio(TRAINING, _EAGER)),
@@ -153,4 +168,6 @@ ON_CPU = (
     Target("norms and cross-entropy, against eager", "speed", 1.3, Ratio(_CPU_LAYERS + "(RMS|layer|cross)", _EAGER)),
     Target("softmax", "speed", 1, Ratio(_CPU_LAYERS + "softmax", _EAGER)),
     Target("a small call in a trace", "time", 3, Ratio("Host time of one traced", "no trace", "in a trace")),
+    *_A_TRACE,
+    Target("a traced step", "time", 3, Ratio("A traced step", "no trace", "(in )?a ")),
 )

@@ -30,12 +30,12 @@ class Wait(NamedTuple):
 class GpuProfile:
     """It leaves out the profiler's ranges on the host. They cost ten times as much, and none may be open at a stop."""
 
-    _is_taken = False
+    is_taken = False  # by another trace
 
     def __init__(self) -> None:
         self._profile: Any = None
         self.obstacle = ""
-        if profiler_state[PROFILER_IS_ON] or GpuProfile._is_taken:
+        if profiler_state[PROFILER_IS_ON] or GpuProfile.is_taken:
             self.obstacle = _IN_USE
         elif torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
             self.obstacle = "this torch cannot profile a GPU"
@@ -43,13 +43,13 @@ class GpuProfile:
             self._profile = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
             self._profile.__enter__()
             # So nothing opens ranges for it, and it shows if another profile takes its place.
-            GpuProfile._is_taken, profiler_state[PROFILER_IS_ON] = True, False
+            GpuProfile.is_taken, profiler_state[PROFILER_IS_ON] = True, False
         self._epoch = time_ns() - perf_counter_ns()
 
     def stop(self) -> None:
         if self._profile is None:
             return
-        profile, self._profile, self.obstacle, GpuProfile._is_taken = self._profile, None, _IN_USE, False
+        profile, self._profile, self.obstacle, GpuProfile.is_taken = self._profile, None, _IN_USE, False
         if not profiler_state[PROFILER_IS_ON]:
             with suppress(RuntimeError):  # another has come and gone
                 profile.__exit__(None, None, None)

@@ -1,15 +1,17 @@
 """A trace of all copies beside torch's profiler: the bytes that it finds, its split of a step, and what it costs."""
 
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import median
+from typing import Any, cast
 
 import torch
 import transformers
 
 import phi
 from phi.core.support.grouping import grouped
+from phi.debug.step.report import Step
 from phi.debug.trace import Trace
 from phi.testing.timer.timing import Work
 from tools.bench.results import Fact, Race
@@ -19,7 +21,7 @@ from tools.bench.training.measures import GIB, free_memory, in_a_row
 from tools.bench.training.profiled import copied_and_reported, split_of
 from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small
 
-_ROUNDS, _STEPS, _MANY_STEPS = 3, 10, 1000
+_ROUNDS, _STEPS, _MANY_STEPS = 5, 10, 1000
 _TRACE = partial(phi.trace, torch_copies="all")
 
 
@@ -81,16 +83,20 @@ def races_of(title: str, step: Work, device: torch.device) -> Iterator[Race]:
 
     once, theirs, ours, times = in_a_row(device, 1), [], [], []
     for _ in range(_ROUNDS):
-        theirs.append(split_of(step, device))
-        ours.append(traced(1).summary().step)
+        theirs.append(_with_the_whole(split_of(step, device)))
+        ours.append(_with_the_whole(cast(Step, traced(1).summary().step).parts))
         plain, short, long = in_a_row(device, _STEPS)(step), once(lambda: traced(1)), once(lambda: traced(_STEPS))
         times.append((plain, long / _STEPS, short))
-    for part in theirs[0]:
-        figures = median(each[part] for each in theirs), median(each.parts[part] for each in ours if each)
+    for part in (part for part, time in theirs[0].items() if time):
+        figures = median(each[part] for each in theirs), median(each[part] for each in ours)
         named = dict(zip(("in the profiler", "in the trace"), figures, strict=True))
         yield Race.of(f"{title}: {part}", "A step's parts", named, "ms")
     names = "no trace", f"in a trace of {_STEPS} steps", "a whole trace of one"
     yield Race.of(title, "A traced step", dict(zip(names, map(median, zip(*times, strict=True)), strict=True)), "ms")
+
+
+def _with_the_whole(parts: Mapping[Any, float]) -> dict[str, float]:
+    return {"the whole": sum(parts.values()), **parts}
 
 
 def _growth(step: Work, steps: int) -> Fact:
