@@ -18,7 +18,8 @@ from phi.core.torch_internals import (
     graph_break,
     is_wrapper_type,
 )
-from phi.debug.step.window import OPS_IN_UNSEEN_WORK, Steps, Work
+from phi.debug.step.steps import OPS_IN_UNSEEN_WORK, Steps
+from phi.debug.step.window import Work
 from phi.debug.watching import casts, moves, unseen
 from phi.debug.watching.ops import Part, Traits, is_plain, tensors_in, traits_of
 from phi.debug.watching.owners import Owners
@@ -58,6 +59,7 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         self._report, self._overlook, self._steps = report, overlook, steps
         self._sites, self._running = Sites(Owners() if steps else None), _Running()
         self._clones: dict[int, TorchCopy] = {}  # by their tensor's id, until the next op shows what they were for
+        self._zeros: int | None = None  # their address, if the latest copy was of that kind
         with self:
             torch.empty(0)  # a mode's first op imports Dynamo, which is not to be timed
 
@@ -106,8 +108,8 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
                     start = self._mark(work)
                     result = op.run(args, kwargs, keys)
             end = self._mark(None)
-            if work is not after and self._steps is not None:
-                self._steps.measure(work, op, args, result, outer)
+            if work is not after and self._steps and (window := self._steps.open):
+                window.measure(work, op, args, result, outer)
             if finder is not None:
                 for move in finder(op.name, args, kwargs, result, node):
                     self._take(move, Work(site) if work is after else work, node, start, end)
@@ -121,16 +123,19 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         if not self._sites.is_watched_here():
             return run(*arguments)
         outer, is_copy = self._running.work, part == "copy"
-        self._steps.discount_since(event.laps[1])  # a trace takes a call the long way
         event.site = site = self._find((), True).site
         event.caller = site.line
-        work = self._steps.work_of(event, site, arguments[0] if is_copy else None)
+        work = Work(site, f"phi::{event.op}", Part.COPIES if is_copy else Part.OTHER)
+        if window := self._steps.open:
+            window.measure_call(work, event, arguments[0] if is_copy else None)
         try:
             with self._within(work, owns_them=is_copy):
                 self._mark(work)
                 run(*arguments)
         finally:
             self._mark(outer or Work(site))
+        if window and event.compiles:
+            window.has_compiled = True
         if not is_copy and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(arguments[:1])):
             self._sites.expect_a_node(site)
         return None
@@ -142,6 +147,8 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         self._mark(None)
         site = self._find((), True, 1 if what == unseen.WAIT else OPS_IN_UNSEEN_WORK).site
         self._mark(Work(site, what))
+        if what == unseen.COMPILING and self._steps.open:
+            self._steps.open.has_compiled = True
         return site.line
 
     def flush(self, reshaped: int | None = None) -> None:
@@ -186,6 +193,10 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
         if found is None or (within and moves.is_arithmetic(found, within.part)):
             return
         op, kind, source, target = found
+        # Under any mode torch scatters a gradient into a copy of its zeros, and otherwise into those themselves.
+        zeros, self._zeros = self._zeros, move.target.data_ptr() if kind == moves.ZEROS else None
+        if within and zeros and zeros == move.source.data_ptr():
+            return
         forward = site.line if node and site.is_a_line else None
         when = node, this_thread.name, start, end, forward
         if sees_all:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Literal
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.support.locks import fork_safe_lock
-from phi.debug.step.window import Steps
+from phi.debug.step.steps import Steps
+from phi.debug.step.window import Window
 from phi.debug.tally import MAX_SITES, OTHER_SITES, Tally
 from phi.debug.text import counted
 from phi.debug.torch_copies import TorchCopy, TorchCopyWatch
 from phi.debug.watching import unseen
+from phi.debug.watching.forks import in_this_process_only
 from phi.registry.define.source import caller
 from phi.registry.observe.event import Event
 from phi.registry.observe.recorder import Follower, recorder
@@ -118,7 +120,7 @@ class Trace:
     def _notice(self, what: str) -> None:
         line = self._watch.notice(what) if self._watch else caller()[0]
         if what != unseen.WAIT:
-            self._overlook(what, line)
+            self._overlook(unseen.COMPILED if what == unseen.COMPILING else what, line)
 
     def _overlook(self, what: str, line: str) -> None:
         with _lock:
@@ -131,9 +133,9 @@ class Trace:
         watch = self._watch = TorchCopyWatch(self._add_torch_copy, self._overlook, steps)
         if steps is not None:
             self.follower = watch.follow
-            steps.start()
+            steps.open = Window()
         try:
-            with unseen.compiled_runs(self._notice), watch:
+            with in_this_process_only(watch, steps.abandon if steps else None):
                 yield
         finally:
             watch.flush()
@@ -175,15 +177,16 @@ def trace(
     With "all" it lists every op that only moves data, by line and module, and says where the time of a step goes.
     `time_gpu` waits for the GPU around each copy and kernel; without it, their times are those of the launches.
     """
-    recording = Trace(time_gpu, max_events)
     sees_all = isinstance(torch_copies, str) and torch_copies.strip().lower() == "all"
     if isinstance(torch_copies, str) and torch_copies and not sees_all:
         raise InvalidArgumentError(f'trace: torch_copies is {torch_copies!r:.100}; expected True, False or "all"')
+    recording = Trace(time_gpu and not sees_all, max_events)  # its waits would pass for the program's
     with ExitStack() as stack:
-        stack.enter_context(unseen.gpu_calls(recording._notice))
         if torch_copies:
             stack.enter_context(recording._watching(sees_all))
             recording.start_ns = perf_counter_ns()
+        stack.enter_context(unseen.gpu_calls(recording._notice))
+        stack.enter_context(unseen.compiled_runs(recording._notice))
         recorder.open(recording)
         stack.callback(recorder.close, recording)
         yield recording

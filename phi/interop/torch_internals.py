@@ -5,13 +5,16 @@ Each is looked up when it is used, so a torch that lacks one still runs every pl
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 
 from phi.core.torch_internals import count_dispatch_modes, is_recording_a_graph, jit_is_tracing
+
+_is_cast = ContextVar("is_cast", default=False)
 
 
 def has_foreign_mode() -> bool:
@@ -70,11 +73,23 @@ def is_composite(op: Any) -> bool:
     return False
 
 
-def with_lazy_signs(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Below a mode torch overlooks a lazy conjugation or negation, even one that the op's own kernel makes."""
-    keys, set_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with set_excluded(keys.Conjugate, False), set_excluded(keys.Negative, False):
-        return op(*args, **kwargs)
+def callers_autocast() -> list[str]:
+    """Within a mode, the devices for which autocast was on when the outermost op was called."""
+    with suppress(RuntimeError), torch.overrides.enable_reentrant_dispatch():  # a higher-order op keeps no such state
+        return [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return []
+
+
+def run_as_above_a_mode(op: Any, call: Callable[[], Any], takes_autocast: bool) -> Any:
+    """Below a mode torch turns off lazy signs and autocast, even for the ops that an op's own kernel makes."""
+    names = [f"Autocast{device.upper()}" for device in callers_autocast()] if takes_autocast else []
+    # Such a kernel has cast the operands, and runs the op and all within it without autocast.
+    is_cast = _is_cast.get() or any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), each) for each in names)
+    with ExitStack() as stack:
+        stack.callback(_is_cast.reset, _is_cast.set(is_cast))
+        for name in ("Conjugate", "Negative", *(() if is_cast else names)):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch._C.DispatchKey, name), False))
+        return call()
 
 
 def parameters_of(op: Any) -> list[Any]:
@@ -83,17 +98,17 @@ def parameters_of(op: Any) -> list[Any]:
 
 
 @contextmanager
-def reporting_compiled_runs(report: Callable[[], None]) -> Iterator[None]:
-    """Call `report` before each run of a frame that Dynamo has compiled. This imports Dynamo."""
-    from torch._dynamo.convert_frame import register_bytecode_hook
+def reporting_compiled_runs(before_a_run: Callable[[], None], after_a_compile: Callable[[], None]) -> Iterator[None]:
+    """Of the frames that Dynamo compiles. The run that follows a compile has only the second, if Dynamo is loaded."""
 
     def after_guards(is_hit: bool) -> bool:
         if is_hit := previous(is_hit) if previous else is_hit:
-            report()
+            before_a_run()
         return is_hit
 
-    set_hook: Any = torch._C._dynamo.eval_frame.set_guard_complete_hook
-    with register_bytecode_hook(lambda *_: report()):  # for the run that follows a compile
+    set_hook: Any = getattr(torch._C._dynamo.eval_frame, "set_guard_complete_hook", lambda _: None)
+    register = getattr(sys.modules.get("torch._dynamo.convert_frame"), "register_bytecode_hook", nullcontext)
+    with register(lambda *_: after_a_compile()):
         previous = set_hook(after_guards)
         try:
             yield

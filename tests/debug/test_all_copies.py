@@ -281,3 +281,90 @@ def test_an_op_that_raises_leaves_the_trace_working(axpy):
         x.half()
 
     assert [(each.kind, each.within) for each in traced(work).torch_copies][-1:] == [("cast", None)]
+
+
+@pytest.mark.parametrize("where", PLACES)
+@pytest.mark.parametrize("torch_copies", [True, "all"])
+def test_autocast_still_reaches_into_an_op_that_arrives_whole(torch_copies, where):
+    x = torch.randn(4, 4, device=where)
+    with torch.library._scoped_library("own", "FRAGMENT") as library:
+        library.define("squared(Tensor x) -> Tensor")
+        library.impl("squared", lambda x: x @ x, "CompositeExplicitAutograd")
+
+        def results():
+            with torch.inference_mode(), torch.autocast(where, torch.bfloat16):
+                attention = functional.scaled_dot_product_attention(*[x[None]] * 3)
+                return torch.einsum("ab,bc", x, x), torch.inner(x, x), torch.ops.own.squared(x), attention
+
+        expected = results()
+        with phi.trace(torch_copies=torch_copies):
+            torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+
+
+def test_a_nested_tensor_that_requires_grad_passes():
+    x = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged, requires_grad=True)
+    assert ("cast", 5 * 4 * 2) in copies_of(lambda: nn.Linear(4, 4)(x).half())
+
+
+def test_a_module_needs_no_hash_and_may_be_entered_by_any_method():
+    class Equal(nn.Module):
+        __hash__ = None
+
+        def forward(self, x):
+            return x.half()
+
+    class Encoder(Net):
+        def encode(self, x):
+            return self.layers[1](x)
+
+    x = torch.ones(5, 8)
+    modules = [each.module for each in traced(lambda: (Equal()(x), Encoder().encode(x))).torch_copies]
+    assert modules == ["Equal", "layers.1"]
+
+
+def test_the_copies_of_a_transformers_fast_path_are_seen():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    with torch.no_grad():
+        assert ("layout", 2 * 3 * 8 * 4) in copies_of(lambda: layer(torch.ones(2, 3, 8)))
+
+
+@pytest.mark.parametrize("where", PLACES)
+def test_a_second_derivative_is_charged_to_the_forward_line(where):
+    x = torch.ones(4, device=where, requires_grad=True)
+
+    def step():
+        wide = x.double()
+        (gradient,) = torch.autograd.grad(wide.exp().sum(), x, create_graph=True)
+        gradient.sum().backward()
+
+    [x * 1 for _ in range(1000)]  # as in any step but the first, the threads' counts of their nodes are far apart
+    assert [each.caller for each in traced(step).torch_copies] == [line_of(step, "wide =")] * 4
+
+
+@pytest.mark.parametrize(
+    ("work", "advice"),
+    [
+        (lambda x: x[:2], "one split or unbind"),
+        (lambda x: x[torch.tensor([0, 2])], "pick from a smaller tensor"),
+        (lambda x: sum(x.chunk(2)), "compute the parts apart"),
+        (lambda x: x.double(), "remove or replace the forward line's op"),
+        (lambda x: x.bfloat16(), "master_weights=True"),
+        (lambda x: x.detach().view(1, 1, 1, 2, 2).expand(1, 1, 2, 2, 2).clone().requires_grad_(), "op that broadcasts"),
+    ],
+)
+def test_the_advice_fits_the_cause(work, advice):
+    x = nn.Parameter(torch.ones(4))
+    copies = [each for each in traced(lambda: work(x).sum().backward()).torch_copies if each.op != "accumulate_grad"]
+    assert advice in copies[-1].advice
+
+
+@pytest.mark.slow
+def test_a_forked_worker_is_not_watched():
+    class Modes(torch.utils.data.Dataset):
+        def __getitem__(self, _):
+            return torch._C._len_torch_dispatch_stack()
+
+    with phi.trace(torch_copies="all") as trace:
+        loader = torch.utils.data.DataLoader(Modes(), sampler=[0], num_workers=1, multiprocessing_context="fork")
+        assert [each.half().item() for each in loader] == [0]
+    assert trace.summary().copied_bytes == 2

@@ -12,8 +12,9 @@ from torch import nn
 from torch.profiler import profile
 
 import phi
+from phi.debug.reports.comparison import compare
 from phi.debug.reports.page import page
-from phi.debug.step import window
+from phi.debug.step import steps, window
 from phi.debug.step.gpu_profile import Kernel, Wait
 from phi.debug.step.untraced import HostClock, replay
 from phi.debug.watching.sites import Site
@@ -61,32 +62,54 @@ def test_each_op_is_in_its_part_and_the_parts_are_the_step(pause):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, phi.optim.AdamW])
 @pytest.mark.parametrize(
-    ("steps", "covers"), [(1, "the traced block"), (2, "step 2 of 2"), (7, "step 2 of 7"), (9, "step 8 of 9")]
+    ("count", "covers"), [(1, "the traced block"), (2, "step 2 of 2"), (7, "step 2 of 7"), (9, "step 8 of 9")]
 )
-def test_the_step_that_is_timed_is_a_warm_one(steps, covers, optimizer):
+def test_the_step_that_is_timed_is_a_warm_one(count, covers, optimizer):
     step, x = trainer(Net(1), torch.ones(5, 8), optimizer), torch.ones(1000)
-    summary = traced(lambda: (x.half(), [step() for _ in range(steps)], x.clone())).summary()
-    assert (summary.steps, summary.step.covers) == (steps, covers)
+    summary = traced(lambda: (x.half(), [step() for _ in range(count)], x.clone())).summary()
+    assert (summary.steps, summary.step.covers) == (count, covers)
     in_the_step = {row.nbytes: row.step_bytes for row in summary.copies if row.module is None}
-    assert in_the_step == ({2000: 2000, 4000: 4000} if steps == 1 else {2000: 0, 4000: 0})
-    assert {(row.nbytes, row.step_bytes) for row in summary.copies if row.op == "cat"} == {(160 * steps, 160)}
+    assert in_the_step == ({2000: 2000, 4000: 4000} if count == 1 else {2000: 0, 4000: 0})
+    assert {(row.nbytes, row.step_bytes) for row in summary.copies if row.op == "cat"} == {(160 * count, 160)}
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 9])
+def test_a_step_has_the_loading_of_its_batch_and_may_update_by_hand(count):
+    net, rows = Net(1), [torch.ones(8)] * 5
+
+    def train():
+        for _ in range(count):
+            net(torch.stack(rows)).backward()
+            with torch.no_grad():
+                for param in net.parameters():
+                    param -= param.grad
+
+    summary = traced(train).summary()
+    assert (summary.steps, [row.step_bytes for row in summary.copies if row.op == "stack"]) == (count, [160])
+
+
+def test_a_loop_without_an_update_is_timed_whole_and_a_comparison_warns_of_that():
+    net, x = Net(1), torch.ones(5, 8)
+    few, more = (traced(lambda n=n: [net(x).backward() for _ in range(n)]).summary() for n in (2, 5))
+    assert (more.steps, more.step.covers) == (0, "the traced block, with 5 backward passes")
+    assert "may not cover the same work" in str(compare(few, more))
 
 
 def test_micro_batches_and_two_optimizers_are_one_step():
     net, x = Net(2), torch.ones(5, 8)
     optimizers = [torch.optim.SGD(layer.parameters()) for layer in net.layers]
 
-    def steps():
+    def train():
         for _ in range(3):
             net(x).backward(), net(x).backward()
             [each.step() for each in optimizers]
 
-    summary = traced(steps).summary()
+    summary = traced(train).summary()
     assert (summary.steps, [row.step_bytes for row in summary.copies if row.op == "cat"]) == (3, [4 * 160])
 
 
 def test_a_long_step_is_timed_in_part_and_counted_whole(monkeypatch):
-    monkeypatch.setattr(window, "MOST_OPS", 10)
+    monkeypatch.setattr(steps, "MOST_OPS", 10)
     x = torch.ones(2)
     summary = traced(lambda: [x.half() for _ in range(100)]).summary()
     assert (summary.copied_bytes, summary.copies[0].step_bytes) == (400, 40)
@@ -139,7 +162,7 @@ def test_the_advice_names_phi_only_for_rows_that_it_would_remove():
     assert (after.step.remedies, {row.module for row in after.copies} & {"0", "2"}) == ({}, {"2"})
 
 
-@pytest.mark.parametrize("torch_copies", [True, "all"])
+@pytest.mark.parametrize("torch_copies", [False, True, "all"])
 def test_compiled_code_is_named_and_never_said_to_make_no_copies(torch_copies):
     def hides(graph, _):
         return lambda x: (torch.from_numpy(x.numpy().T.copy()),)
@@ -154,6 +177,13 @@ def test_compiled_code_is_named_and_never_said_to_make_no_copies(torch_copies):
         assert "0 copies" not in str(trace)
         assert "<dd>unknown</dd>" in page(trace)
     assert traced(x.half).summary().unseen == []
+
+
+def test_a_step_that_compiles_says_so():
+    doubled, x = torch.compile(lambda x: x * 2, backend="eager"), torch.ones(2)
+    torch.compiler.reset()
+    covers = [traced(lambda: doubled(x)).summary().step.covers for _ in range(2)]
+    assert covers == ["the traced block, which includes compiling", "the traced block"]
 
 
 def test_a_copy_that_phi_cannot_describe_is_named():
@@ -171,12 +201,12 @@ def test_a_summary_within_the_block_says_that_times_are_to_come():
 # The replay, on made-up times. The host launches at each mark of `work`, and the trace's own time lies between them.
 
 
-def replayed(marks, kernels, waits=()):
+def replayed(marks, kernels, waits=(), repeats=False):
     work = window.Work(Site("train.py:1"))
     flat = [each for at, is_own in marks for each in (at * MS, None if is_own else work)]
     clock = HostClock(SimpleNamespace(marks=flat, uses_the_gpu=True))
     kernels = [Kernel(launched * MS, start * MS, end * MS, "kernel") for launched, start, end in kernels]
-    result = replay(clock, kernels, [Wait(start * MS, end * MS) for start, end in waits])
+    result = replay(clock, kernels, [Wait(start * MS, end * MS) for start, end in waits], repeats)
     return [round(each / MS) for each in (result.nanoseconds, *(time for _, *times in result.stalls for time in times))]
 
 
@@ -193,6 +223,11 @@ def test_a_gpu_that_waited_for_the_host_is():
 def test_a_sync_waits_for_what_the_untraced_host_would_have_queued():
     marks = [(0, False), (10, True), (40, False), (80, True)]  # traced, it waits from 41 to 51; untraced, from 11
     assert replayed(marks, [(1, 1, 51), (71, 71, 81)], [(41, 51)]) == [81, 40, 20]
+
+
+def test_a_host_that_loads_a_batch_while_the_gpu_finishes_the_step_before_costs_nothing():
+    marks, kernels = [(0, False), (40, True)], [(30, 30, 130)]
+    assert (replayed(marks, kernels), replayed(marks, kernels, repeats=True)) == ([130], [100])
 
 
 def test_kernels_that_overlap_count_once():

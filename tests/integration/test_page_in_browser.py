@@ -239,7 +239,7 @@ def traced_step(name, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("width", [1280, 390])
 def test_a_step_fits_the_page_and_its_modules_names_stay_text(show, width):
-    name = "<img src=x onerror=alert(1)>&amp;</script>"
+    name = "<img src=x onerror=alert(x)>&amp;</script>"
     tab = show(traced_step(name), viewport={"width": width, "height": 900})
     expect(tab.locator("header .legend")).to_contain_text("other kernels")
     expect(tab.locator("#remedies")).to_contain_text("Call phi.patch(model), which runs rms_norm")

@@ -15,6 +15,8 @@ from phi.debug.reports.summary_text import step_words, subject, titled, unseen_n
 from phi.debug.summary import ROWS, CopySite, Summary
 from phi.debug.text import Printable, columns, duration, size
 
+# Of a module's name, what a change may alter in passing: the count of its like, its indices, and wrappers.
+_PASSING = re.compile(r" \(.*|\b\d+\b|\*|\b(base_model\.model|module|_orig_mod|_\w+_wrapped_module)\.")
 _NOISE = 0.002  # of a step; a row that has changed by less time than this is not listed for it
 
 
@@ -108,6 +110,8 @@ def compare(before: Summary, after: Summary, names: tuple[str, str] = ("A", "B")
     notes = [f"{side}: {note}" for side, each in (("before", before), ("after", after)) for note in unseen_notes(each)]
     if (old is None) != (new is None):
         notes.append("only one is a trace of all copies with a timed step, so the two have not seen the same")
+    if old and new and old.covers != new.covers and not (before.steps and after.steps):
+        notes.append("a trace without an optimizer's step is timed whole, so the two may not cover the same work")
     if old and new and old.device != new.device:
         notes.append("the two ran on different devices")
 
@@ -142,7 +146,7 @@ def _changes(
 ) -> list[Change]:
     def identity(row: Any) -> Hashable:
         file = re.split(r"[/\\]", row.caller.rpartition(":")[0] or row.caller)[-1]
-        return file, getattr(row, "function", None), re.sub(r" \(.*|\b\d+\b|\*", "", row.module or ""), name(row)
+        return file, getattr(row, "function", None), _PASSING.sub("", row.module or ""), name(row)
 
     sides, changes = (grouped(before, identity), grouped(after, identity)), []
     for key, (first, *_) in (sides[0] | sides[1]).items():

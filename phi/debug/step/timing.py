@@ -10,9 +10,11 @@ import torch
 from phi.core.support.grouping import grouped
 from phi.debug.step.limit import bytes_per_second
 from phi.debug.step.report import Line, Step, Sync, Timing, Unseen, module_name
+from phi.debug.step.steps import MOST_OPS, Steps
 from phi.debug.step.untraced import Busy, HostClock, Stall, replay
-from phi.debug.step.window import MOST_OPS, Steps, Window, Work
+from phi.debug.step.window import Window, Work
 from phi.debug.tally import CopyKey, key_of
+from phi.debug.text import counted
 from phi.debug.watching.ops import Part
 from phi.debug.watching.record import TorchCopy
 from phi.debug.watching.sites import ENGINE, Site
@@ -29,11 +31,11 @@ _PARTS_BY_KERNEL = {  # for one that no op has launched
 
 
 def timing_of(steps: Steps) -> Timing:
-    window = steps.timed
-    assert window is not None
+    if (window := steps.timed) is None:
+        return Timing(steps.count, None, {}, [])
     clock, (kernels, waits) = HostClock(window), window.profile.read() if window.profile else ([], [])
     if kernels:
-        total, busy, stalls = replay(clock, kernels, waits)
+        total, busy, stalls = replay(clock, kernels, waits, repeats=window.step is not None)
         device, rest = torch.device("cuda", torch.cuda.current_device()), Part.IDLE
     elif window.uses_the_gpu:
         why = (window.profile and window.profile.obstacle) or "torch's profiler recorded no kernel"
@@ -51,7 +53,11 @@ def timing_of(steps: Steps) -> Timing:
     parts[rest] = max(total / 1e3 - sum(parts.values()), 0)
     whole = sum(parts.values())
     bound = {work: time for work, time in spent.items() if work.part in (Part.OTHER, Part.COPIES)}
+    fused = {work.site for work in bound if work.site.updates and work.name.startswith("_fused_")}
+    for work in bound:  # such an optimizer makes one pass already
+        work.site = work.site._replace(remedy="") if work.site in fused else work.site
     remedies = _summed((_remedy(work), time) for work, time in bound.items() if _remedy(work))
+    heavy = {work.site.line for work in spent if work not in bound}
     limit = bytes_per_second(device) if any(work.traffic for work in bound) else None
     step = Step(
         covers=_covers(window, steps.count),
@@ -60,7 +66,7 @@ def timing_of(steps: Steps) -> Timing:
         parts={str(part): time for part, time in parts.items()},
         syncs=sorted(_syncs(stalls), key=lambda each: -each.idle - each.waited / 1e6),
         remedies={remedy: time for remedy, time in remedies.items() if time > whole * _NEGLIGIBLE},
-        lines=sorted(_lines(bound, whole, limit), key=lambda each: -each.microseconds)[:MOST_LINES],
+        lines=sorted(_lines(bound, whole, limit, heavy), key=lambda each: -each.microseconds)[:MOST_LINES],
         memory_limit=limit,
     )
     unseen = [each for each in _within_kernels(hidden) if (each.microseconds or 0) > whole * _NEGLIGIBLE]
@@ -68,7 +74,10 @@ def timing_of(steps: Steps) -> Timing:
 
 
 def _covers(window: Window, steps: int) -> str:
-    what = f"step {window.number} of {steps:,}" if steps > 1 else "the traced block"
+    what = f"step {window.step} of {steps:,}" if window.step else "the traced block"
+    if not window.step and window.backward_passes > 1:
+        what += f", with {counted(window.backward_passes, 'backward pass', 'backward passes')}"
+    what += ", which includes compiling" * window.has_compiled
     return f"about the first {MOST_OPS:,} ops of {what}" if window.is_cut_short else what
 
 
@@ -96,18 +105,18 @@ def _by_work(busy: Iterable[Busy]) -> tuple[dict[Work, float], dict[Work, float]
 def _remedy(work: Work) -> str:
     if work.copies and isinstance(copy := work.copies[0], TorchCopy):
         return copy.remedy
-    is_one_pass = work.name.startswith("phi::") or (work.site.updates and work.name.startswith("_fused_"))
-    return "" if is_one_pass else work.site.remedy
+    return "" if work.name.startswith("phi::") else work.site.remedy
 
 
-def _lines(spent: dict[Work, float], whole: float, limit: float | None) -> Iterator[Line]:
+def _lines(spent: dict[Work, float], whole: float, limit: float | None, heavy: set[str]) -> Iterator[Line]:
+    """The `heavy` lines have a product or attention too, and so cannot be one function of phi's."""
     for (line, like), works in grouped(spent, lambda work: (work.site.line, work.site.like)).items():
         time, ops = sum(spent[work] for work in works), _summed((work.name, spent[work]) for work in works)
         known = [work for work in works if work.traffic]
         traffic, its_time = sum(work.traffic for work in known), sum(spent[work] for work in known)
         of_limit = traffic / its_time * 1e6 / limit if limit and its_time > time / 2 else None
         costliest = max(works, key=spent.__getitem__)
-        passes = sum(each > time / 10 for each in ops.values())
+        passes = sum(each > time / 10 for each in ops.values()) * (line not in heavy)
         yield Line(
             caller=line,
             module=module_name(like, {work.site.module for work in works}),
@@ -128,7 +137,7 @@ def _advice(costliest: Work, passes: int, typical_time: float, of_limit: float |
         return ""
     if typical_time * of_limit < _SHORT_KERNEL and of_limit < _FAR_FROM_THE_LIMIT:
         return "its tensors are too small to reach the limit"
-    if costliest.name.startswith("phi::") or costliest.site.updates:
+    if costliest.name.startswith("phi::") or costliest.site.updates or not passes:
         return ""
     if passes > 2:
         return "write it as one @phi.elementwise or @phi.rowwise function, which passes over memory once each way"

@@ -71,9 +71,16 @@ class Replayed(NamedTuple):
     stalls: list[Stall]
 
 
-def replay(clock: HostClock, kernels: Sequence[Kernel], waits: Sequence[Wait]) -> Replayed:
-    """Each kernel takes as long as it did. It starts once the GPU is free and the untraced host has launched it."""
-    events: list[tuple[int, Kernel | Wait, int, int]] = [(each.start, each, 0, 0) for each in waits]
+_Event = tuple[int, Kernel | Wait, int, int]
+"""When the host began it; and of a kernel its own length, and the GPU's gap before it."""
+
+
+def replay(clock: HostClock, kernels: Sequence[Kernel], waits: Sequence[Wait], repeats: bool) -> Replayed:
+    """Each kernel takes as long as it did. It starts once the GPU is free and the untraced host has launched it.
+
+    A step that `repeats` begins while the GPU still has work from the step before.
+    """
+    events: list[_Event] = [(each.start, each, 0, 0) for each in waits]
     reached = 0
     for kernel in sorted(kernels, key=lambda each: each.start):
         gap = max(kernel.start - reached, 0)
@@ -81,13 +88,17 @@ def replay(clock: HostClock, kernels: Sequence[Kernel], waits: Sequence[Wait]) -
         length = max(kernel.end - max(kernel.start, reached), 0)
         events.append((kernel.launched, kernel, length, gap if was_queued else min(gap, _BETWEEN_KERNELS)))
         reached = max(reached, kernel.end)
+    events = sorted((each for each in events if clock.start <= each[0] < clock.end), key=itemgetter(0))
+    replayed, backlog = _run(clock, events, 0)
+    return _run(clock, events, backlog)[0] if repeats else replayed
 
+
+def _run(clock: HostClock, events: Sequence[_Event], backlog: int) -> tuple[Replayed, int]:
+    """Also how long the GPU goes on once the host is done."""
     busy, stalls = list[Busy](), list[Stall]()
-    gpu_is_free = delay = really_free = 0  # `delay` is what the waits add to the host's clock
-    has_just_waited = False
-    for moment, event, length, gap in sorted(events, key=itemgetter(0)):
-        if not clock.start <= moment < clock.end:
-            continue
+    gpu_is_free, has_just_waited = backlog, False
+    delay = really_free = 0  # `delay` is what the waits add to the host's clock
+    for moment, event, length, gap in events:
         work, host = clock.at(moment)
         if isinstance(event, Kernel):
             start = max(gpu_is_free + gap, host + delay + _LAUNCH_LATENCY)
@@ -100,4 +111,5 @@ def replay(clock: HostClock, kernels: Sequence[Kernel], waits: Sequence[Wait]) -
             delay += waited - (clock.at(min(event.end, clock.end))[1] - host)
             stalls.append(Stall(work, waited, 0))
             has_just_waited = True
-    return Replayed(max(gpu_is_free, clock.total + delay), busy, stalls)
+    end = max(gpu_is_free, host_is_done := clock.total + delay)
+    return Replayed(end - backlog, busy, stalls), end - host_is_done

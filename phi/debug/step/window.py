@@ -1,7 +1,6 @@
-"""What the host was doing at each moment of one step. Only a few steps are timed, so memory stays bounded."""
+"""What the host was doing at each moment of a stretch of a trace."""
 
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns as now
@@ -10,19 +9,13 @@ from typing import Any
 import torch
 
 from phi.core.meta import TensorMeta
-from phi.core.torch_internals import is_capturing, running_node
 from phi.debug.step.gpu_profile import GpuProfile
 from phi.debug.watching import moves
 from phi.debug.watching.ops import VIEW_OR_COPY, Part, Traits, tensors_in
 from phi.debug.watching.record import TorchCopy
-from phi.debug.watching.sites import Found, Site
+from phi.debug.watching.sites import Site
 from phi.registry.observe.event import Event
 from phi.registry.plan.route import Copy, Transform
-
-# The last of these that is taken is reported: the first steps compile, tune and allocate.
-TIMED_STEPS = (1, 2, 8)
-MOST_OPS = 100_000
-OPS_IN_UNSEEN_WORK = 1000  # a guess, for the room that a profile of it takes
 
 
 @dataclass(slots=True, eq=False)
@@ -42,10 +35,11 @@ class Work:
 
 
 class Window:
-    def __init__(self, number: int) -> None:
-        self.number, self.ops = number, 0
+    def __init__(self) -> None:
         self.profile = GpuProfile() if torch.cuda.is_initialized() else None
-        self.uses_the_gpu = self.is_cut_short = False
+        self.ops = self.backward_passes = 0
+        self.uses_the_gpu = self.has_compiled = self.is_cut_short = False
+        self.step: int | None = None  # that it is of; without one it runs from the trace's start
         # In turns a nanosecond, and the work that the host does from then on; None for the trace's own.
         self.marks: list[Any] = [now(), None]
 
@@ -54,63 +48,15 @@ class Window:
         if self.profile is not None:
             self.profile.stop()
 
-
-class Steps:
-    """A step ends where autograd starts on a new graph, after a backward pass and an optimizer's work."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-        self._has_backward = self._has_update = False
-        self._finished = 0
-        self.timed: Window | None = None
-        self.open: Window | None = None
-
-    @property
-    def count(self) -> int:
-        return self._finished + self._has_update
-
-    def start(self) -> None:
-        self.open = Window(self._finished + 1)
-
-    def may_turn(self) -> bool:
-        """Whether this op may be the first of a step's backward pass, or of its update."""
-        return not self._has_update and (running_node() is None) == self._has_backward
-
-    def advance(self, found: Found, is_outermost: bool, ops: int) -> None:
-        """Before an op."""
-        site, is_backward = found.site, found.node is not None
-        self._has_backward |= is_backward
-        self._has_update |= site.updates and self._has_backward
-        if (window := self.open) is not None:
-            window.ops += ops
-        if is_backward or not is_outermost:
-            return
-        if found.has_grown and self._has_update and not site.updates and self._may_switch_profiler():
-            self._has_backward = self._has_update = False
-            self._finished += 1
-            self._close()
-            if self._finished + 1 in TIMED_STEPS:
-                self.start()
-        elif window and window.ops > MOST_OPS and self._may_switch_profiler():
-            window.is_cut_short = True
-            self._close()
-        elif window and not window.profile and torch.cuda.is_initialized() and self._may_switch_profiler():
-            self.start()  # anew, now that there is a GPU to profile
-
-    def finish(self) -> None:
-        window, earlier = self.open, self.timed
-        self._close()
-        if window is not None and window.number > 1:  # what follows the last step is no part of it
-            ends = [at for at, work in enumerate(window.marks[1::2]) if work and work.part and work.site.updates]
-            self.timed = window if ends else earlier
-            del window.marks[2 * max(ends, default=0) + 4 :]
+    def end_of_update(self) -> int:
+        """The place among the marks at which the latest work of an optimizer has ended; 0 if there was none."""
+        works = ((at, self.marks[at]) for at in range(len(self.marks) - 1, 0, -2))
+        return next((at + 1 for at, work in works if work and work.part and work.site.updates), 0)
 
     def measure(self, work: Work, op: Traits, args: Any, result: Any, outer: Work | None) -> None:
         """After an op that is a work of its own."""
-        if (window := self.open) is None:
-            return
-        if window.profile and not window.uses_the_gpu:
-            window.uses_the_gpu = any(each.is_cuda for each in tensors_in((result, *args[:1])))
+        if self.profile and not self.uses_the_gpu:
+            self.uses_the_gpu = any(each.is_cuda for each in tensors_in((result, *args[:1])))
         if op.name in VIEW_OR_COPY and outer is None:
             work.part = None  # unless it turns out to have copied
         elif op.streams and work.name == op.name:
@@ -118,33 +64,16 @@ class Steps:
         if outer is not None and outer.name.startswith("phi::") and op.traffic(args, result) > outer.traffic / 10:
             outer.traffic = 0  # its ops move the bytes
 
-    def work_of(self, event: Event, site: Site, copies: Sequence[Copy] | None) -> Work:
-        """Of a call of phi's: its copies, or else its kernel."""
-        work = Work(site, f"phi::{event.op}", Part.OTHER if copies is None else Part.COPIES)
-        if (window := self.open) is not None:
-            route = event.plan.route
-            window.uses_the_gpu = window.uses_the_gpu or any(each.place.device.type == "cuda" for each in route.metas)
-            if copies is not None:
-                work.copies = tuple((event, each.transform) for each in copies)
-            else:
-                written = (at for at in route.written.values() if at not in route.aliases)
-                work.traffic = sum(_stored(route.metas[at]) for at in (*route.read.values(), *written))
-        return work
-
-    def discount_since(self, moment: int) -> None:
-        """The time from then, or from the last op if that is later, is the trace's own."""
-        if (window := self.open) is not None:
-            window.marks += max(moment, window.marks[-2]), None
-
-    def _close(self) -> None:
-        window, self.open = self.open, None
-        if window is not None:
-            window.close()
-            self.timed = window
-
-    def _may_switch_profiler(self) -> bool:
-        """It belongs to one thread, and waits for the GPU."""
-        return threading.get_ident() == self._thread and not (torch.cuda.is_initialized() and is_capturing())
+    def measure_call(self, work: Work, event: Event, copies: Sequence[Copy] | None) -> None:
+        """Before a call of phi's makes its copies, or else runs its kernel."""
+        self.marks += max(event.laps[1], self.marks[-2]), None  # a trace takes a call the long way
+        route = event.plan.route
+        self.uses_the_gpu = self.uses_the_gpu or any(each.place.device.type == "cuda" for each in route.metas)
+        if copies is not None:
+            work.copies = tuple((event, each.transform) for each in copies)
+        else:
+            written = (at for at in route.written.values() if at not in route.aliases)
+            work.traffic = sum(_stored(route.metas[at]) for at in (*route.read.values(), *written))
 
 
 def _stored(meta: TensorMeta) -> int:

@@ -9,14 +9,14 @@ import torch
 
 from phi.core.torch_internals import running_node
 from phi.debug.watching.moves import Move
+from phi.interop.torch_internals import callers_autocast
 
 _SPELLS_A_CAST = re.compile(r"dtype|\.(to|float|half|bfloat16|double|type|type_as)\(")
 
 
 def is_autocasts(cast: Move, line: str) -> bool:
     """Whether autocast has made it, and not the line itself."""
-    with torch.overrides.enable_reentrant_dispatch():  # below autograd autocast is always off
-        is_on = torch.is_autocast_enabled(cast.target.device.type)
+    is_on = cast.target.device.type in callers_autocast()
     return is_on and cast.op == "to" and cast.source.is_floating_point() and not _spells_a_cast(line)
 
 

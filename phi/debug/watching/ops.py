@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from phi.interop.torch_internals import is_composite, parameters_of, with_lazy_signs
+from phi.interop.torch_internals import is_composite, parameters_of, run_as_above_a_mode
 
 
 class Part(StrEnum):
@@ -37,6 +37,8 @@ _STREAMS = _any_of(
 # Inference mode skips autograd, so these arrive whole. Each returns a view of its input, or a copy.
 VIEW_OR_COPY = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to"))
 
+_FAST_PATHS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")  # as good as composite
+
 # A kernel runs under the mode only if it is named here: from there some would pass on a number that no op takes.
 _TAKEN_APART = _any_of("matmul linear einsum tensordot")
 _PACKS_A_VIEW = _any_of(r"_(log_)?softmax(_backward_data)? native_layer_norm(_backward)? _?convolution(_backward)?")
@@ -47,7 +49,7 @@ _ALSO_PACKS_A_VIEW = _any_of(
 )
 _MAY_COPY_ANYTHING = _any_of(
     r"_?convolution(_backward)? _scaled_dot_product_\w+ _(flash|efficient)_attention_\w+ _safe_softmax",
-    "_index_put_impl_ index_put_? sort cumsum",
+    "_index_put_impl_ index_put_? sort cumsum index_(add|copy|fill) (masked_)?scatter(_add)?",
 )
 
 
@@ -60,7 +62,7 @@ class Traits:
         self.name = name if space == "aten" else f"{space}::{name}".removeprefix("::")
         name, tags, parameters = self.name, getattr(op, "tags", ()), parameters_of(op)
         self.is_of_the_dispatcher = hasattr(op, "overloadpacket")
-        self.is_composite = space == "aten" and name not in VIEW_OR_COPY and is_composite(op)
+        self.is_composite = space == "aten" and name not in VIEW_OR_COPY and (name in _FAST_PATHS or is_composite(op))
         is_view = getattr(op, "is_view", False) or name == "_unsafe_view"
         self.is_view = is_view and name not in (*VIEW_OR_COPY, "lift_fresh") and not self.is_composite
         self.is_free = bool(self.is_view or self.is_composite or _MAKES_NO_PASS.fullmatch(name.rpartition(":")[2]))
@@ -74,7 +76,8 @@ class Traits:
         self._tensors_at = [at for at, each in enumerate(parameters) if str(each.type) == "Tensor"]
         # A fused optimizer writes its grads only to unscale them.
         self._written_at = [at for at, each in enumerate(parameters) if each.is_write and each.name != "grads"]
-        self._makes_complex = self.is_composite or "fft" in name or "linalg" in name
+        is_foreign = self.is_of_the_dispatcher and space not in ("aten", "prim")
+        self._calls_others = self.is_composite or is_foreign or bool(re.search("fft|linalg|trilinear", name))
         self.writes = bool(self._written_at)
         self._reads_nothing = bool(re.fullmatch(r"(zero|fill)_|\w+_like|new_\w+", name))
 
@@ -94,8 +97,8 @@ class Traits:
     def run(self, args: Any, kwargs: dict[str, Any], keys: Any = None) -> Any:
         """With `keys` it goes straight to its kernel."""
         op = self.op if keys is None else partial(self.op.redispatch, keys)
-        if self._makes_complex or (args and isinstance(args[0], torch.Tensor) and args[0].is_complex()):
-            return with_lazy_signs(op, *args, **kwargs)
+        if self._calls_others or (args and isinstance(args[0], torch.Tensor) and args[0].is_complex()):
+            return run_as_above_a_mode(self.op, partial(op, *args, **kwargs), self._calls_others)
         return op(*args, **kwargs)
 
     def traffic(self, args: Any, result: Any) -> int:

@@ -1,10 +1,10 @@
 """The module or the optimizer that an op ran in, and what phi would run in its place."""
 
 import re
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import get_args
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -36,6 +36,7 @@ class Owner:
 NOBODY = Owner("")
 ITS_CALLER = Owner("")  # of a module that is no child: one that is global, or made on the spot
 PHIS_OPTIMIZER = Owner("phi.optim", "phi.optim")
+SHARDING = Owner("FSDP", "FSDP")
 CLIPPING = Owner("clipping", "clipping", "pass max_grad_norm to an optimizer of phi.optim, which clips within its step")
 
 
@@ -43,26 +44,34 @@ class Owners:
     """It keeps no module alive."""
 
     def __init__(self) -> None:
-        self._modules: WeakKeyDictionary[Module, Owner] = WeakKeyDictionary()
+        self._modules: dict[int, tuple[Owner, object]] = {}  # by id, since a module need not have a hash
         self._optimizers: dict[type, Owner] = {}
 
     def known(self, module: Module) -> Owner | None:
-        return self._modules.get(module)
+        return self._modules.get(id(module), (None,))[0]
 
     def learn(self, running: list[Module]) -> Owner:
         """`running` are the modules that have called each other, the innermost first. Returns that one's."""
-        if running[-1] not in self._modules:
+        if not self.known(running[-1]):
             self._name_all_of(running[-1])
-        return self._modules.setdefault(running[0], ITS_CALLER)
+        return self.known(running[0]) or self._keep(running[0], ITS_CALLER)
+
+    def _keep(self, module: Module, owner: Owner) -> Owner:
+        modules, key = self._modules, id(module)
+        modules[key] = owner, weakref.ref(module, lambda _: modules.pop(key, None))
+        return owner
 
     def _name_all_of(self, root: Module) -> None:
-        remedies: dict[Module, tuple[str, str]] = {}
+        remedies: dict[int, tuple[str, str]] = {}
         with suppress(Refusal):
             remedies = apart(_remedies, root)
-        for path, module in root.named_modules():
+        named = [("", root)]
+        with suppress(TypeError):  # one of them has no hash
+            named = list(root.named_modules())
+        for path, module in named:
             name = type(module).__name__
             like = f"{without_indices(path)} ({name})" if path else name
-            self._modules[module] = Owner(path or name, like, *remedies.get(module, ()))
+            self._keep(module, Owner(path or name, like, *remedies.get(id(module), ())))
 
     def of_optimizer(self, optimizer: object) -> Owner:
         kind = type(optimizer)
@@ -73,17 +82,17 @@ class Owners:
         return self._optimizers[kind]
 
 
-def _remedies(root: Module) -> dict[Module, tuple[str, str]]:
+def _remedies(root: Module) -> dict[int, tuple[str, str]]:
     """For each module in which `phi.patch` would change something. It is asked, and changes nothing."""
     findings = Findings(Request(frozenset(get_args(Kind)), False, _proofs), subclass_for)
     for module in reversed([*root.modules()]):
         findings.examine(module)
-    remedies: dict[Module, tuple[str, str]] = {}
+    remedies: dict[int, tuple[str, str]] = {}
     for (module, kind), item in findings.items.items():
         if item.runs and swap_of(module) is None:
             remedy = f"call phi.patch(model), which runs {item.runs.partition(',')[0]} in its place"
             if kind == "loss":  # the item is the head's, and the loss is its parent's
                 module = next(each for each in root.modules() if module in each.children())
             activations = [each for each in module.children() if kind == "mlp" and not [*each.parameters()]]
-            remedies |= dict.fromkeys((module, *activations), (remedy, _FUNCTIONS.get(kind, "")))
+            remedies |= dict.fromkeys(map(id, (module, *activations)), (remedy, _FUNCTIONS.get(kind, "")))
     return remedies

@@ -1,11 +1,13 @@
 """What a trace keeps of one of torch's copies, and what it advises."""
 
+import re
 from dataclasses import dataclass
 
 from phi.core.meta import TensorMeta
 from phi.debug.text import short_path
 from phi.debug.watching import moves
-from phi.debug.watching.sites import Site
+from phi.debug.watching.owners import SHARDING
+from phi.debug.watching.sites import ENGINE, Site
 
 _ADVICE = {
     moves.LAYOUT: "pass the view itself if what follows takes any strides, or make it in this order to begin with",
@@ -24,8 +26,6 @@ _ADVICE_BY_OP = {
     "autocast": "keep it in autocast's dtype; autocast casts it again for each op that reads it",
 }
 _FOR_WEIGHTS = "keep the params in half precision, and step them with master_weights=True of an optimizer in phi.optim"
-_FOR_GROUPED_HEADS = "pass keys and values unexpanded to scaled_dot_product_attention, with enable_gqa=True"
-_FOR_THE_HOST = "keep it on the GPU, and read it less often: the host waits for all that is queued"
 
 
 @dataclass(frozen=True)
@@ -82,17 +82,40 @@ class TorchCopy:
 
     @property
     def advice(self) -> str:
-        if self.remedy:
-            return self.remedy
-        if self.kind == moves.CAST and self.is_of_a_param:
-            return _FOR_WEIGHTS
-        if self.kind == moves.EXPAND and self.source.strides[2:3] == (0,) and len(self.source.dims) == 5:
-            return _FOR_GROUPED_HEADS
+        return self.remedy or self._for_its_place() or self._for_its_op() or _ADVICE[self.kind]
+
+    def _for_its_place(self) -> str:
+        site, source = self.site or ENGINE, self.source
+        if site.module == SHARDING.path:
+            return "shard in fewer groups or reshard less often; it fills or empties a buffer for communication"
+        if self.site == ENGINE and self.kind == moves.CLONE:
+            return "pass gradient_as_bucket_view=True, if it is DistributedDataParallel that copies the grads back"
+        is_of_heads = len(source.dims) == 5 and re.search("att|kv", site.like + site.function, re.IGNORECASE)
+        if self.kind == moves.EXPAND and is_of_heads and not source.strides[2]:
+            return "pass keys and values unexpanded to scaled_dot_product_attention, with enable_gqa=True"
         if self.kind == moves.TRANSFER and self.target.place == "cpu":
-            return _FOR_THE_HOST
-        if self.kind == moves.CAST and self.within:
+            return "keep it on the GPU, and read it less often: the host waits for all that is queued"
+        if (
+            self.kind == moves.CAST
+            and self.is_of_a_param
+            and {source.dtype.itemsize, self.target.dtype.itemsize} == {2, 4}
+        ):
+            is_narrowed = (source.dtype.itemsize == 4) != (self.node == "ToCopyBackward0")
+            return _FOR_WEIGHTS * is_narrowed
+        return ""
+
+    def _for_its_op(self) -> str:
+        kind, node = self.kind, self.node or ""
+        if self.op in _ADVICE_BY_OP and (self.op != "accumulate_grad" or kind == moves.LAYOUT):
+            return _ADVICE_BY_OP[self.op]
+        if kind == moves.CAST and self.within:
             return f"give {self.within} its operands in the dtype in which it computes"
-        if self.kind in (moves.CAST, moves.CAT) and self.node in ("ToCopyBackward0", "SplitBackward0"):
-            return "remove the forward line's own op, of which this is the gradient"
-        by_op = _ADVICE_BY_OP.get(self.op) if self.op != "accumulate_grad" or self.kind == moves.LAYOUT else None
-        return by_op or _ADVICE[self.kind]
+        if kind == moves.CLONE and self.within:
+            return f"use another op than {self.within}, such as its form in place"
+        if kind == moves.ZEROS and not node.startswith(("Slice", "Select", "Split", "Unbind")):
+            return "pick from a smaller tensor: the gradient is as large as what is picked from"
+        if node.startswith(("Split", "Unbind")):
+            return "compute the parts apart; if they must be split, this is the cheapest gradient"
+        if node[-1:].isdigit() and kind in (moves.CAST, moves.CLONE):
+            return "remove or replace the forward line's op, whose gradient needs it"
+        return ""

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from phi import optim
-from phi.core.torch_internals import newest_node_number, number_of, running_node
+from phi.core.torch_internals import is_wrapper_type, newest_node_number, number_of, running_node
 from phi.debug.watching.ops import tensors_in
-from phi.debug.watching.owners import CLIPPING, ITS_CALLER, NOBODY, PHIS_OPTIMIZER, Owner, Owners
+from phi.debug.watching.owners import CLIPPING, ITS_CALLER, NOBODY, PHIS_OPTIMIZER, SHARDING, Owner, Owners
 from phi.registry.define.source import is_library_code
 
 _MOST_KEPT = 100_000  # of nodes, of params and of sites
@@ -39,7 +39,10 @@ class Site(NamedTuple):
 RECOMPUTED = "a forward pass that ran again"
 UNSEEN_FORWARD = Site("(a forward line that the trace did not see)")
 ENGINE = Site("(autograd, outside any line's gradient)")
-_STEP_IN_BACKWARD = Site("(a step within the backward pass)", "", PHIS_OPTIMIZER.path, PHIS_OPTIMIZER.like, "", True)
+_WITHOUT_A_LINE: dict[Owner | None, Site] = {
+    owner: Site("(a hook of the backward pass)", "", owner.path, owner.like, "", owner is PHIS_OPTIMIZER)
+    for owner in (PHIS_OPTIMIZER, SHARDING)
+}
 
 
 # What a frame's file is. An enum's members take too long to look up.
@@ -54,6 +57,8 @@ def _role_of(file: str) -> str | Owner:
         return _LIBRARY if file.startswith("<eval_with_key>") else _USERS
     if file.startswith(os.path.dirname(optim.__file__)):
         return PHIS_OPTIMIZER
+    if f"{os.sep}fsdp{os.sep}" in file:
+        return SHARDING
     if file.endswith("clip_grad.py"):
         return CLIPPING
     return _RUNS_GENERATED_CODE if "_inductor" in file or "_aot_autograd" in file else _LIBRARY
@@ -65,6 +70,7 @@ class _Nodes:
     def __init__(self, newest: int) -> None:
         self._ring = [UNSEEN_FORWARD] * _MOST_KEPT
         self.newest = newest
+        self.has_gradients = False  # whether some are those of a backward pass with `create_graph`
         self.expected_at: Site | None = None  # of any that appear before the next op's own
 
     def add_up_to(self, number: int, site: Site) -> None:
@@ -72,9 +78,11 @@ class _Nodes:
             self._ring[each % _MOST_KEPT] = site
         self.newest = max(self.newest, number)
 
+    def age_of(self, number: int | None) -> int:
+        return self.newest - number if number is not None and number <= self.newest else _MOST_KEPT
+
     def site_of(self, number: int | None) -> Site:
-        is_kept = number is not None and 0 <= self.newest - number < _MOST_KEPT
-        return self._ring[(number or 0) % _MOST_KEPT] if is_kept else UNSEEN_FORWARD
+        return self._ring[(number or 0) % _MOST_KEPT] if self.age_of(number) < _MOST_KEPT else UNSEEN_FORWARD
 
 
 class Found(NamedTuple):
@@ -99,9 +107,12 @@ class Sites:
         if node is not None:
             name = node.name().removeprefix("torch::autograd::")
             if not (site and (site.module or torch.is_grad_enabled())):
-                site = self._of_node(node, nodes if is_below_backward else self._first)
-            elif not site.updates:
+                site = self._of_node(node, nodes, is_below_backward)
+                nodes.has_gradients |= torch.is_grad_enabled()
+            elif site.is_a_line and not site.updates:
                 name = RECOMPUTED
+        elif site and may_add_nodes and args and isinstance(args[0], torch.nn.Parameter) and not site.updates:
+            site = site._replace(updates=True)  # by hand
         site = site or ENGINE
         if has_grown := (newest := newest_node_number()) > nodes.newest:
             self._add_nodes(nodes, newest, site, args, frame)
@@ -124,7 +135,7 @@ class Sites:
         if torch.is_grad_enabled():
             followed = [each for each in tensors_in(args) if each.requires_grad]
             for each in followed:
-                if each.is_leaf:
+                if not is_wrapper_type(type(each)) and each.is_leaf:  # a subclass's view may be locked now
                     _keep(self._params, id(each), site)
             own = site if followed else earlier
         else:  # as in the forward of an `autograd.Function`
@@ -135,10 +146,13 @@ class Sites:
             nodes.add_up_to(newest - 1, earlier)
         nodes.add_up_to(newest, own)
 
-    def _of_node(self, node: Any, nodes: _Nodes) -> Site:
+    def _of_node(self, node: Any, own: _Nodes, is_below_backward: bool) -> Site:
+        """A node does not tell which thread made it. A GPU's own makes those of checkpoints and of gradients."""
         if (param := getattr(node, "variable", None)) is not None:
             return self._params.get(id(param), self._latest_backward)
-        self._latest_backward = nodes.site_of(number_of(node))
+        number = number_of(node)
+        is_younger = own.has_gradients and own.age_of(number) < self._first.age_of(number)
+        self._latest_backward = (own if is_below_backward or is_younger else self._first).site_of(number)
         return self._latest_backward
 
     def _walk(self, frame: FrameType | None) -> tuple[Site | None, bool]:
@@ -158,7 +172,7 @@ class Sites:
                 owner = role if isinstance(role, Owner) else self._owner_at(frame)
             frame = frame.f_back
         if line is None:
-            return _STEP_IN_BACKWARD if owner is PHIS_OPTIMIZER else None, is_below_backward
+            return _WITHOUT_A_LINE.get(owner), is_below_backward
         key = line.f_code.co_filename, line.f_lineno, owner or NOBODY
         return self._sites.get(key) or _keep(self._sites, key, _site(*key, line.f_code.co_name)), is_below_backward
 
@@ -183,11 +197,19 @@ def _keep(table: dict[Any, Site], key: Any, site: Site) -> Site:
     return site
 
 
+def _may_be_a_modules(frame: FrameType) -> bool:
+    """Found without a look at its locals, which would keep them all alive."""
+    name = frame.f_code.co_qualname.rpartition(".")[0]
+    kind = frame.f_globals.get(name)
+    is_of_one = issubclass(kind, torch.nn.Module) if isinstance(kind, type) else "<locals>" in name
+    return is_of_one and frame.f_code.co_varnames[:1] == ("self",)
+
+
 def _running_modules(frame: FrameType | None) -> list[torch.nn.Module]:
-    """Also those whose `forward` was called by name."""
+    """Also those of which a method was called by name."""
     modules = []
     while frame is not None:
-        if frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward":
+        if frame.f_code is _MODULE_CALL or _may_be_a_modules(frame):
             modules.append(frame.f_locals.get("self"))
         frame = frame.f_back
     return [each for each in modules if isinstance(each, torch.nn.Module)]

@@ -8,7 +8,7 @@ from phi.interop.torch_internals import reporting_compiled_runs, reporting_gpu_c
 
 COMPILED, REPLAY = "compiled code", "a CUDA graph's replay"
 UNDESCRIBED = "a copy of a tensor that is sparse, nested, or of a dtype or on a device that phi lacks"
-WAIT = "synchronize"
+WAIT, COMPILING = "synchronize", "a compile"
 
 Listener = Callable[[str], None]
 
@@ -39,5 +39,5 @@ class _Hooks:
             listener(what)
 
 
-compiled_runs = _Hooks(lambda tell: reporting_compiled_runs(lambda: tell(COMPILED)))
+compiled_runs = _Hooks(lambda tell: reporting_compiled_runs(lambda: tell(COMPILED), lambda: tell(COMPILING)))
 gpu_calls = _Hooks(lambda tell: reporting_gpu_calls(lambda: tell(REPLAY), lambda: tell(WAIT)))
