@@ -58,3 +58,12 @@ def test_what_is_said_of_phi_patch_comes_true(family):
     assert sum(row.nbytes for row in promised) > 0.8 * (before.copied_bytes - after.copied_bytes) > 0
     assert any(row.module == f"model.layers.*.self_attn (3 {family.title()}Attention)" for row in promised)
     assert not any("did not see" in row.caller for row in (*after.step.lines, *after.copies))
+
+
+def test_the_advice_on_a_cache_and_on_grouped_heads_fits_transformers():
+    model = ways.build(ways.Job("llama", 2, 32), torch.device("cpu"))
+    model.set_attn_implementation("eager")
+    copies = traced(lambda: model(torch.ones(2, 32, dtype=torch.long), use_cache=True)).summary().copies
+    assert any("use_cache=False" in row.advice for row in copies)
+    grouped = [(row.kind, row.nbytes) for row in copies if "enable_gqa=True" in row.advice]
+    assert grouped == [("expand", 3 * 2 * (2 * 4 * 32 * 16) * 2)]  # layers, keys and values, their dims, bfloat16

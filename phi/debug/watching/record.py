@@ -93,6 +93,8 @@ class TorchCopy:
         is_of_heads = len(source.dims) == 5 and re.search("att|kv", site.like + site.function, re.IGNORECASE)
         if self.kind == moves.EXPAND and is_of_heads and not source.strides[2]:
             return "pass keys and values unexpanded to scaled_dot_product_attention, with enable_gqa=True"
+        if self.kind == moves.CAT and "cache_utils.py:" in site.line:  # of transformers
+            return "pass use_cache=False in training, or generate with a static cache"
         if self.kind == moves.TRANSFER and self.target.place == "cpu":
             return "keep it on the GPU, and read it less often: the host waits for all that is queued"
         if (
