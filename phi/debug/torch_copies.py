@@ -160,7 +160,7 @@ class TorchCopyWatch(dispatch_mode_type()):  # type: ignore[misc]
             self._report(copy)
 
     def _find(self, args: Any, may_add_nodes: bool, ops: int = 1) -> Found:
-        found = self._sites.of_an_op(args, sys._getframe(2), may_add_nodes)
+        found = self._sites.of_an_op(args, sys._getframe(1), may_add_nodes)
         if self._steps is not None:
             self._steps.advance(found, self._running.work is None, ops)
         return found

@@ -83,7 +83,9 @@ def races_of(title: str, step: Work, device: torch.device) -> Iterator[Race]:
 
     once, theirs, ours, times = in_a_row(device, 1), [], [], []
     for _ in range(_ROUNDS):
+        step()  # a profile and a summary leave the allocator and the caches in another state
         theirs.append(_with_the_whole(split_of(step, device)))
+        step()
         ours.append(_with_the_whole(cast(Step, traced(1).summary().step).parts))
         plain, short, long = in_a_row(device, _STEPS)(step), once(lambda: traced(1)), once(lambda: traced(_STEPS))
         times.append((plain, long / _STEPS, short))
