@@ -57,6 +57,9 @@ class FirstTraces:
         if len(self._known) < _MOST_TRACES:
             self._known = dict.fromkeys(keys, (trace, program)) | self._known
 
+    def have_used(self, operation: str) -> bool:
+        return any(step.operation == operation for _, graph in self._known.values() for step in graph.instructions)
+
 
 @functools.lru_cache(maxsize=_MOST_TRACES)
 def kept_trace(first_traces: FirstTraces | None, python_values: str, *call: Any) -> Graph:

@@ -1,9 +1,9 @@
-"""Check and time any registered kernel, with no tests to write."""
+"""Check and time any kernel or function, with no tests to write."""
 
 from phi.core.support.moved import keep_names
 from phi.testing.calls.samples import Sample
 from phi.testing.checker.checking import check, check_call
-from phi.testing.checker.report import Failure, Report
+from phi.testing.checker.report import Accuracy, Failure, Report
 from phi.testing.timer.bench_report import Benchmark
 from phi.testing.timer.benchmark import bench
 
@@ -15,4 +15,4 @@ keep_names(
     }
 )
 
-__all__ = ["Benchmark", "Failure", "Report", "Sample", "bench", "check", "check_call"]
+__all__ = ["Accuracy", "Benchmark", "Failure", "Report", "Sample", "bench", "check", "check_call"]

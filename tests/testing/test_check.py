@@ -347,7 +347,7 @@ def test_bad_input_is_refused(op):
     with pytest.raises(phi.InvalidArgumentError, match="unknown argument 'alhpa'; did you mean 'alpha'"):
         check(kernel, lambda x, y, alhpa: x)
     with pytest.raises(phi.InvalidArgumentError, match="expected a kernel"):
-        check(right)
+        check(3)
     with pytest.raises(phi.InvalidArgumentError, match="rtol"):
         check(kernel, rtol=-1)
     with pytest.raises(phi.NotFoundError, match="did you mean 'right'"):

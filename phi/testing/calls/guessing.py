@@ -32,7 +32,8 @@ _SHAPES: tuple[Callable[[Dims], Dims], ...] = (
     lambda dims: (*dims[:-1], *(size - size % 2 for size in dims[-1:])),
 )
 _FULL, _ROW, _PER_ROW, _SEED, _PREFIX = 0, 1, 5, 9, 10  # among those; the last two are never guessed
-_SHARED_BY_ROWS = frozenset({"weight", "bias", "gamma", "beta", "w", "b"})
+POSITIVE = "positive values"
+SHARED_BY_ROWS = frozenset({"weight", "bias", "gamma", "beta", "w", "b"})
 _OTHER_DTYPES = (DataType.INT64, DataType.BOOL, DataType.FLOAT32, DataType.INT32, DataType.UINT8)
 _NUMBERS: dict[type, tuple[Any, ...]] = {float: (0.375, 1.75, -0.625), int: (1, 0, 2, -1, 3, 8), bool: (True, False)}
 _MOST_TRIES = 800
@@ -77,8 +78,7 @@ class Guesser:
             if saved := self._results(self._op.saving().op, plain).get(ROW_VALUES):
                 variants[f"with {ROW_VALUES}"] = plain | {ROW_VALUES: Sample(saved.dims, saved.dtype, 0.5, 2)}
         if variants and self._varies_values:
-            for name, change in _other_values(dtype).items():
-                variants[name] = map_tensors(partial(_with_values, dtype, change), variants["plain"])
+            variants |= with_other_values(variants["plain"], dtype)
         return variants
 
     def unvaried(self, variants: Iterable[str]) -> list[str]:
@@ -170,7 +170,7 @@ class Guesser:
         if not isinstance(math, RowFunction):
             return list(_roles())
         shapes = {Role.PER_ROW: _PER_ROW, Role.DRAWS: _SEED, Role.PREFIX: _PREFIX}
-        shape = shapes.get(math.roles[name], _ROW if name in _SHARED_BY_ROWS else _FULL)
+        shape = shapes.get(math.roles[name], _ROW if name in SHARED_BY_ROWS else _FULL)
         is_integer = shape == _SEED or name in math.labels
         return [_Role(shape, DataType.BOOL if name in math.masks else DataType.INT64 if is_integer else None)]
 
@@ -189,9 +189,14 @@ class Guesser:
         return kernel.overrides(KernelKey(kernel.op, kernel.backend, kernel.layout, dtype))[0].get(name, Arg())
 
 
+def with_other_values(plain: Arguments, dtype: DataType) -> dict[str, Arguments]:
+    changes = _other_values(dtype).items()
+    return {name: map_tensors(partial(_with_values, dtype, change), plain) for name, change in changes}
+
+
 def _other_values(dtype: DataType) -> dict[str, dict[str, Any]]:
     if dtype.is_floating:
-        ranges = {"positive values": (0.25, 2), "negative values": (-2, -0.25), "large values": (-10, 10)}
+        ranges = {POSITIVE: (0.25, 2), "negative values": (-2, -0.25), "large values": (-10, 10)}
         return {name: {"low": low, "high": high} for name, (low, high) in ranges.items()} | {
             "zeros and ties": {"whole": True}
         }

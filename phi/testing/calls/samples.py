@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from phi.core.dtype import DataType, dtype_of
+from phi.core.errors import item_name
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Place
 from phi.core.strides import Dims, row_major
@@ -98,6 +100,23 @@ def map_tensors(function: Callable[[str, Any], Any], arguments: Mapping[str, Any
         return function(name, value) if is_tensor(value) else value
 
     return {name: mapped(name, value) for name, value in arguments.items()}
+
+
+def map_items(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> Arguments:
+    """As `map_tensors`, but an item of a list has a name of its own."""
+    counts: Counter[str] = Counter()
+
+    def mapped(name: str, tensor: Any) -> Any:
+        counts[name] += 1
+        return function(name if tensor is arguments[name] else item_name(name, counts[name] - 1), tensor)
+
+    return map_tensors(mapped, arguments)
+
+
+def tensors_by_name(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_items(found.__setitem__, arguments)
+    return found
 
 
 def tensors_in(arguments: Mapping[str, Any]) -> list[Any]:

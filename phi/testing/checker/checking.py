@@ -1,8 +1,7 @@
 """`check` and `check_call`."""
 
-import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -10,77 +9,98 @@ import torch
 
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, NotFoundError, naming, unknown
-from phi.core.place import HOST, Backend
-from phi.core.strides import Dims
-from phi.registry.define.kernel import Kernel
-from phi.registry.define.op import Op
-from phi.registry.define.source import caller, is_built_in
+from phi.core.place import HOST, Backend, Place
+from phi.registry.define.kernel import DataTypes, Kernel
+from phi.registry.define.op import Names, Op
+from phi.registry.define.source import caller
 from phi.registry.define.table import find_definition, list_kernels
-from phi.testing.calls.recipes import Recipe
-from phi.testing.calls.samples import Arguments, map_tensors, tensors_in
-from phi.testing.calls.targets import NO_GPU, has_gpu, kernels_named_by, places_for
+from phi.testing.calls.caller import Caller
+from phi.testing.calls.samples import Arguments, map_tensors, tensors_by_name
+from phi.testing.calls.supplied import MakeArguments
+from phi.testing.calls.targets import NO_GPU, kernels_named_by, places_for
+from phi.testing.checker.agenda.in_torch import WholeOp, in_torch
+from phi.testing.checker.agenda.of_a_function import check_function
+from phi.testing.checker.agenda.of_an_op import Agenda, Given, gradient_kernels
+from phi.testing.checker.agenda.parts import joined
+from phi.testing.checker.gradients.names import WANTED
+from phi.testing.checker.gradients.reference import GradientReference
 from phi.testing.checker.guarded import Outputs
-from phi.testing.checker.references import FunctionReference, KernelReference, Reference, reference_kernel
+from phi.testing.checker.references import CallableReference, FunctionReference, Reference
 from phi.testing.checker.report import Report
-from phi.testing.checker.survey import Survey
+from phi.testing.checker.settings import Settings
+from phi.testing.checker.subjects.functions import FunctionSubject
+from phi.testing.checker.subjects.subject import Subject
 from phi.testing.checker.trial import Trial
 
 Function = Callable[..., Any]
-MakeArguments = Callable[[Dims, torch.dtype], Arguments | Sequence[Arguments]]
 
 
 def check(
-    kernel: Kernel | Op | str,
+    kernel: Kernel | Op | str | Function,
     reference: Function | Kernel | None = None,
     *,
     arguments: MakeArguments | None = None,
     rtol: float | None = None,
     thorough: bool | None = None,
+    dtypes: DataTypes | None = None,
+    device: str | torch.device | None = None,
+    extremes: bool = False,
+    skip: Names = (),
 ) -> Report:
-    """Run a kernel, or all of an op's, on generated calls in guarded memory, and compare it with a reference.
+    """Run a kernel, all of an op's, or any function of tensors in guarded memory, and compare it with a reference.
 
-    `reference` takes torch tensors and attributes by name; without one, the op's reference kernel serves.
-    `arguments(dims, dtype)` returns a call's arguments by name, or a list of such dicts, where phi cannot guess them.
+    `reference` takes torch tensors and attributes by name; without one, the op's reference kernel serves. Gradients are
+    compared with autograd of the reference, or else with finite differences.
+    `arguments(dims, dtype)` returns a call's arguments in a dict or a tuple, or a list of those.
     Unless it is `thorough`, as by default for a built-in kernel, only the core cases are run in every dtype.
+    A fault that only extreme values show is a warning, or with `extremes` a failure.
+    It may `skip` "gradients", "repeats" and "compile".
     """
-    kernels = kernels_named_by(kernel)
-    if not kernels:
-        raise NotFoundError(f"check: {kernel} has no kernels")
-    with naming("check"):
-        reports = list(check_each(kernels, reference, arguments, rtol, thorough))
-    report = Report.merged(kernels[0].name if isinstance(kernel, Kernel) else kernels[0].op, reports)
+    with naming("check"), isolated():
+        settings = Settings.of(rtol, thorough, dtypes, extremes, skip)
+        if _is_a_plain_function(kernel):
+            return check_function(kernel, reference, arguments, device, settings)  # type: ignore[arg-type]
+        kernels = kernels_named_by(kernel)
+        if not kernels:
+            raise NotFoundError(f"{kernel} has no kernels")
+        name = kernels[0].name if isinstance(kernel, Kernel) else kernels[0].op
+        report = Report.merged(
+            name, _reports(narrowed(kernels, settings, device), settings, Given(reference, arguments))
+        )
     if report.status == "skipped":
         warnings.warn(f"{report.kernel} was not checked: {report.not_covered[0]}", stacklevel=caller()[1])
     return report
 
 
-def check_each(
-    kernels: Sequence[Kernel],
-    reference: Function | Kernel | None = None,
-    arguments: MakeArguments | None = None,
-    rtol: float | None = None,
-    thorough: bool | None = None,
-) -> Iterator[Report]:
-    """A report for each of one op's kernels, which share the work of their reference."""
-    kept: dict[Hashable, Any] = {}
-    for kernel in kernels:
-        if kernel not in list_kernels(kernel.op):
-            raise InvalidArgumentError(f"{kernel!r} is not registered")
-        whole = not is_built_in(kernel.source) if thorough is None else thorough
-        with _isolated():
-            trials = (
-                Trial(kernel, place, _reference(kernel, reference), _checked(rtol)) for place in places_for(kernel)
-            )
-            reports = [Survey(trial, arguments and _recipe(arguments), whole, kept).report() for trial in trials]
-        report = Report.merged(kernel.name, reports)
-        if kernel.backend is not Backend.CPU and not has_gpu():
-            report.not_covered.append(f"{'the GPU' if reports else 'everything'}: {NO_GPU}")
-        yield report
+def _is_a_plain_function(target: object) -> bool:
+    is_registered = isinstance(target, Kernel | Op) or any(each.function is target for each in list_kernels())
+    return callable(target) and not is_registered
+
+
+def narrowed(kernels: Sequence[Kernel], settings: Settings, device: str | torch.device | None = None) -> list[Kernel]:
+    backends = tuple(Backend) if device is None else (Place(device).backend, Backend.ALL_BACKEND)
+    if not (found := [each for each in kernels if each.backend in backends and settings.among(each.dtypes)]):
+        wanted = " on ".join(filter(None, (", ".join(settings.dtypes or ()), str(device or ""))))
+        raise InvalidArgumentError(f"none of the kernels is for {wanted}")
+    return found
+
+
+def _reports(kernels: Sequence[Kernel], settings: Settings, given: Given) -> list[Report]:
+    agenda = Agenda(settings, lambda op: given if op == kernels[0].op else Given())
+    reports = [agenda.report(each) for each in kernels]
+    ran = [each for each, report in zip(kernels, reports, strict=True) if report.cases]
+    behind = (agenda.report(each, is_named=False) for each in gradient_kernels(ran, settings))
+    reports += [each for each in behind if each.status != "skipped"]
+    for at, kernel in enumerate(kernels if all(reports) else ()):
+        if kernel in ran and settings.is_thorough_for(kernel) and (extra := in_torch(agenda, kernel)) is not None:
+            reports[at] = joined(kernel.name, [reports[at], extra])
+            break
+    return reports
 
 
 def check_call(
-    op: str,
-    kernel: Kernel | str,
+    op: str | Function,
+    kernel: Kernel | str | None,
     arguments: Mapping[str, Any],
     reference: Function | Kernel | Literal[False] | None = None,
     *,
@@ -89,64 +109,69 @@ def check_call(
     """One call, as `phi.run(op, **arguments)` but on this kernel and under guard. A fault is an AssertionError.
 
     With `reference=False` it compares the kernel only with itself. It returns the outputs by name, on the host.
+    With no `kernel` the registry chooses, or `op` is a plain function. If `arguments` have upstream gradients such as
+    "out.grad", and the names of inputs under "requires grad", it makes the backward pass.
     """
-    known = list_kernels(op)
-    named = [kernel] if isinstance(kernel, Kernel) else [each for each in known if each.name == kernel]
-    if not named:
-        raise NotFoundError(f"{op}: {unknown('kernel', kernel, (each.name for each in known))}")
     given = map_tensors(lambda _, x: x.resolve_conj().resolve_neg() if torch.is_tensor(x) else x, arguments)
-    wants_gpu = any(torch.is_tensor(tensor) and tensor.is_cuda for tensor in tensors_in(given))
-    choices = sorted(((x, at) for x in named for at in places_for(x)), key=lambda each: (each[1] != HOST) != wants_gpu)
-    objections = []
-    with _isolated():
-        for each, place in choices:
-            trial = Trial(each, place, None if reference is False else _reference(each, reference), _checked(rtol))
-            pinned = trial.pin(given, find_definition(op).inplace)
-            if pinned.objection:
-                objections.append(pinned.objection)
+    settings, objections = Settings.of(rtol), []
+    with isolated():
+        for subject, expected in _subjects(op, kernel, given, None if reference is False else reference):
+            call = subject.prepare(given, isinstance(op, str) and find_definition(op).inplace)
+            if call.objection:
+                objections.append(call.objection)
                 continue
-            verdict = trial.judge(pinned)
-            if verdict.fault is not None:
-                raise AssertionError(f"{each.name}: {verdict.fault.kind}: {verdict.fault.message}")
+            verdict = Trial(subject, None if reference is False else expected, settings.rtol, {}).judge(call)
+            if verdict.faults:
+                raise AssertionError("\n".join(f"{subject.name}: {x.kind}: {x.message}" for x in verdict.faults))
             if not verdict.ran or (reference and not verdict.compared):
                 raise InvalidArgumentError(f"{op}: {'; '.join(f'{kind} {why}' for kind, why in verdict.gaps.items())}")
             return verdict.outputs
-    raise NotFoundError(f"{op}: {named[0].name} does not take the call: {'; '.join(objections) or NO_GPU}")
+    name = kernel.name if isinstance(kernel, Kernel) else kernel
+    raise NotFoundError(f"{op}: {name} does not take the call: {'; '.join(objections) or NO_GPU}")
 
 
-def _reference(kernel: Kernel, given: Function | Kernel | None) -> Reference | None:
-    if isinstance(given, Kernel):
-        if given.schema is not kernel.schema or not places_for(given):
-            raise InvalidArgumentError(f"the reference {given!r} is no kernel of {kernel.op} that can run here")
-        return KernelReference(given, places_for(given)[0])
-    if given is not None:
-        return FunctionReference(given, kernel.schema)
-    found = reference_kernel(kernel)
-    return None if found is None else KernelReference(found)
-
-
-def _checked(rtol: float | None) -> float | None:
-    if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < math.inf):
-        raise InvalidArgumentError(f"rtol is {rtol!r:.100}; expected a number from 0")
-    return rtol
-
-
-def _recipe(make: MakeArguments) -> Recipe:
-    if not callable(make):
-        raise InvalidArgumentError(
-            "arguments is a function from dims and a dtype to a dict; for one call, use check_call"
+def _subjects(
+    op: str | Function, kernel: Kernel | str | None, arguments: Arguments, reference: Any
+) -> Iterator[tuple[Subject, Reference | None]]:
+    """Those that may take the call, the likeliest first, each with its reference."""
+    devices = {name: x.device for name, x in tensors_by_name(arguments).items() if isinstance(x, torch.Tensor)}
+    gpu = next((Place(each) for each in devices.values() if each.type == "cuda"), None)
+    is_backward = WANTED in arguments
+    if kernel is None:
+        expected: Reference | None
+        if isinstance(op, str):
+            subject: FunctionSubject = WholeOp(op, gpu or HOST, DataType.FLOAT32, lambda *_: {})
+            expected = None if reference is None else FunctionReference(reference, find_definition(op).op)
+        else:
+            on_host = [name for name, each in devices.items() if each.type == "cpu"]
+            subject = FunctionSubject(Caller(op, "the function"), gpu or HOST, (), lambda *_: {}, False, on_host)
+            expected = (
+                None if reference is None else CallableReference(Caller(reference, "the reference", subject.caller))
+            )
+        yield (
+            subject,
+            GradientReference(expected or CallableReference(subject.caller), expected is not None)
+            if is_backward
+            else expected,
         )
-
-    def recipe(dims: Dims, dtype: DataType) -> dict[str, Arguments]:
-        torch.default_generator.manual_seed(0)  # so that a case is the same each time it is made
-        made = make(dims, dtype.torch_dtype)
-        return {f"arguments[{at}]": dict(each) for at, each in enumerate([made] if isinstance(made, Mapping) else made)}
-
-    return recipe
+        return
+    schema = find_definition(op).op
+    known = list_kernels(schema.grad if is_backward and schema.grad else schema.name)
+    named = [kernel] if isinstance(kernel, Kernel) else [each for each in known if each.name == kernel]
+    if not named:
+        raise NotFoundError(f"{op}: {unknown('kernel', kernel, (each.name for each in known))}")
+    agenda = Agenda(Settings(), lambda _: Given(reference))
+    for each, place in sorted(
+        ((x, at) for x in named for at in places_for(x)), key=lambda x: (x[1] != HOST) != bool(gpu)
+    ):
+        if not is_backward:
+            yield agenda.subject(each, place), agenda.reference(each)
+        elif backward := agenda.backward(each, place, schema):
+            yield backward, agenda.gradient_reference(backward.forwards)
 
 
 @contextmanager
-def _isolated() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """From the caller's random state, default device and autograd mode."""
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
         warnings.filterwarnings("ignore", "ComplexHalf support|Casting complex values")

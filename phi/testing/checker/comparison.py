@@ -13,13 +13,16 @@ from phi.core.dtype import DataType, dtype_of
 from phi.core.meta import TensorMeta
 from phi.core.place import Place
 from phi.debug.text import counted
-from phi.testing.calls.samples import Arguments, map_tensors, tensors_in
+from phi.testing.calls.samples import Arguments, map_tensors, tensors_by_name, tensors_in
+from phi.testing.checker.gradients.names import GRAD, SLACK, WANTED
 from phi.testing.checker.guarded import Outputs
 from phi.testing.checker.references import NoAnswer, Reference
 
 TOLERANCES = {DataType.FLOAT64: 1e-11, DataType.FLOAT32: 1e-5, DataType.FLOAT16: 3e-3, DataType.BFLOAT16: 2.4e-2}
 _OF_8_BIT_FLOATS = 0.13
 _TOO_MANY_TO_BE_WHOLE_BY_CHANCE = 8
+_TIMES_THE_REFERENCE = 4  # by which an error may exceed that of the reference in the same precision
+_JUMP = 10  # tolerances, by which no smooth gradient moves when its inputs move by half of one
 
 Array = npt.NDArray[Any]
 
@@ -47,15 +50,23 @@ class Comparison:
     """Of one call's outputs with a reference. It keeps the reference's answers, for other kernels of the op."""
 
     def __init__(
-        self, reference: Reference, arguments: Arguments, place: Place, rtol: float | None, terms: float = 0
+        self,
+        reference: Reference,
+        arguments: Arguments,
+        place: Place,
+        rtol: float | None,
+        terms: float = 0,
+        is_extreme: bool = False,
     ) -> None:
         """An output may also be off by the rounding of `terms` of this size, which cancel in it."""
-        self._terms = terms
+        self._terms, self._is_extreme = terms, is_extreme
         self._reference, self._arguments, self._place, self._rtol = reference, arguments, place, rtol
         self._more = reference.answers(arguments, place)
         self._answers = [next(self._more)]
         self._exact = {name: _as_array(tensor) for name, tensor in self._answers[0].items()}
+        self._slack = {x.removesuffix(SLACK): self._exact.pop(x) for x in list(self._exact) if x.endswith(SLACK)}
         self.names = self._exact.keys()
+        self.is_partial = not all(np.isfinite(each).all() for each in self._slack.values())
 
     def fits_dims_of(self, metas: Mapping[str, Any]) -> bool:
         shared = (name for name in self.names if isinstance(metas.get(name), TensorMeta))
@@ -64,6 +75,21 @@ class Comparison:
     def difference(self, outputs: Outputs, key_dtype: DataType) -> Difference | None:
         found = (self._difference(name, outputs[name], key_dtype) for name in outputs if name in self.names)
         return next(filter(None, found), None)
+
+    def is_exact_in_float64(self, name: str) -> bool:
+        return self._answers[0][name].dtype is torch.float64
+
+    def errors(self, name: str, output: torch.Tensor) -> tuple[float, float | None]:
+        """That of the output, and that of the reference in the call's own dtypes if it has run in both."""
+        own = self._in_own_dtypes(name)
+        return _error(output, self._exact[name]), None if own is None else _error(
+            own.to(output.dtype), self._exact[name]
+        )
+
+    def _in_own_dtypes(self, name: str) -> torch.Tensor | None:
+        self._answers += self._more
+        own = self._answers[-1].get(name) if len(self._answers) > 1 and not self.is_partial else None
+        return own if own is not None and own.shape == self._exact[name].shape else None
 
     def _difference(self, name: str, output: torch.Tensor, key_dtype: DataType) -> Difference | None:
         got, exact = _as_array(output), self._exact[name]
@@ -77,14 +103,17 @@ class Comparison:
         elif self._answers[0][name].dtype is torch.float32:  # the reference took integers through floats
             rtol = TOLERANCES[DataType.FLOAT32] if self._rtol is None else self._rtol
         allowed = _allowed(exact, rtol) + self._terms * TOLERANCES.get(key_dtype.compute_type, 0)
-        wrong = _differs(got, exact, allowed)
+        allowed = allowed + self._slack.get(name, 0) + (_underflow(output.dtype) if self._is_extreme else 0)
+        wrong = _differs(got, exact, allowed) & self._is_defined(name)
         if wrong.any():  # only now is it worth finding out how much rounding can do here
             if dtype_of(output.dtype).is_integer:  # it may be an index, and any of the tied ones is right
                 wrong &= not self._has_ties and self._sensitivity.get(name, 0) == 0
             else:
-                allowed = allowed + (rtol if self._has_ties else self._sensitivity.get(name, 0))
+                allowed = allowed + self._reach_of_rounding(name, rtol)
             self._answers += self._more
-            for answer in (each[name] for each in self._answers if name in each and each[name].shape == got.shape):
+            # At the extremes, the reference in a half type overflows as a careless kernel does.
+            right = self._answers[:1] if self._is_extreme else self._answers
+            for answer in (each[name] for each in right if name in each and each[name].shape == got.shape):
                 for form in (answer, answer.to(output.dtype)):  # which may overflow or wrap
                     wrong &= _differs(got, _as_array(form), allowed)
         if not wrong.any():
@@ -96,7 +125,51 @@ class Comparison:
         values = (f"{each:.9g}" if tolerance_of(output.dtype) else str(each) for each in (got[at], expected))
         message = "{}{} is {}, but {} is expected".format(name, list(at) if at else "", *values)
         share = f"{int(wrong.sum()):,} of {counted(got.size, 'element')} wrong"
+        if name.endswith(GRAD):
+            message += f" of the gradient by {name.removesuffix(GRAD)}"
+        if self.is_partial:
+            share = f"{int(wrong.sum())} of {counted(int(self._is_defined(name).sum()), 'probed element')} wrong"
+        elif tolerance_of(output.dtype) and (errors := self.errors(name, output))[1] is not None:
+            share += f"; its error is {errors[0]:.2g}, and the reference's in {key_dtype} is {errors[1]:.2g}"
         return Difference(name, f"{message}; {share}", expected.item(), at, float(allowed[at]))
+
+    def _is_defined(self, name: str) -> Array:
+        """A NaN must pass through a forward pass. One that arises from inf, or in a gradient, could be anything."""
+        exact = self._exact[name]
+        if name.endswith(GRAD):
+            return np.asarray(np.isfinite(exact) & np.isfinite(self._slack.get(name, 0)))
+        if self._is_extreme and not any(each.isnan().any() for each in tensors_in(self._arguments)):
+            return np.asarray(~np.isnan(exact))
+        return np.ones(exact.shape, bool)
+
+    def _reach_of_rounding(self, name: str, rtol: float) -> Array | float:
+        exact, is_gradient = self._exact[name], name.endswith(GRAD)
+        reach = rtol if self._has_ties and not is_gradient else self._sensitivity.get(name, 0)
+        if is_gradient and name in self._sensitivity:
+            reach = reach + self._at_kinks(name, rtol)
+        rounded = self._in_float32.get(name) if self._is_extreme else self._in_own_dtypes(name) if is_gradient else None
+        if rounded is not None and rounded.shape == exact.shape:
+            with np.errstate(all="ignore"):
+                reach = reach + _TIMES_THE_REFERENCE * np.nan_to_num(np.abs(_as_array(rounded) - exact), posinf=0).max()
+        return reach
+
+    def _at_kinks(self, name: str, rtol: float) -> Array:
+        """Where a gradient jumps, any value within the jump is right, as it is for the elements tied with that one."""
+        moved, inputs = (
+            self._sensitivity[name],
+            np.abs(_as_array(tensors_by_name(self._arguments)[name.removesuffix(GRAD)])),
+        )
+        jumps = moved > _JUMP * _allowed(self._exact[name], rtol)
+        return np.asarray(np.isin(inputs, inputs[jumps]) * 2 * moved[jumps].max(initial=0))
+
+    @cached_property
+    def _in_float32(self) -> Outputs:
+        """The reference's answer, as a kernel that computes half types in float32 could give it."""
+        wide = map_tensors(lambda _, x: x.float() if x.is_floating_point() and x.itemsize < 4 else x, self._arguments)
+        try:
+            return list(self._reference.answers(wide, self._place))[-1]
+        except NoAnswer:
+            return {}
 
     @cached_property
     def _has_ties(self) -> bool:
@@ -120,19 +193,39 @@ class Comparison:
     def _nudged_answers(self) -> Iterator[Outputs]:
         """All up, all down, each element its own way, and each the other way."""
         for scattered, direction in itertools.product((False, True), (1, -1)):
-            nudged = partial(_nudged, np.random.default_rng(0) if scattered else None, direction)
+            random = np.random.default_rng(0) if scattered else None
+            nudged = partial(_nudged, random, direction, WANTED in self._arguments)
             try:
                 yield next(self._reference.answers(map_tensors(nudged, self._arguments), self._place))
             except NoAnswer:
                 continue
 
 
-def _nudged(random: np.random.Generator | None, direction: int, _: str, tensor: torch.Tensor) -> torch.Tensor:
+def _nudged(
+    random: np.random.Generator | None, direction: int, moves_zeros: bool, _: str, tensor: torch.Tensor
+) -> torch.Tensor:
     if not (amount := tolerance_of(tensor.dtype) / 2 * direction):
         return tensor
     shape = tuple(tensor.shape)
     shares = 1 if random is None else random.choice((1, -1), shape) * random.uniform(0.5, 1, shape)
-    return torch.from_numpy(np.asarray(_as_array(tensor) * (1 + amount * shares))).to(tensor.dtype)
+    values = _as_array(tensor)
+    moved = values * (1 + amount * shares)
+    return torch.from_numpy(np.asarray(np.where(values == 0, amount * shares, moved) if moves_zeros else moved)).to(
+        tensor.dtype
+    )
+
+
+def _underflow(dtype: torch.dtype) -> float:
+    """A kernel may flush denormals, but for those of float16, which are of an everyday size."""
+    return torch.finfo(dtype).tiny / (512 if dtype is torch.float16 else 1) if dtype.is_floating_point else 0
+
+
+def _error(output: torch.Tensor, exact: Array) -> float:
+    """The largest, as a share of the largest element. Only those count that the output's dtype can hold."""
+    held = np.abs(exact) <= torch.finfo(output.dtype).max
+    with np.errstate(all="ignore"):
+        distances = np.nan_to_num(np.abs(_as_array(output) - exact)[held], nan=np.inf, posinf=np.inf)
+    return float(distances.max(initial=0) / (np.abs(exact[held]).max(initial=0) or 1))
 
 
 def _allowed(exact: Array, rtol: float) -> Array:

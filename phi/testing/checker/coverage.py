@@ -1,31 +1,33 @@
 """Keep count of what a check has run, and say what it has not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from phi.core.dtype import DataType
 from phi.debug.text import counted
-from phi.registry.define.kernel import Kernel
-from phi.testing.checker.cases import TAILS, Case
+from phi.testing.checker.cases.case import MIXED, TAILS, Case
 from phi.testing.checker.trial import Verdict
-
-HOW_TO_SUPPLY = "pass arguments=, a function from dims and a dtype to the call's arguments by name"
 
 
 @dataclass
 class Coverage:
-    kernel: Kernel
+    dtypes: Sequence[DataType]
     ran: list[Case] = field(default_factory=list)
     compared: int = 0  # with a reference other than the kernel itself
     _refusals: dict[str, str] = field(default_factory=dict)  # for each family, why its first case was not run
     _refused_ranks: dict[int, str] = field(default_factory=dict)
+    _refused: list[tuple[Case, str]] = field(default_factory=list)
     _gaps: dict[str, tuple[str, list[Case]]] = field(default_factory=dict)  # by kind: the first reason, and the cases
 
     def refused(self, case: Case, reason: str) -> None:
         """By the op, or by the reference."""
         self._refusals.setdefault(case.family, reason)
         self._refused_ranks.setdefault(len(case.dims), reason)
+        self._refused.append((case, reason))
 
     def declined(self, case: Case, objection: str) -> None:
+        if case.family == MIXED:  # the call is promoted to a dtype that the kernel does not serve
+            return
         self._refusals.setdefault(case.family, f"the kernel declines them ({objection})")
         self.left_out(case, "the kernel declined", objection)
 
@@ -45,12 +47,21 @@ class Coverage:
     def why_nothing_was_compared(self) -> str:
         return "; ".join(kind + f" ({reason})" * bool(reason) for kind, (reason, _) in self._gaps.items())
 
-    def notes(self) -> Iterator[str]:
-        if missing := [dtype for dtype in self.kernel.dtypes if all(case.dtype is not dtype for case in self.ran)]:
-            yield f"{', '.join(missing)}: no call with such a key was accepted"
+    def notes(self, lists_refusals: bool) -> Iterator[str]:
+        """It `lists_refusals` of single cases where no shape inference says that they are meaningless."""
+        if missing := [dtype for dtype in self.dtypes if all(case.dtype is not dtype for case in self.ran)]:
+            why = next((f"; {reason}" for case, reason in self._refused if case.dtype is missing[0]), "")
+            yield f"{', '.join(missing)}: no call with such a key was accepted" + why * lists_refusals
         families, ranks = {case.family for case in self.ran}, {0, *(len(case.dims) for case in self.ran)}
         yield from (f"{family}: {reason}" for family, reason in self._refusals.items() if family not in families)
         if refused := sorted(self._refused_ranks.keys() - ranks):
             yield f"rank {', '.join(map(str, refused))}: {self._refused_ranks[refused[0]]}"
+        odd = [
+            (case, reason)
+            for case, reason in self._refused * lists_refusals
+            if case.family in families and len(case.dims) in ranks and case.dtype not in missing
+        ]
+        if odd:
+            yield f"{counted(len(odd), 'case')}, such as {odd[0][0]}: {odd[0][1]}"
         for kind, (reason, cases) in self._gaps.items():
             yield f"{counted(len(cases), 'case')}, such as {cases[0]}: {kind}" + f" ({reason})" * bool(reason)

@@ -23,11 +23,15 @@ class Kind(StrEnum):
     WRONG = "wrong values"
     RAISES = "raises"
     UNCHECKED = "not checked"
+    UNREPEATABLE = "differs from run to run"
+    SECOND_PASS = "differs in a second backward pass"
+    NARROWED = "rounds a float32 input"
 
 
 class Fault(NamedTuple):
     kind: Kind
     message: str
+    is_slight: bool = False  # it takes extreme values to put a result out of tolerance
 
 
 class _Run(NamedTuple):
@@ -80,14 +84,18 @@ def _run(pinned: Pinned, given: Sequence[torch.Tensor], salt: int) -> _Run:
         unchanged, stray = arena.inspect(written)
         masks |= unchanged
         if stray is not None:
-            fault = _fault_of(stray, {position: name for name, position in (inputs | outputs).items()})
+            fault = fault_of(stray, {position: name for name, position in (inputs | outputs).items()})
     if fault is None and (touched := [name for name, at in versions.items() if version_of(handed[inputs[name]]) != at]):
-        fault = Fault(Kind.INPUT_WRITTEN, f"the input {touched[0]} was written in place, which raised its version")
+        fault = raised_version(touched[0])
     new = {name: masks[at] for name, at in outputs.items() if sources[at] is None and tensors[at] is handed[at]}
     return _Run({name: tensors[at].cpu() for name, at in outputs.items()}, new, fault)
 
 
-def _fault_of(stray: Stray, names: Mapping[int, str]) -> Fault:
+def raised_version(name: str) -> Fault:
+    return Fault(Kind.INPUT_WRITTEN, f"the input {name} was written in place, which raised its version")
+
+
+def fault_of(stray: Stray, names: Mapping[int, str]) -> Fault:
     name, distance = names[stray.position], counted(stray.distance, "element")
     if stray.where == "inside":
         return Fault(Kind.INPUT_WRITTEN, f"the input {name} was changed, {distance} from its start")

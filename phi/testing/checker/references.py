@@ -1,6 +1,7 @@
 """What a kernel's outputs are compared with: a user's function, the op's reference kernel, or the kernel itself."""
 
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -10,17 +11,17 @@ from phi.core.dtype import DataType, dtype_of
 from phi.core.errors import InvalidArgumentError, PhiError, item_name
 from phi.core.layout import Layout
 from phi.core.place import HOST, Backend, Place
-from phi.core.strides import row_major
 from phi.registry.define.kernel import Kernel, check_parameters, those_taken
 from phi.registry.define.op import Op
 from phi.registry.define.schema import REQUIRED
 from phi.registry.define.source import name_of
 from phi.registry.define.table import registered
+from phi.testing.calls.caller import Caller
 from phi.testing.calls.pinned import pin
-from phi.testing.calls.samples import Arguments, laid_out, map_tensors, meta_of
+from phi.testing.calls.samples import Arguments, map_tensors, meta_of
 from phi.testing.checker.guarded import Outputs, run_guarded
 
-_OTHER_NOISE = 0x5A
+OTHER_NOISE = 0x5A
 
 
 class NoAnswer(Exception):
@@ -37,17 +38,55 @@ def first_line(error: Exception) -> str:
 
 
 class Reference(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
         """Each is right, and the first is the most exact. `arguments` have host tensors, which stay as they are."""
 
 
-class FunctionReference:
-    """It is given float64 tensors first, and then those of the call's own dtypes.
+class TorchReference(ABC):
+    """A function of torch tensors. It is given float64 ones first, and then those of the call's own dtypes."""
 
-    One that names none of the op's inputs, as torch's own functions do not, gets them by position.
-    """
+    name: str
+
+    @abstractmethod
+    def results(self, arguments: Arguments) -> Outputs:
+        """For these very tensors, and with whatever history they have."""
+
+    def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
+        return in_both_precisions(self.results, arguments, place)
+
+
+def in_both_precisions(
+    compute: Callable[[Arguments], Outputs], arguments: Arguments, place: Place
+) -> Iterator[Outputs]:
+    errors = []
+    for widen in (True, False):
+        try:
+            outputs = compute(plain_copies(arguments, place.device, widen))
+        except NoAnswer:
+            raise
+        except Exception as error:
+            errors.append(error)
+        else:
+            yield {name: tensor.detach().cpu() for name, tensor in outputs.items()}
+    if len(errors) == 2:
+        raise NoAnswer(errors[-1])
+
+
+class CallableReference(TorchReference):
+    """For a plain function."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.name, self._caller = caller.name, caller
+
+    def results(self, arguments: Arguments) -> Outputs:
+        return self._caller(arguments)
+
+
+class FunctionReference(TorchReference):
+    """For an op. One that names none of its inputs, as torch's own functions do not, gets them by position."""
 
     def __init__(self, function: Callable[..., Any], op: Op) -> None:
         if not callable(function):
@@ -75,21 +114,8 @@ class FunctionReference:
             args.pop()
         return partial(self._function, *args, **{name: given[name] for name in self._by_keyword})
 
-    def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
-        errors = []
-        for widen in (True, False):
-            call = self.bound_to(map_tensors(lambda _, x: _plain(x, place.device, widen), arguments))  # noqa: B023
-            try:
-                outputs = self._by_name(call())
-            except Exception as error:
-                errors.append(error)
-            else:
-                yield outputs
-        if len(errors) == 2:
-            raise NoAnswer(errors[-1])
-
-    def _by_name(self, result: Any) -> Outputs:
-        names = self._op.outputs
+    def results(self, arguments: Arguments) -> Outputs:
+        result, names = self.bound_to(arguments)(), self._op.outputs
         if not isinstance(result, Mapping):
             several = isinstance(result, tuple | list) and (len(names) > 1 or not self._op.takes_lists)
             results = result if several else (result,)
@@ -109,7 +135,7 @@ class FunctionReference:
 
 def _as_tensor(value: Any) -> torch.Tensor:
     exact = torch.float64 if isinstance(value, float) else None
-    return torch.as_tensor(value, dtype=exact).detach().cpu()
+    return torch.as_tensor(value, dtype=exact)
 
 
 class KernelReference:
@@ -119,7 +145,7 @@ class KernelReference:
         self.name, self._kernel, self._place = kernel.name, kernel, place
 
     def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
-        given = map_tensors(lambda _, x: _plain(x, torch.device("cpu"), widen=False), arguments)
+        given = plain_copies(arguments, HOST.device)
         try:
             pinned = pin(self._kernel, False, given, partial(meta_of, place=self._place))
             dtype, served = pinned.plan.key.dtype, self._kernel.dtypes
@@ -131,7 +157,7 @@ class KernelReference:
                 pinned = pin(self._kernel, False, given, partial(meta_of, place=self._place))
             if pinned.objection:
                 raise NoAnswer(pinned.objection)
-            outputs, fault = run_guarded(pinned, pinned.tensors, _OTHER_NOISE)
+            outputs, fault = run_guarded(pinned, pinned.tensors, OTHER_NOISE)
         except NoAnswer:
             raise
         except Exception as error:
@@ -139,6 +165,24 @@ class KernelReference:
         if fault is not None:
             raise NoAnswer(f"it {fault.kind} itself")
         yield outputs
+
+
+class FirstThatAnswers:
+    """For an op whose kernels share out its dtypes or its sizes."""
+
+    def __init__(self, references: Sequence[Reference]) -> None:
+        self.name, self._references = references[0].name, references
+
+    def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
+        reasons = []
+        for reference in self._references:
+            try:
+                return iter([next(reference.answers(arguments, place))])
+            except NoAnswer as reason:
+                reasons.append(reason)
+                if reason.raised:
+                    break
+        raise reasons[-1] if reasons[-1].raised else reasons[0]
 
 
 def reference_kernel(kernel: Kernel) -> Kernel | None:
@@ -153,8 +197,12 @@ def reference_kernel(kernel: Kernel) -> Kernel | None:
     return None if best is kernel else best
 
 
+def plain_copies(arguments: Arguments, device: torch.device, widen: bool = False) -> Arguments:
+    return map_tensors(lambda _, tensor: _plain(tensor, device, widen), arguments)
+
+
 def _plain(tensor: torch.Tensor, device: torch.device, widen: bool) -> torch.Tensor:
     dtype = dtype_of(tensor.dtype)
     if widen and (dtype.is_floating or dtype.is_complex):
         tensor = tensor.to(torch.complex128 if dtype.is_complex else torch.float64)
-    return laid_out(tensor, row_major(tuple(tensor.shape)), 0, device)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)

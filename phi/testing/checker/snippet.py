@@ -1,36 +1,67 @@
 """A failing case as code to paste. Names and values go in as literals, so none of a user's text becomes code."""
 
 import enum
+import pkgutil
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from phi.testing.calls.caller import autograd_class
 from phi.testing.calls.samples import Arguments, Sample, map_tensors, tensors_in, with_own_seeds
+from phi.testing.checker.cases.case import Case
 from phi.testing.checker.comparison import Difference
-from phi.testing.checker.references import FunctionReference
-from phi.testing.checker.trial import Trial, Verdict
+from phi.testing.checker.gradients.names import WANTED
+from phi.testing.checker.guarded import Fault, Kind
+from phi.testing.checker.references import KernelReference
+from phi.testing.checker.trial import Trial
 
 _MOST_LITERALS = 64
+_SAME = "all(torch.allclose(first[name], other[name], 0, 0, equal_nan=True) for name in first)"
 
 
-def snippet(trial: Trial, inplace: bool, arguments: Arguments, verdict: Verdict) -> str:
-    """It needs nothing but the kernel, so a user's reference is replaced by the value that it gave."""
-    op, device = trial.kernel.op + "_" * inplace, "" if trial.place.device.type == "cpu" else '"cuda"'
-    lines = [f'    "{name}": {_source(value, device)},' for name, value in arguments.items() if value is not None]
-    difference = verdict.difference
-    has_own_reference = isinstance(trial.reference, FunctionReference)
-    options = ", reference=False" if difference or has_own_reference else ""
+def snippet(trial: Trial, case: Case, arguments: Arguments, fault: Fault, difference: Difference | None) -> str:
+    """It needs nothing but what was checked, so a user's reference is replaced by the value that it gave."""
+    target, kernel = trial.subject.as_code(case.inplace)
+    device = "" if trial.subject.place.device.type == "cpu" else '"cuda"'
+    given = {name: value for name, value in arguments.items() if value is not None or kernel is None}
+    lines = [f"    {_text(name)}: {_source(value, device)}," for name, value in given.items()]
+    options = "" if isinstance(trial.reference, KernelReference | None) and not difference else ", reference=False"
     if trial.rtol is not None and not options:
         options = f", rtol={trial.rtol!r}"
-    call = f'check_call("{op}", {_source(trial.kernel.name, "")}, arguments{options})'
-    comment = f'# phi.run("{op}", **arguments), on this kernel and under guard:'
-    ending = (f"outputs = {call}", _assertion(difference)) if difference else (call,)
+    imports, named, comment = _target(target, kernel, WANTED in arguments)
+    call = f"check_call({named}, {_source(kernel, '')}, arguments{options})"
+    ending: tuple[str, ...] = (call,)
+    if fault.kind is Kind.WRONG and difference:
+        ending = f"outputs = {call}", _assertion(difference)
+    elif fault.kind is Kind.UNREPEATABLE:
+        ending = f"first, *others = ({call} for _ in range(5))", f"assert all({_SAME} for other in others)"
+    elif fault.kind is Kind.NARROWED:
+        wide = f"arguments[{_text(case.subject)}]"
+        rounding = f"{wide} = {wide}.to({case.dtype.torch_dtype}).float()"
+        ending = f"first = {call}", rounding, f"other = {call}", f"assert not {_SAME}"
     body = "\n".join(("arguments = {", *lines, "}", comment, *ending))
-    imports = ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", body)) + ["import torch"] * (
-        "torch." in body
-    )
+    imports += ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", body))
+    imports += ["import torch"] * ("torch." in body)
     return "\n".join((*imports, "from phi.testing import Sample, check_call", "", body))
+
+
+def _target(target: Any, kernel: str | None, is_backward: bool) -> tuple[list[str], str, str]:
+    """The imports that it needs, its name in code, and a comment."""
+    if isinstance(target, str):
+        call = f"the backward pass of {target}" if is_backward else f'phi.run("{target}", **arguments)'
+        return [], _text(target), f"# {call}, {'on this kernel and ' * bool(kernel)}under guard:"
+    target = autograd_class(target) or target
+    path = f"{getattr(target, '__module__', '')}:{getattr(target, '__qualname__', '')}"
+    with suppress(ImportError, AttributeError, ValueError):
+        if pkgutil.resolve_name(path) is target:
+            return ["from pkgutil import resolve_name"], f"resolve_name({_text(path)})", "# under guard:"
+    return [], "function", "# `function` is the one that was checked:"
+
+
+def _text(text: str) -> str:
+    return f'"{text}"' if re.fullmatch(r"[\w .:\[\]]*", text) else repr(text)
 
 
 def with_stand_ins(arguments: Arguments) -> Arguments | None:
@@ -49,7 +80,7 @@ def with_stand_ins(arguments: Arguments) -> Arguments | None:
 
 
 def _assertion(difference: Difference) -> str:
-    output, expected = f'outputs["{difference.output}"]', difference.expected
+    output, expected = f"outputs[{_text(difference.output)}]", difference.expected
     if difference.at is None:
         return f"assert {output}.shape == {expected}"
     element = f"{output}{list(difference.at) if difference.at else ''}.item()"
@@ -68,7 +99,7 @@ def _source(value: Any, device: str) -> str:
     if isinstance(value, list):
         return f"[{', '.join(_source(each, device) for each in value)}]"
     value = value.value if isinstance(value, enum.Enum) else value
-    return f'"{value}"' if isinstance(value, str) and value.isidentifier() else repr(value)
+    return _text(value) if isinstance(value, str) else repr(value)
 
 
 def _view(tensor: torch.Tensor, device: str) -> str:

@@ -1,128 +1,214 @@
-"""Put one kernel through one call."""
+"""Put a kernel or a function through one call."""
 
 import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 
+from phi.core.dtype import DataType, dtype_of
 from phi.core.errors import UnmetRequirementError
-from phi.core.place import Place
-from phi.registry.define.kernel import Kernel
+from phi.core.place import HOST, Place
 from phi.registry.define.source import is_library_code
-from phi.testing.calls.pinned import Pinned, pin
-from phi.testing.calls.samples import Arguments, map_tensors, materialised, meta_of
+from phi.testing.calls.samples import Arguments, Sample, map_tensors, materialised, meta_of, tensors_in
+from phi.testing.checker.cases.case import MIXED, Case
 from phi.testing.checker.comparison import Comparison, Difference, are_equal, tolerance_of
-from phi.testing.checker.guarded import Fault, Kind, Outputs, run_guarded
-from phi.testing.checker.references import KernelReference, NoAnswer, Reference, first_line
+from phi.testing.checker.gradients.names import COMPILE, WANTED
+from phi.testing.checker.guarded import Fault, Kind, Outputs
+from phi.testing.checker.references import NoAnswer, Reference, TorchReference, first_line
+from phi.testing.checker.report import Accuracy
+from phi.testing.checker.subjects.subject import Call, Refused, Subject
 
 NO_ANSWER = "the reference gave no answer"
 _HINT = "; if the op is not meant for such arguments, raise in its shape inference"
+_FUNCTIONS_HINT = "; if the function is not meant for such arguments, raise in it, or pass arguments="
+_SPOILS_THE_OUTPUTS = Kind.OUT_OF_BOUNDS, Kind.UNWRITTEN, Kind.RAISES
+_TOO_MANY_TO_BE_EQUAL_BY_CHANCE = 32
+
+Kept = dict[Hashable, Any]
 
 
 @dataclass
 class Verdict:
     ran: bool = True
-    fault: Fault | None = None
+    faults: list[Fault] = field(default_factory=list)
     outputs: Outputs = field(default_factory=dict)
     compared: bool = False  # with the trial's reference
     difference: Difference | None = None
     gaps: dict[str, str] = field(default_factory=dict)  # what could not be seen, and why
+    accuracy: list[Accuracy] = field(default_factory=list)
+
+    def fault_of(self, kind: Kind) -> Fault | None:
+        return next((each for each in self.faults if each.kind is kind), None)
 
 
 class Trial:
-    def __init__(self, kernel: Kernel, place: Place, reference: Reference | None, rtol: float | None) -> None:
-        self.kernel, self.place, self.reference, self.rtol = kernel, place, reference, rtol
+    def __init__(self, subject: Subject, reference: Reference | None, rtol: float | None, kept: Kept) -> None:
+        """`kept` holds the reference's answers, for the op's other kernels."""
+        self.subject, self.reference, self.rtol, self._kept = subject, reference, rtol, kept
         self._is_random = False  # once seen, since a small call may repeat itself by chance
 
-    def pin(self, arguments: Arguments, inplace: bool = False) -> Pinned:
-        return pin(self.kernel, inplace, arguments, partial(meta_of, place=self.place))
+    def judge(self, call: Call, case: Case | None = None, repeats: bool = False, measures: bool = False) -> Verdict:
+        """It `repeats` the call to compare the bits, and `measures` the errors of a call that passes.
 
-    def judge(
-        self, pinned: Pinned, doubtful: bool = False, kept: dict[Hashable, Any] | None = None, key: Hashable = None
-    ) -> Verdict:
-        """A `doubtful` call counts only if the reference, or else the kernel, can take it.
-
-        `kept` holds, under `key`, what the reference gave for the same arguments before.
+        A case that may be meaningless counts only if the reference, or else the subject, can take it.
         """
-        arguments = materialised(dict(zip(pinned.form.positions, pinned.values, strict=True)))
-        given = pinned.form.tensors(tuple(arguments.values()))
-        arguments.pop("outputs", None)
-        # The reference gets the values that the kernel gets, after any override has rounded them.
-        dtypes = {copy.argument.partition("[")[0]: copy.target.dtype for copy, *_ in pinned.plan.route.before}
-        seen = map_tensors(
-            lambda name, x: x.to(dtypes[name].torch_dtype).to(x.dtype) if name in dtypes else x, arguments
-        )
-        kept = {} if kept is None else kept
-        key = key, *(each for each in dtypes.items() if each[1] is not pinned.plan.key.dtype)
-        if key not in kept:
-            kept[key] = self.reference and self._compared_with(self.reference, seen)
-        answer: Comparison | NoAnswer | None = kept[key]
+        is_mixed, is_extreme = case is not None and case.family == MIXED, bool(case and case.values)
+        doubtful = is_mixed or is_extreme or bool(case and case.may_be_meaningless and self.subject.guesses)
+        dtype = case.dtype if case and is_mixed else call.dtype
+        arguments = materialised(call.arguments)
+        seen = _as_seen(arguments, call)
+        answer = self._answer(call, case, seen)
 
         verdict, refused = Verdict(), isinstance(answer, NoAnswer) and answer.raised
         if isinstance(answer, NoAnswer):
             verdict.gaps[NO_ANSWER] = str(answer)
-        elif doubtful and answer is not None and not answer.fits_dims_of(pinned.plan.outputs):
+        elif doubtful and answer is not None and not answer.fits_dims_of(call.outputs):
             return Verdict(False, gaps={NO_ANSWER: "its results have other dims than the op's"})
         if doubtful and refused:
             return Verdict(False, gaps=verdict.gaps)
         try:
-            verdict.outputs, verdict.fault = run_guarded(pinned, given)
+            verdict.outputs, faults = call.run(arguments, 0)
+            verdict.faults += faults
         except UnmetRequirementError as error:
             return Verdict(False, gaps={"the op's own requirement refuses the values": first_line(error)})
+        except Refused as reason:
+            return Verdict(False, gaps={"it could not run": str(reason)})
         except Exception as error:
+            if is_mixed and not gpu_is_lost(self.subject.place):
+                return Verdict(False, gaps={"it raises for mixed dtypes": first_line(error)})
             if refused or (doubtful and not isinstance(answer, Comparison)):
-                return Verdict(
-                    False, gaps={"the kernel raised, and no reference says that it should not": first_line(error)}
-                )
-            verdict.fault = Fault(Kind.RAISES, _described(error))
+                why = "the kernel raised, and no reference says that it should not"
+                return Verdict(False, gaps={why: first_line(error)})
+            verdict.faults.append(Fault(Kind.RAISES, _described(error)))
 
-        if verdict.fault is None and isinstance(answer, Comparison):
-            self._compare(verdict, answer, pinned)
-        elif verdict.fault is None:
-            self._compare_with_itself(verdict, pinned, given, seen)
-        if verdict.fault is not None and doubtful and len({tensor.shape for tensor in given}) > 1:
-            verdict.fault = verdict.fault._replace(message=verdict.fault.message + _HINT)
+        if not any(each.kind in _SPOILS_THE_OUTPUTS for each in verdict.faults):
+            if isinstance(answer, Comparison):
+                self._compare(verdict, answer, dtype, measures)
+            if not verdict.faults and (not isinstance(answer, Comparison) or answer.is_partial) and not is_extreme:
+                self._compare_with_itself(verdict, call, arguments, seen, dtype)
+        if repeats and not (verdict.faults or self._is_random):
+            self._repeat(verdict, call, arguments)
+        if case and is_mixed and not verdict.faults and case.subject not in call.conversions:
+            self._look_for_narrowing(verdict, call, arguments, case)
+        if doubtful and not is_extreme and len({tensor.shape for tensor in tensors_in(arguments)}) > 1:
+            hint = _HINT if self.subject.declares_outputs else _FUNCTIONS_HINT
+            if case and (case.shrunk_to or is_mixed or WANTED not in arguments):
+                verdict.faults = [each._replace(message=each.message + hint) for each in verdict.faults]
         return verdict
 
-    def _compare(self, verdict: Verdict, answer: Comparison, pinned: Pinned) -> None:
+    def _answer(self, call: Call, case: Case | None, seen: Arguments) -> Comparison | NoAnswer | None:
+        if self.reference is None:
+            return None
+        if case is None:
+            return self._compared_with(self.reference, call, seen)
+        # A case and the tensors' metas decide their values.
+        described = map_tensors(lambda _, x: x if isinstance(x, Sample) else meta_of(x, HOST), call.arguments)
+        described.pop("outputs", None)
+        rounded = [each for each in call.conversions.items() if each[1] is not call.dtype]
+        key = self.reference, case.dims, case.view, case.subject, case.variant, case.values, repr(described), *rounded
+        if key not in self._kept:
+            self._kept[key] = self._compared_with(self.reference, call, seen, bool(case.values))
+        return self._kept[key]  # type: ignore[no-any-return]
+
+    def _compare(self, verdict: Verdict, answer: Comparison, dtype: DataType, measures: bool) -> None:
         for name in verdict.outputs:
             if name in answer.names:
                 verdict.compared = True
             else:
                 verdict.gaps[f"the reference gave no {name.partition('[')[0]}"] = ""
-        verdict.difference = answer.difference(verdict.outputs, pinned.plan.key.dtype)
+        verdict.difference = answer.difference(verdict.outputs, dtype)
         if verdict.difference is not None:
-            verdict.fault = Fault(Kind.WRONG, verdict.difference.message)
+            verdict.faults.append(Fault(Kind.WRONG, verdict.difference.message))
+        elif not self.subject.declares_outputs and (message := _lacking(verdict.outputs, answer, dtype)):
+            verdict.faults.append(Fault(Kind.WRONG, message))
+        elif measures and not answer.is_partial:
+            for name, output in verdict.outputs.items():
+                if name in answer.names and output.is_floating_point():
+                    error, own = answer.errors(name, output)
+                    verdict.accuracy.append(Accuracy(output=name, dtype=dtype, error=error, reference_error=own))
 
-    def _compare_with_itself(self, verdict: Verdict, pinned: Pinned, given: Sequence[Any], seen: Arguments) -> None:
-        """On plain copies, and amid other noise."""
-        answer = self._compared_with(KernelReference(self.kernel, self.place), seen)
-        if isinstance(answer, Comparison) and (difference := answer.difference(verdict.outputs, pinned.plan.key.dtype)):
-            self._is_random = self._is_random or not are_equal(run_guarded(pinned, given)[0], verdict.outputs)
+    def _compare_with_itself(
+        self, verdict: Verdict, call: Call, arguments: Arguments, seen: Arguments, dtype: DataType
+    ) -> None:
+        """On plain copies, amid other noise, and not compiled."""
+        answer = self._compared_with(self.subject.itself(), call, seen)
+        if isinstance(answer, Comparison) and (difference := answer.difference(verdict.outputs, dtype)):
+            self._is_random = self._is_random or not are_equal(call.run(arguments, 0).outputs, verdict.outputs)
             if self._is_random:
                 verdict.gaps["its results differ from run to run, which is a race unless it is random"] = ""
             else:
-                verdict.fault = Fault(Kind.WRONG, f"{difference.message}, against its own result on plain copies")
+                verdict.faults.append(
+                    Fault(Kind.WRONG, f"{difference.message}, against its own result on plain copies")
+                )
 
-    def _compared_with(self, reference: Reference, arguments: Arguments) -> Comparison | NoAnswer:
-        rule = self.kernel.schema.rule  # its matrices are bfloat16, whatever the key is
-        rtol = tolerance_of(torch.bfloat16) if self.rtol is None and rule and rule.on_matrices else self.rtol
+    def _repeat(self, verdict: Verdict, call: Call, arguments: Arguments) -> None:
         try:
-            return Comparison(reference, arguments, self.place, rtol, _size_of_terms(self.kernel, arguments))
+            again = call.run(arguments, 0).outputs
+        except Exception as error:
+            verdict.faults.append(Fault(Kind.UNREPEATABLE, f"the second run raised {first_line(error)}"))
+            return
+        if changed := [name for name, first in verdict.outputs.items() if not are_equal({name: first}, again)]:
+            message = f"{changed[0]} has other bits on a second run; if that is meant, as with atomics, skip 'repeats'"
+            verdict.faults.append(Fault(Kind.UNREPEATABLE, message))
+
+    def _look_for_narrowing(self, verdict: Verdict, call: Call, arguments: Arguments, case: Case) -> None:
+        """Rounding a float32 weight to the half type is within that type's tolerance, but it shows in the bits."""
+        if not isinstance(self.reference, TorchReference):
+            return
+        half = case.dtype.torch_dtype
+        rounded = map_tensors(lambda name, x: x.to(half).to(x.dtype) if name == case.subject else x, arguments)
+        if not are_equal(verdict.outputs, call.run(rounded, 0).outputs):
+            return
+        try:
+            before, after = (
+                list(self.reference.answers(_as_seen(x, call), self.subject.place))[-1] for x in (arguments, rounded)
+            )
+        except NoAnswer:
+            return
+        for name, output in verdict.outputs.items():
+            moved = (
+                name in before
+                and (before[name].to(output.dtype) != after[name].to(output.dtype)) & ~before[name].isnan()
+            )
+            if torch.as_tensor(moved).sum() >= _TOO_MANY_TO_BE_EQUAL_BY_CHANCE:
+                message = (
+                    f"{name} has the same bits when {case.subject} is rounded to {case.dtype}; the reference's has not"
+                )
+                verdict.faults.append(Fault(Kind.NARROWED, message, is_slight=output.itemsize <= half.itemsize))
+                return
+
+    def _compared_with(
+        self, reference: Reference, call: Call, arguments: Arguments, is_extreme: bool = False
+    ) -> Comparison | NoAnswer:
+        rtol = self.subject.rtol if self.rtol is None else self.rtol
+        try:
+            return Comparison(reference, arguments, self.subject.place, rtol, call.terms(arguments), is_extreme)
         except NoAnswer as reason:
             return reason
 
 
-def _size_of_terms(kernel: Kernel, arguments: Arguments) -> float:
-    """For a gradient over rows. That of a constant row, or of a row of one, is what is left of such terms."""
-    forward = kernel.schema.gradient_of
-    if forward is None or forward.saving is None:
-        return 0
-    incoming = (arguments.get(f"d{name}") for name in forward.outputs)
-    return max((each.abs().max().item() for each in incoming if each is not None and each.numel()), default=0)
+def _as_seen(arguments: Arguments, call: Call) -> Arguments:
+    """A reference gets the values that the kernel gets, after any override has rounded them."""
+    dtypes = call.conversions
+    given = {
+        name: value
+        for name, value in arguments.items()
+        if name != COMPILE and (name, type(value)) != ("outputs", tuple)
+    }
+    return map_tensors(lambda name, x: x.to(dtypes[name].torch_dtype).to(x.dtype) if name in dtypes else x, given)
+
+
+def _lacking(outputs: Outputs, answer: Comparison, dtype: DataType) -> str | None:
+    """For a function, whose outputs and their dtypes nothing declares."""
+    for name in answer.names:
+        if name not in outputs:
+            return f"it gives no {name}, and the reference does"
+        is_coarser = tolerance_of(outputs[name].dtype) > tolerance_of(dtype.torch_dtype) > 0
+        if is_coarser and answer.is_exact_in_float64(name):
+            return f"{name} is {dtype_of(outputs[name].dtype)}, though the inputs are {dtype}"
+    return None
 
 
 def gpu_is_lost(place: Place) -> bool:

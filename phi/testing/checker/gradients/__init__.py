@@ -1,0 +1,1 @@
+"""What a gradient is compared with: autograd of the reference, or finite differences."""

@@ -1,0 +1,1 @@
+"""What is checked: a kernel, a plain function, or the backward pass of either."""
