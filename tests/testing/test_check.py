@@ -9,9 +9,7 @@ import torch
 import phi
 from phi.testing import Sample, check, check_call
 from tests.support import EMULATED
-
-WRONG, UNWRITTEN = "wrong values", "leaves an output unwritten"
-OUT_OF_BOUNDS, INPUT_WRITTEN = "writes out of bounds", "writes to an input"
+from tests.testing.support import INPUT_WRITTEN, OUT_OF_BOUNDS, UNWRITTEN, WRONG
 
 
 def reference(x, y, alpha):

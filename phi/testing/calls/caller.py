@@ -95,8 +95,9 @@ class Caller:
             return values[: len(slots)], {x: value for x, value in rest if x in self.parameters and x not in slots}
         if is_reference and _Parameter.VAR_KEYWORD not in self._variadic:
             given = {name: value for name, value in given.items() if name in self.parameters}
-        # `apply` takes no keywords, and its backward returns a gradient for each parameter.
-        slots = [x for x, each in self.parameters.items() if self._class or each.kind is _Parameter.POSITIONAL_ONLY]
+        # `apply` takes no keywords, and its backward returns a gradient for each parameter. A wrapper may take none.
+        slots = [name for name, each in self.parameters.items() if each.kind in _POSITIONAL]
+        slots = slots if self._class else list(itertools.takewhile(given.__contains__, slots))
         args = [given.get(name, self.parameters[name].default) for name in slots]
         return args, {name: value for name, value in given.items() if name not in slots}
 

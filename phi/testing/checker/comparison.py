@@ -66,7 +66,7 @@ class Comparison:
         self._exact = {name: _as_array(tensor) for name, tensor in self._answers[0].items()}
         self._slack = {x.removesuffix(SLACK): self._exact.pop(x) for x in list(self._exact) if x.endswith(SLACK)}
         self.names = self._exact.keys()
-        self.is_partial = not all(np.isfinite(each).all() for each in self._slack.values())
+        self.is_partial = any((np.isinf(x) & np.isnan(self._exact[name])).any() for name, x in self._slack.items())
 
     def fits_dims_of(self, metas: Mapping[str, Any]) -> bool:
         shared = (name for name in self.names if isinstance(metas.get(name), TensorMeta))
@@ -111,11 +111,14 @@ class Comparison:
             else:
                 allowed = allowed + self._reach_of_rounding(name, rtol)
             self._answers += self._more
-            # At the extremes, the reference in a half type overflows as a careless kernel does.
-            right = self._answers[:1] if self._is_extreme else self._answers
-            for answer in (each[name] for each in right if name in each and each[name].shape == got.shape):
-                for form in (answer, answer.to(output.dtype)):  # which may overflow or wrap
-                    wrong &= _differs(got, _as_array(form), allowed)
+            for at, answer in enumerate(each.get(name) for each in self._answers):
+                if answer is not None and answer.shape == got.shape:
+                    # At the extremes, the reference in a half type may overflow as a careless kernel does.
+                    is_lost = self._is_extreme and at > 0 and _differs(_as_array(answer), exact, np.abs(exact) / 4)
+                    for form in (answer, answer.to(output.dtype)):  # which may overflow or wrap
+                        wrong &= _differs(got, _as_array(form), allowed) | is_lost
+            if name.endswith(GRAD):  # near a pole, a factor of a gradient may overflow before the whole does
+                wrong &= ~(np.isinf(got) & (np.abs(exact) > torch.finfo(output.dtype).max ** 0.5))
         if not wrong.any():
             return None
         at = tuple(np.argwhere(wrong)[0].tolist())
@@ -125,8 +128,7 @@ class Comparison:
         values = (f"{each:.9g}" if tolerance_of(output.dtype) else str(each) for each in (got[at], expected))
         message = "{}{} is {}, but {} is expected".format(name, list(at) if at else "", *values)
         share = f"{int(wrong.sum()):,} of {counted(got.size, 'element')} wrong"
-        if name.endswith(GRAD):
-            message += f" of the gradient by {name.removesuffix(GRAD)}"
+        message = "the gradient " * name.endswith(GRAD) + message
         if self.is_partial:
             share = f"{int(wrong.sum())} of {counted(int(self._is_defined(name).sum()), 'probed element')} wrong"
         elif tolerance_of(output.dtype) and (errors := self.errors(name, output))[1] is not None:
@@ -147,10 +149,19 @@ class Comparison:
         reach = rtol if self._has_ties and not is_gradient else self._sensitivity.get(name, 0)
         if is_gradient and name in self._sensitivity:
             reach = reach + self._at_kinks(name, rtol)
-        rounded = self._in_float32.get(name) if self._is_extreme else self._in_own_dtypes(name) if is_gradient else None
+        rounded = (
+            self._answer_in_float32.get(name)
+            if self._is_extreme
+            else self._in_own_dtypes(name)
+            if is_gradient
+            else None
+        )
         if rounded is not None and rounded.shape == exact.shape:
             with np.errstate(all="ignore"):
-                reach = reach + _TIMES_THE_REFERENCE * np.nan_to_num(np.abs(_as_array(rounded) - exact), posinf=0).max()
+                error = np.nan_to_num(np.abs(_as_array(rounded) - exact), posinf=0).max()
+            if not self._is_extreme:  # some of torch's own long sums stall in a half type, which excuses nobody else's
+                error = min(error, rtol * np.nan_to_num(np.abs(exact), posinf=0).max(initial=1))
+            reach = reach + _TIMES_THE_REFERENCE * error
         return reach
 
     def _at_kinks(self, name: str, rtol: float) -> Array:
@@ -163,11 +174,10 @@ class Comparison:
         return np.asarray(np.isin(inputs, inputs[jumps]) * 2 * moved[jumps].max(initial=0))
 
     @cached_property
-    def _in_float32(self) -> Outputs:
+    def _answer_in_float32(self) -> Outputs:
         """The reference's answer, as a kernel that computes half types in float32 could give it."""
-        wide = map_tensors(lambda _, x: x.float() if x.is_floating_point() and x.itemsize < 4 else x, self._arguments)
         try:
-            return list(self._reference.answers(wide, self._place))[-1]
+            return list(self._reference.answers(_in_float32(self._arguments), self._place))[-1]
         except NoAnswer:
             return {}
 
@@ -192,13 +202,18 @@ class Comparison:
 
     def _nudged_answers(self) -> Iterator[Outputs]:
         """All up, all down, each element its own way, and each the other way."""
-        for scattered, direction in itertools.product((False, True), (1, -1)):
-            random = np.random.default_rng(0) if scattered else None
-            nudged = partial(_nudged, random, direction, WANTED in self._arguments)
+        is_backward = WANTED in self._arguments
+        starts = [self._arguments] + [_in_float32(self._arguments)] * is_backward  # a half type would keep its ties
+        for start, scattered, direction in itertools.product(starts, (False, True), (1, -1)):
+            nudged = partial(_nudged, np.random.default_rng(0) if scattered else None, direction, is_backward)
             try:
-                yield next(self._reference.answers(map_tensors(nudged, self._arguments), self._place))
+                yield next(self._reference.answers(map_tensors(nudged, start), self._place))
             except NoAnswer:
                 continue
+
+
+def _in_float32(arguments: Arguments) -> Arguments:
+    return map_tensors(lambda _, x: x.float() if x.is_floating_point() and x.itemsize < 4 else x, arguments)
 
 
 def _nudged(
@@ -216,8 +231,8 @@ def _nudged(
 
 
 def _underflow(dtype: torch.dtype) -> float:
-    """A kernel may flush denormals, but for those of float16, which are of an everyday size."""
-    return torch.finfo(dtype).tiny / (512 if dtype is torch.float16 else 1) if dtype.is_floating_point else 0
+    """A kernel may flush what is next to nothing, but the denormals of float16 are of an everyday size."""
+    return (2.0**-23 if dtype is torch.float16 else 1e-25) if dtype.is_floating_point else 0
 
 
 def _error(output: torch.Tensor, exact: Array) -> float:

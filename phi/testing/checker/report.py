@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, ConfigDict, computed_field
 
 from phi.core.support.grouping import grouped
 from phi.debug.text import Printable, columns, counted
@@ -35,6 +35,8 @@ class Failure(Printable, BaseModel):
 
 class Accuracy(BaseModel):
     """The largest error of a result in a dtype, as a share of its largest element."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
 
     output: str
     dtype: str

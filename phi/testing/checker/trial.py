@@ -78,6 +78,8 @@ class Trial:
         except Exception as error:
             if is_mixed and not gpu_is_lost(self.subject.place):
                 return Verdict(False, gaps={"it raises for mixed dtypes": first_line(error)})
+            if answer is None and not self.subject.declares_outputs:  # a function that fails on plain copies too
+                refused = isinstance(self._compared_with(self.subject.itself(), call, seen), NoAnswer)
             if refused or (doubtful and not isinstance(answer, Comparison)):
                 why = "the kernel raised, and no reference says that it should not"
                 return Verdict(False, gaps={why: first_line(error)})

@@ -20,6 +20,10 @@ _FINE, _COARSE = (2.0**-8, 2.0**-23), (2.0**-3, 2.0**-8)
 _MOST_DOUBT = 0.25  # of an estimate: more means a kink, a jump or a pole nearby
 
 
+class IsRandom(NoAnswer):
+    """A forward pass that does not repeat itself has no differences to take."""
+
+
 def finite_differences(
     reference: Reference, forward: Arguments, upstream: Arguments, inputs: Sequence[str], place: Place
 ) -> Outputs:
@@ -51,17 +55,14 @@ class _Prober:
         if any(self.outputs[name].shape != each.shape for name, each in upstream.items()):
             raise NoAnswer(ValueError("its results have other dims"))
         if not are_equal(self.outputs, self._run(self._arguments)):
-            raise NoAnswer("its results differ from run to run")
+            raise IsRandom("its results differ from run to run")
+        if not all(self.outputs[name].isfinite().all() for name in upstream):
+            raise NoAnswer("its results are not all finite")
         self._upstream = {name: each.double().numpy() for name, each in upstream.items()}
         self._base = {name: self.outputs[name].double().numpy() for name in upstream}
-        floats = [
-            x for x in (*tensors_in(self._arguments), *(self.outputs[x] for x in upstream)) if x.is_floating_point()
-        ]
-        self._precisions = [_FINE] * all(each.itemsize >= 4 for each in floats) + [_COARSE]
-        terms = (
-            np.nan_to_num(self._base[name] * each, nan=0, posinf=0, neginf=0) for name, each in self._upstream.items()
-        )
-        self._size = sum(float(np.linalg.norm(each.ravel())) for each in terms)
+        tensors = *tensors_in(self._arguments), *(self.outputs[name] for name in upstream)
+        self._precisions = [_FINE] * all(x.itemsize >= 4 for x in tensors if x.is_floating_point()) + [_COARSE]
+        self._size = sum(float(np.linalg.norm(self._base[x] * each)) for x, each in self._upstream.items())
         self._incoming = max(float(np.abs(each).max(initial=0)) for each in self._upstream.values())
 
     def _run(self, arguments: Arguments) -> Outputs:
@@ -93,7 +94,10 @@ class _Prober:
             far_left, left, right, far_right = (np.float64(change) / distance for distance, change in moves)
             near, far = (left + right) / 2, (far_left + far_right) / 2
             doubt = 2 * (abs(near - far) + abs(2 * (right - left) - (far_right - far_left)))
-        return (near, doubt + noise) if doubt <= _MOST_DOUBT * abs(near) + noise else (math.nan, math.inf)
+        if not (np.isfinite(doubt) and doubt <= _MOST_DOUBT * abs(near) + noise):
+            return math.nan, math.inf
+        may_be_a_staircase = (share, rounding) != self._precisions[0]  # whose slope is 0
+        return (near / 2, doubt + noise + abs(near) / 2) if may_be_a_staircase else (near, doubt + noise)
 
     def _moved(self, name: str, at: int, step: float) -> tuple[float, float]:
         """How far the element did move, and the change in the outputs, weighted by the upstream gradients."""
@@ -111,6 +115,5 @@ class _Prober:
             if now.shape != base.shape:
                 return step, math.nan
             with np.errstate(all="ignore"):
-                same = (now == base) | (np.isnan(now) & np.isnan(base))
-                change += float(np.sum(np.where(same, 0, now - base) * self._upstream[output]))
+                change += float(np.sum((now - base) * self._upstream[output]))
         return flat[at].item() - before, change

@@ -9,7 +9,7 @@ from phi.core.dtype import dtype_of
 from phi.core.place import Place
 from phi.testing.calls.samples import Arguments, tensors_by_name, tensors_in
 from phi.testing.checker.comparison import TOLERANCES, tolerance_of
-from phi.testing.checker.gradients.differences import finite_differences
+from phi.testing.checker.gradients.differences import IsRandom, finite_differences
 from phi.testing.checker.gradients.names import GRAD, SLACK, parts_of
 from phi.testing.checker.guarded import Outputs
 from phi.testing.checker.references import NoAnswer, Reference, TorchReference, in_both_precisions
@@ -31,6 +31,7 @@ class GradientReference:
         self._forward, self._stops_gradients = forward, stops_gradients
         self._differentiable = forward if uses_autograd and isinstance(forward, TorchReference) else None
         self._methods: dict[str, None] = {}
+        self._randomness: str | None = None
 
     @property
     def name(self) -> str:
@@ -46,16 +47,25 @@ class GradientReference:
         unreached = [name for name in wanted if name + GRAD not in first]
         if len(unreached) < len(wanted):
             self._methods["autograd"] = None
-        estimates = finite_differences(self._forward, forward, upstream, unreached, place) if unreached else {}
-        if unreached and self._stops_gradients():
-            raise NoAnswer("its function has a stop_gradient, which finite differences cannot follow")
-        if unreached:
-            self._methods["finite differences"] = None
+        estimates = self._by_differences(forward, upstream, unreached, place) if unreached else {}
         yield _with_slack(estimates | first, arguments)
         if first and unreached:  # the reference may have detached them on purpose
             inputs = tensors_by_name(forward)
             yield {name + GRAD: torch.zeros_like(inputs[name]) for name in unreached}
         yield from others
+
+    def _by_differences(self, forward: Arguments, upstream: Arguments, inputs: list[str], place: Place) -> Outputs:
+        if self._randomness is not None:  # once seen, since a small call may repeat itself by chance
+            raise NoAnswer(self._randomness)
+        try:
+            estimates = finite_differences(self._forward, forward, upstream, inputs, place)
+        except IsRandom as reason:
+            self._randomness = str(reason)
+            raise
+        if self._stops_gradients():
+            raise NoAnswer("its function has a stop_gradient, which finite differences cannot follow")
+        self._methods["finite differences"] = None
+        return estimates
 
     def _by_autograd(self, arguments: Arguments) -> Outputs:
         """Nothing, if an output that has an upstream gradient has no history."""
@@ -95,8 +105,11 @@ def _with_slack(answer: Outputs, arguments: Arguments) -> Outputs:
         slack = answer.get(name + SLACK, torch.zeros(answer[name].shape, dtype=torch.float64))
         slack = slack + everywhere + rounding * _largest(answer[name])
         for output, gradient in upstream.items():
+            size = answer[output].double().abs()
+            overflows = size.isfinite() & (size > torch.finfo(gradient.dtype).max)
             if gradient.shape == slack.shape:
-                slack += rounding * answer[output].double().abs().nan_to_num(0).clamp(max=1) * gradient.double().abs()
+                slack += rounding * size.nan_to_num(0).clamp(max=1) * gradient.double().abs()
+            slack.masked_fill_(overflows if gradient.shape == slack.shape else overflows.any(), math.inf)
         answer[name + SLACK] = slack
     return answer
 

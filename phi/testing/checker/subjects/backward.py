@@ -13,7 +13,7 @@ from phi.testing.checker.cases import lists
 from phi.testing.checker.cases.case import COMPILED, LONG_SUMS, OPTIONS, PLAIN, Case, at_other_ranks, viewed
 from phi.testing.checker.cases.extremes import WITH_NAN
 from phi.testing.checker.gradients.names import COMPILE, GRAD, WANTED
-from phi.testing.checker.references import NoAnswer, Reference
+from phi.testing.checker.references import NoAnswer, Reference, TorchReference
 from phi.testing.checker.subjects.subject import Call, Refused, Subject
 
 _FIRST_SEED = 100  # past those of the inputs
@@ -70,8 +70,9 @@ class Backward(Subject):
         return self.accepted(arguments | ({COMPILE: True} if case.family == COMPILED else {}), case)
 
     def extreme_cases(self, dtype: DataType) -> Iterator[Case]:
-        """Where a NaN goes in a backward pass is a matter of convention."""
-        return (case for case in lists.extreme_cases(dtype) if case.values != WITH_NAN)
+        """Where a NaN goes in a backward pass is a matter of convention. Finite differences say nothing here."""
+        cases = lists.extreme_cases(dtype) if isinstance(self._reference, TorchReference) else ()
+        return (case for case in cases if case.values != WITH_NAN)
 
     def notes(self, ran: Sequence[Case]) -> Iterator[str]:
         if unknown := sorted(self._unknown_outputs):
