@@ -124,3 +124,41 @@ def test_a_file_stands_for_the_kernels_that_it_imports(tmp_path):
     for names in ([file], ["doubled", file], [file, "--import", file]):
         reports = json.loads(check(*names, "--json").stdout)["reports"]
         assert [(each["kernel"], each["status"]) for each in reports] == [("tripled", "passed")]
+
+
+SIGNED = """
+import phi, torch
+
+@phi.register_op("soft", grad="soft_grad")
+def soft(x: phi.TensorMeta):
+    return x
+
+@phi.register_op("soft_grad", outputs="dx")
+def soft_grad(x: phi.TensorMeta, dout: phi.TensorMeta):
+    return x
+
+@phi.register_kernel("soft", backend="CPU", dtypes="float32")
+def forward(x, out):
+    out.data.copy_(x.data.exp().log1p())
+
+@phi.register_kernel("soft_grad", backend="CPU", dtypes="float32")
+def backward(x, dout, dx):
+    dx.data.copy_(SIGN * x.data.sigmoid() * dout.data)
+"""
+SOFT_REFERENCE = "def soft_reference(x): return torch.logaddexp(x, torch.zeros_like(x))"
+
+
+@pytest.mark.parametrize(("reference", "op"), [("", None), (SOFT_REFERENCE, None), (SOFT_REFERENCE, "soft")])
+def test_a_gradient_of_the_wrong_sign_fails(tmp_path, reference, op):
+    (file := tmp_path / "signed.py").write_text(f"{SIGNED}\nSIGN = -1\n{reference}")
+    done = check(*((op, "--import") if op else ()), file, "--json", "--skip", "compile")
+    statuses = {each["kernel"]: each["status"] for each in json.loads(done.stdout)["reports"]}
+    assert (done.returncode, statuses) == (1, {"forward": "passed", "backward": "failed"})
+
+
+def test_a_fault_at_the_extremes_is_printed_and_fails_with_the_flag(tmp_path):
+    (file := tmp_path / "signed.py").write_text(f"{SIGNED}\nSIGN = 1\n{SOFT_REFERENCE.replace('soft_', 'my_')}")
+    done = check(file, "--reference", "my_reference")
+    assert (done.returncode, "warning, at extreme values only: forward" in done.stdout) == (0, True)
+    assert "against autograd of my_reference" in done.stdout
+    assert check(file, "--reference", "my_reference", "--extremes", "--dtype", "f32").returncode == 1

@@ -8,6 +8,10 @@ UNREPEATABLE, SECOND_PASS = "differs from run to run", "differs in a second back
 NARROWED = "rounds a float32 input"
 
 
+def slow_but(cases, *quick):
+    return [pytest.param(each, marks=[pytest.mark.slow] * (each not in quick)) for each in cases]
+
+
 def assert_clean(report):
     assert (report.status, report.warnings) == ("passed", []), report
 

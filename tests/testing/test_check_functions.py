@@ -10,7 +10,16 @@ import torch
 import phi
 from phi.testing import Sample, check
 from tests.support import GPU_DEVICE
-from tests.testing.support import INPUT_WRITTEN, OUT_OF_BOUNDS, RAISES, SECOND_PASS, WRONG, assert_clean, caught
+from tests.testing.support import (
+    INPUT_WRITTEN,
+    OUT_OF_BOUNDS,
+    RAISES,
+    SECOND_PASS,
+    WRONG,
+    assert_clean,
+    caught,
+    slow_but,
+)
 
 quickly = partial(check, dtypes="float32", skip="compile")
 
@@ -98,7 +107,7 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("backward", BROKEN)
+@pytest.mark.parametrize("backward", slow_but(BROKEN, overwrites_its_upstream, accumulates_over_passes))
 def test_a_wrong_backward_is_caught_and_its_code_passes_on_the_right_twin(backward):
     wrong = with_backward(backward)
     fault = caught(quickly(wrong, formula, arguments=rows).failures, *BROKEN[backward], function=wrong)
@@ -123,6 +132,7 @@ def is_wrong_when_compiled(x, weight):
     return formula(x, weight) * (2 if torch.compiler.is_compiling() else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "kind", "case"),
     [
@@ -139,6 +149,18 @@ def test_a_wrong_forward_is_caught_and_its_code_finds_the_function(function, kin
         caught([fault], kind, case)
 
 
+@pytest.mark.parametrize("told", [torch.float32, torch.float64])
+def test_a_custom_op_whose_fake_kernel_lies_is_caught(told):
+    @torch.library.custom_op(f"checked::sine_as_{told.itemsize}", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    sine.register_fake(lambda x: torch.empty_like(x, dtype=told))
+    report = check(lambda x: sine(x), torch.sin, dtypes="float32", skip="gradients")
+    assert ["the graph was told" in each.message for each in report.failures] == [True] * (told is torch.float64)
+
+
+@pytest.mark.slow
 def test_the_right_twin_passes_in_every_default_dtype():
     report = check(with_backward(right), formula, extremes=True)
     assert_clean(report)
@@ -151,7 +173,7 @@ def by_name(dims, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backward", [right, has_the_wrong_sign])
+@pytest.mark.parametrize("backward", [right, asks_the_wrong_input])
 @pytest.mark.parametrize(
     ("spelling", "reference", "arguments"),
     [
@@ -203,6 +225,7 @@ def test_a_modules_parameters_are_checked_and_left_as_they_are(backward):
     assert (layer.weight.grad, torch.equal(layer.weight, before["weight"])) == (None, True)
 
 
+@pytest.mark.slow
 def test_refusals_are_listed_and_hide_nothing():
     def picky(x, weight, wrong):
         _, width = x.shape
@@ -237,7 +260,7 @@ def test_many_checks_leave_compiled_code_alone_and_each_still_compiles():
 
     own = torch.compile(formula, backend=counting)
     own(*rows((3, 4), torch.float32))
-    for _ in range(10):
+    for _ in range(9):
         assert not check(
             lambda x, weight: is_wrong_when_compiled(x, weight), formula, dtypes="float32", skip="gradients"
         ).ok

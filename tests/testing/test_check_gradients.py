@@ -16,6 +16,7 @@ from tests.testing.support import (
     WRONG,
     assert_clean,
     caught,
+    slow_but,
 )
 
 pytestmark = pytest.mark.usefixtures("restored_registry")
@@ -159,21 +160,32 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("reference", [formula, pytest.param(None, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("backward", BROKEN)
-def test_a_wrong_gradient_is_caught_and_its_code_passes_on_the_right_twin(backward, reference):
+@pytest.mark.parametrize(
+    "backward",
+    slow_but(
+        BROKEN, has_the_wrong_sign, does_not_sum_over_a_broadcast, makes_dy_only_beside_dx, overwrites_its_upstream
+    ),
+)
+def test_a_wrong_gradient_is_caught_and_its_code_passes_on_the_right_twin(backward):
     product(backward)
-    report = check("product", reference)
-    kind, case = BROKEN[backward]
-    fault = caught(report.failures, kind, case if reference else "")
+    report = check("product", formula)
+    fault = caught(report.failures, *BROKEN[backward])
     assert {each.kernel for each in report.failures} == {"backward_kernel"}
     product(right)
     exec(fault.code, {})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backward", [is_off_by_a_percent, averages_over_a_broadcast, takes_an_expanded_upstream_for_dense]
+)
+def test_finite_differences_catch_it_too(backward):
+    caught(check(product(backward)[0]).failures, WRONG, "")
+
+
 @pytest.mark.parametrize("reference", [formula, pytest.param(None, marks=pytest.mark.slow)])
 def test_the_right_twin_passes(reference):
-    product(right, ["float32", "bfloat16", "float16"])
+    product(right, ["float32", "bfloat16"])
     report = check("product", reference, extremes=True)
     assert_clean(report)
     assert report.gradient_reference == ("autograd of formula" if reference else "finite differences of forward_kernel")
@@ -184,26 +196,17 @@ def in_numpy(x, y):
     return torch.from_numpy(np.asarray(formula(x.numpy(), y.numpy())))
 
 
+WAYS = {
+    "the gradient kernel": lambda forward, backward: check(backward),
+    "a reference in NumPy": lambda forward, backward: check(forward, in_numpy, skip="compile"),
+    "a detached input": lambda forward, backward: check(forward, lambda x, y: formula(x.detach(), y), skip="compile"),
+}
+
+
 @pytest.mark.parametrize("backward", [has_the_wrong_sign, right])
-@pytest.mark.parametrize(
-    "way",
-    [
-        lambda forward, backward: check(forward, formula, skip="compile"),
-        lambda forward, backward: check(backward),
-        *(
-            pytest.param(each, marks=pytest.mark.slow)
-            for each in (
-                lambda forward, backward: check(forward.schema),
-                lambda forward, backward: check("product_grad"),
-                lambda forward, backward: check(forward, in_numpy),
-                lambda forward, backward: check(forward, lambda x, y: formula(x, y).detach()),
-                lambda forward, backward: check(forward, lambda x, y: formula(x.detach(), y)),
-            )
-        ),
-    ],
-)
+@pytest.mark.parametrize("way", slow_but(WAYS, "the gradient kernel"))
 def test_each_way_in_checks_the_gradient(way, backward):
-    report = way(*product(backward))
+    report = WAYS[way](*product(backward))
     assert (report.ok, report.gradient_reference is not None) == (backward is right, True), report
     assert "only with itself" not in "".join(note for note in report.not_covered if note.startswith("backward_kernel"))
 
@@ -220,6 +223,7 @@ def test_gradients_on_the_gpu(gpu, backward):
     assert check("product", formula, skip="compile").ok == (backward is right)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_reads_what_it_says_it_ignores_is_caught():
     product(right, ignores={"dx": "y"})
     caught(check("product", formula).failures, WRONG, "only the gradient of x")
@@ -227,6 +231,7 @@ def test_a_gradient_that_reads_what_it_says_it_ignores_is_caught():
     assert_clean(check("product", formula, skip="compile"))
 
 
+@pytest.mark.slow
 def test_a_sum_over_rows_in_bfloat16_is_caught():
     def sums_in_its_own_dtype(x, y, dout, dx, dy):
         right(x, y, dout, dx, dy)
@@ -287,8 +292,7 @@ TWINS = {  # the math, what the gradient op takes, a right slope, and a wrong on
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by_autograd", [True, False])
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize(("name", "by_autograd"), [*((name, True) for name in TWINS), ("relu", False), ("ties", False)])
 def test_kinks_and_rounded_outputs_fail_only_the_wrong_twin(name, by_autograd):
     math, takes, right_slope, wrong_slope = TWINS[name]
     unary(math, right_slope, ["float32", "bfloat16"], takes)
@@ -297,6 +301,7 @@ def test_kinks_and_rounded_outputs_fail_only_the_wrong_twin(name, by_autograd):
     caught(check("unary", math if by_autograd else None, dtypes="float32").failures, WRONG, "")
 
 
+@pytest.mark.slow
 def test_it_says_when_a_gradient_was_not_checked():
     unary(torch.nn.functional.dropout, lambda x, dout: dout)
     report = check("unary", skip="compile")

@@ -7,7 +7,7 @@ import torch
 
 import phi
 from phi.testing import Report, check
-from tests.testing.support import NARROWED, UNREPEATABLE, WRONG, assert_clean, caught
+from tests.testing.support import NARROWED, UNREPEATABLE, WRONG, assert_clean, caught, slow_but
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ AT_THE_EXTREMES = {
 }
 
 
-@pytest.mark.parametrize("wrong", AT_THE_EXTREMES)
+@pytest.mark.parametrize("wrong", slow_but(AT_THE_EXTREMES, softmax_without_its_maximum, squares_in_float16))
 def test_a_fault_at_the_extremes_is_printed_and_fails_only_on_request(kernel_of, wrong):
     reference, dtype, case = AT_THE_EXTREMES[wrong]
     kernel = kernel_of(wrong, dtype)

@@ -1,9 +1,11 @@
 """Keep count of what a check has run, and say what it has not."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from phi.core.dtype import DataType
+from phi.core.support.grouping import grouped
 from phi.debug.text import counted
 from phi.testing.checker.cases.case import MIXED, TAILS, Case
 from phi.testing.checker.trial import Verdict
@@ -61,7 +63,7 @@ class Coverage:
             for case, reason in self._refused * lists_refusals
             if case.family in families and len(case.dims) in ranks and case.dtype not in missing
         ]
-        if odd:
-            yield f"{counted(len(odd), 'case')}, such as {odd[0][0]}: {odd[0][1]}"
+        for (case, reason), *others in grouped(odd, lambda each: re.sub(r"[\d, ]+", "", each[1])).values():
+            yield f"{counted(1 + len(others), 'case')}, such as {case}: {reason}"
         for kind, (reason, cases) in self._gaps.items():
             yield f"{counted(len(cases), 'case')}, such as {cases[0]}: {kind}" + f" ({reason})" * bool(reason)

@@ -17,8 +17,8 @@ from phi.registry.define.schema import REQUIRED
 from phi.registry.define.source import name_of
 from phi.registry.define.table import registered
 from phi.testing.calls.caller import Caller
-from phi.testing.calls.pinned import pin
-from phi.testing.calls.samples import Arguments, map_tensors, meta_of
+from phi.testing.calls.pinned import Pinned, pin
+from phi.testing.calls.samples import Arguments, map_tensors, meta_of, tensors_by_name
 from phi.testing.checker.guarded import Outputs, run_guarded
 
 OTHER_NOISE = 0x5A
@@ -143,18 +143,27 @@ class KernelReference:
 
     def __init__(self, kernel: Kernel, place: Place = HOST) -> None:
         self.name, self._kernel, self._place = kernel.name, kernel, place
+        self._last: tuple[object, Pinned] | None = None
+
+    def _pinned(self, given: Arguments) -> Pinned:
+        """Finite differences make one call many times, with other values in its tensors."""
+        metas = {name: (each.shape, each.dtype) for name, each in tensors_by_name(given).items()}
+        key = metas, [(name, name in metas or id(value)) for name, value in given.items()]
+        if self._last is None or self._last[0] != key:
+            self._last = key, pin(self._kernel, False, given, partial(meta_of, place=self._place))
+        return self._last[1]._replace(values=tuple(given.values()))
 
     def answers(self, arguments: Arguments, place: Place) -> Iterator[Outputs]:
         given = plain_copies(arguments, HOST.device)
         try:
-            pinned = pin(self._kernel, False, given, partial(meta_of, place=self._place))
+            pinned = self._pinned(given)
             dtype, served = pinned.plan.key.dtype, self._kernel.dtypes
             wider = [each for each in (DataType.FLOAT64, DataType.FLOAT32) if each in served]
             if dtype not in served and dtype.is_floating and wider and wider[0].itemsize > dtype.itemsize:
                 given = map_tensors(
                     lambda _, x: x.to(wider[0].torch_dtype) if x.dtype is dtype.torch_dtype else x, given
                 )
-                pinned = pin(self._kernel, False, given, partial(meta_of, place=self._place))
+                pinned = self._pinned(given)
             if pinned.objection:
                 raise NoAnswer(pinned.objection)
             outputs, fault = run_guarded(pinned, pinned.tensors, OTHER_NOISE)

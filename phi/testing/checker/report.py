@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 from phi.core.support.grouping import grouped
 from phi.debug.text import Printable, columns, counted
+from phi.testing.checker.guarded import Kind
 
 NEVER_COVERED = "second derivatives, and tensors of more than about 100,000 elements"
 _LONGEST_CODE = 4000
@@ -28,7 +29,8 @@ class Failure(Printable, BaseModel):
         if not self.code:
             return f"{self.kernel}: {self.kind}: {self.message}"
         extent = f"{counted(self.count, 'case')} in {', '.join(self.dtypes)}"
-        heading = f"{self.kernel}: {self.kind} ({extent}). The smallest is {self.case}:\n  {self.message}"
+        which = "One" if self.kind == Kind.UNREPEATABLE else "The smallest"
+        heading = f"{self.kernel}: {self.kind} ({extent}). {which} is {self.case}:\n  {self.message}"
         cut = " ...\n(the failure's `code` has the rest)" * (len(self.code) > _LONGEST_CODE)
         return f"{heading}\n\n{self.code[:_LONGEST_CODE]}{cut}"
 

@@ -11,11 +11,11 @@ import torch
 from phi.testing.calls.caller import autograd_class
 from phi.testing.calls.samples import Arguments, Sample, map_tensors, tensors_in, with_own_seeds
 from phi.testing.checker.cases.case import Case
-from phi.testing.checker.comparison import Difference
 from phi.testing.checker.gradients.names import WANTED
 from phi.testing.checker.guarded import Fault, Kind
 from phi.testing.checker.references import KernelReference
 from phi.testing.checker.trial import Trial
+from phi.testing.checker.values.comparison import Difference
 
 _MOST_LITERALS = 64
 _SAME = "all(torch.allclose(first[name], other[name], 0, 0, equal_nan=True) for name in first)"
@@ -36,7 +36,8 @@ def snippet(trial: Trial, case: Case, arguments: Arguments, fault: Fault, differ
     if fault.kind is Kind.WRONG and difference:
         ending = f"outputs = {call}", _assertion(difference)
     elif fault.kind is Kind.UNREPEATABLE:
-        ending = f"first, *others = ({call} for _ in range(5))", f"assert all({_SAME} for other in others)"
+        loop = "for seed in range(5):", "    torch.manual_seed(seed)", f"    runs.append({call})"
+        ending = "runs = []", *loop, "first = runs[0]", f"assert all({_SAME} for other in runs)"
     elif fault.kind is Kind.NARROWED:
         wide = f"arguments[{_text(case.subject)}]"
         rounding = f"{wide} = {wide}.to({case.dtype.torch_dtype}).float()"

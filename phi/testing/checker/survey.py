@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from phi.registry.define.kernel import Unavailable
 from phi.testing.checker.cases import lists
-from phi.testing.checker.cases.case import LONG_SUMS, MIXED, TAILS, Case, at_other_ranks, made_easier, smaller
+from phi.testing.checker.cases.case import COMPILED, LONG_SUMS, MIXED, TAILS, Case, at_other_ranks, made_easier, smaller
 from phi.testing.checker.coverage import Coverage
 from phi.testing.checker.guarded import Kind
 from phi.testing.checker.references import KernelReference
@@ -88,6 +88,7 @@ class Survey:
             self._coverage.refused(case, call)
             found = self._first_accepted(() if case.shrunk_to else at_other_ranks(case), by_the_kernel=False)
             if found is None:
+                self._note_why_not(case)
                 return
             case, call = found
         if call.objection:
@@ -105,6 +106,11 @@ class Survey:
             for fault in verdict.faults:
                 findings = self._at_extremes if case.values or fault.is_slight else self._findings
                 findings.setdefault(fault.kind, []).append(Finding(case, verdict))
+
+    def _note_why_not(self, case: Case) -> None:
+        """A function may refuse the case's rank for one reason, and its size for another."""
+        for other in () if self._subject.declares_outputs or case.shrunk_to else at_other_ranks(case):
+            self._coverage.refused(other, str(self._planned(other)))
 
     def _first_accepted(self, candidates: Iterable[Case], by_the_kernel: bool) -> tuple[Case, Call] | None:
         for case in candidates:
@@ -130,16 +136,12 @@ class Survey:
         return self._trial.judge(call, case, repeats, measures)
 
     def _failure(self, kind: Kind, findings: list[Finding]) -> Failure:
-        # A fault that is there in plain dtypes should not be shown as one of mixed dtypes.
-        by_size = sorted([x for x in findings if x.case.family != MIXED] or findings, key=lambda each: each.case.size)
-        styles = {(each.case.view, each.case.shrunk_to, each.case.variant): each for each in reversed(by_size)}
-        starts = sorted(styles.values(), key=lambda each: each.case.size)[:_CASES_TO_SHRINK]
-        case, verdict = min((self._shrunk(kind, *each) for each in starts), key=lambda each: each.case.size)
-
-        call = self._planned(case) if not gpu_is_lost(self._subject.place) else ""
-        arguments = case.arguments(self._subject.recipe) or {} if isinstance(call, str) else call.arguments
-        if not (isinstance(call, str) or case.values) and (shorter := with_stand_ins(arguments)):
-            again = self._trial.judge(self._subject.prepare(shorter, case.inplace))
+        case, verdict = self._clearest(kind, findings)
+        call = None if gpu_is_lost(self._subject.place) else self._planned(case)
+        arguments = call.arguments if isinstance(call, Call) else self._subject.arguments_of(case)
+        may_vary = isinstance(call, Call) and not case.values and case.family != COMPILED
+        if may_vary and (shorter := with_stand_ins(arguments)):
+            again = self._judge(case, self._subject.prepare(shorter, case.inplace))
             if again.fault_of(kind):
                 arguments, verdict = shorter, again
         fault = verdict.fault_of(kind)
@@ -153,6 +155,15 @@ class Survey:
             dtypes=list(dict.fromkeys(each.case.dtype for each in findings)),
             code=snippet(self._trial, case, arguments, fault, verdict.difference),
         )
+
+    def _clearest(self, kind: Kind, findings: list[Finding]) -> Finding:
+        """The smallest, and in plain dtypes if it shows there. But only a large call is sure to differ each time."""
+        by_size = sorted([x for x in findings if x.case.family != MIXED] or findings, key=lambda each: each.case.size)
+        if kind is Kind.UNREPEATABLE:
+            return by_size[-1]
+        styles = {(each.case.view, each.case.shrunk_to, each.case.variant): each for each in reversed(by_size)}
+        starts = sorted(styles.values(), key=lambda each: each.case.size)[:_CASES_TO_SHRINK]
+        return min((self._shrunk(kind, *each) for each in starts), key=lambda each: each.case.size)
 
     def _shrunk(self, kind: Kind, case: Case, verdict: Verdict) -> Finding:
         candidates = smaller(case)

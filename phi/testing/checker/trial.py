@@ -13,12 +13,13 @@ from phi.core.place import HOST, Place
 from phi.registry.define.source import is_library_code
 from phi.testing.calls.samples import Arguments, Sample, map_tensors, materialised, meta_of, tensors_in
 from phi.testing.checker.cases.case import MIXED, Case
-from phi.testing.checker.comparison import Comparison, Difference, are_equal, tolerance_of
 from phi.testing.checker.gradients.names import COMPILE, WANTED
 from phi.testing.checker.guarded import Fault, Kind, Outputs
 from phi.testing.checker.references import NoAnswer, Reference, TorchReference, first_line
 from phi.testing.checker.report import Accuracy
 from phi.testing.checker.subjects.subject import Call, Refused, Subject
+from phi.testing.checker.values.comparison import Comparison, Difference
+from phi.testing.checker.values.tolerances import are_equal, tolerance_of
 
 NO_ANSWER = "the reference gave no answer"
 _HINT = "; if the op is not meant for such arguments, raise in its shape inference"

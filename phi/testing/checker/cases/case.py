@@ -70,9 +70,9 @@ class Case:
 
     @property
     def size(self) -> tuple[int, int, int]:
-        """By which the smallest failing case is chosen."""
+        """By which the smallest failing case is chosen. An empty one shows less than one of a few elements."""
         extras = self.view, self.shrunk_to, self.variant, self.inplace, self.outputs, self.upstream, self.wanted
-        return math.prod(self.dims), sum(map(bool, extras)), len(self.dims)
+        return math.prod(self.dims) or 10, sum(map(bool, extras)), len(self.dims)
 
     @property
     def may_be_meaningless(self) -> bool:

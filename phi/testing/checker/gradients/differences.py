@@ -9,10 +9,10 @@ import torch
 
 from phi.core.place import Place
 from phi.testing.calls.samples import Arguments, map_items, map_tensors, tensors_by_name, tensors_in
-from phi.testing.checker.comparison import are_equal
 from phi.testing.checker.gradients.names import GRAD, SLACK
 from phi.testing.checker.guarded import Outputs
 from phi.testing.checker.references import NoAnswer, Reference
+from phi.testing.checker.values.tolerances import are_equal
 
 _PROBES = 4  # of each input: its first and last element, and some between
 # A step, and the rounding of a result. Float64 gets those of float32, which many a function uses inside.

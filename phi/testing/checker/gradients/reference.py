@@ -8,11 +8,11 @@ import torch
 from phi.core.dtype import dtype_of
 from phi.core.place import Place
 from phi.testing.calls.samples import Arguments, tensors_by_name, tensors_in
-from phi.testing.checker.comparison import TOLERANCES, tolerance_of
 from phi.testing.checker.gradients.differences import IsRandom, finite_differences
 from phi.testing.checker.gradients.names import GRAD, SLACK, parts_of
 from phi.testing.checker.guarded import Outputs
 from phi.testing.checker.references import NoAnswer, Reference, TorchReference, in_both_precisions
+from phi.testing.checker.values.tolerances import TOLERANCES, tolerance_of
 
 _NARROW = 3  # a norm of a row this short hardly depends on it
 _ROUNDING = 1 / 3  # of a half type's tolerance: about one unit in its last place

@@ -16,12 +16,12 @@ from phi.testing.calls.recipes import Recipe
 from phi.testing.calls.samples import Arguments, materialised, meta_of, tensors_in
 from phi.testing.checker.cases import lists
 from phi.testing.checker.cases.case import COMPILED, EMPTIES, SCALARS, TAILS, Case
-from phi.testing.checker.comparison import tolerance_of
 from phi.testing.checker.gradients.names import COMPILE, WANTED, parts_of
 from phi.testing.checker.references import Reference, first_line
 from phi.testing.checker.subjects.backward import Backward
 from phi.testing.checker.subjects.guarded_function import run_function
 from phi.testing.checker.subjects.subject import Call, Ran, Refused, Subject
+from phi.testing.checker.values.tolerances import tolerance_of
 
 
 class FunctionSubject(Subject):

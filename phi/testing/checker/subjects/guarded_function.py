@@ -11,11 +11,11 @@ from phi.core.torch_internals import version_of
 from phi.testing.calls.caller import Caller, named_outputs
 from phi.testing.calls.samples import Arguments, map_items, meta_of, tensors_by_name
 from phi.testing.checker.arena import Arena
-from phi.testing.checker.comparison import tolerance_of
 from phi.testing.checker.gradients.names import COMPILE, GRAD, parts_of
 from phi.testing.checker.guarded import Fault, Kind, Outputs, fault_of, raised_version
 from phi.testing.checker.references import first_line
 from phi.testing.checker.subjects.subject import Ran
+from phi.testing.checker.values.tolerances import tolerance_of
 
 
 class _Guard:
@@ -95,7 +95,21 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, and counts them, by code object. This one is new, so nobody else's are touched."""
 
     def checked(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return result, _metas(result)
 
     own = types.FunctionType(checked.__code__.replace(), checked.__globals__, closure=checked.__closure__)
-    return torch.compile(own, backend="aot_eager", dynamic=False)
+    compiled = torch.compile(own, backend="aot_eager", dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result, traced = compiled(*args, **kwargs)
+        if traced != _metas(result):  # any op after it would be compiled for the wrong tensor
+            raise RuntimeError(f"the graph was told that its results are {traced}, but they are {_metas(result)}")
+        return result
+
+    return call
+
+
+def _metas(result: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    several = result.values() if isinstance(result, dict) else result if isinstance(result, tuple) else (result,)
+    return [(tuple(each.shape), each.dtype) for each in several if isinstance(each, torch.Tensor)]

@@ -14,10 +14,10 @@ from phi.testing.calls.recipes import Recipe, recipe_of
 from phi.testing.calls.samples import Arguments, materialised, meta_of
 from phi.testing.checker.cases import lists
 from phi.testing.checker.cases.case import Case
-from phi.testing.checker.comparison import TOLERANCES
 from phi.testing.checker.guarded import run_guarded
 from phi.testing.checker.references import FunctionReference, KernelReference, NoAnswer, Reference, first_line
 from phi.testing.checker.subjects.subject import HOW_TO_SUPPLY, Call, Ran, Refused, Subject
+from phi.testing.checker.values.tolerances import TOLERANCES
 
 REFERENCE_FAILS = "the reference fails on them"
 

@@ -1,12 +1,10 @@
 """Tell a wrong result from one that was only rounded in another way."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from phi.core.dtype import DataType, dtype_of
@@ -14,17 +12,24 @@ from phi.core.meta import TensorMeta
 from phi.core.place import Place
 from phi.debug.text import counted
 from phi.testing.calls.samples import Arguments, map_tensors, tensors_by_name, tensors_in
-from phi.testing.checker.gradients.names import GRAD, SLACK, WANTED
+from phi.testing.checker.gradients.names import GRAD, SLACK
 from phi.testing.checker.guarded import Outputs
 from phi.testing.checker.references import NoAnswer, Reference
+from phi.testing.checker.values.sensitivity import sensitivity
+from phi.testing.checker.values.tolerances import (
+    TOLERANCES,
+    Array,
+    allowed_around,
+    as_array,
+    differs,
+    error_of,
+    tolerance_of,
+    underflow,
+)
 
-TOLERANCES = {DataType.FLOAT64: 1e-11, DataType.FLOAT32: 1e-5, DataType.FLOAT16: 3e-3, DataType.BFLOAT16: 2.4e-2}
-_OF_8_BIT_FLOATS = 0.13
 _TOO_MANY_TO_BE_WHOLE_BY_CHANCE = 8
 _TIMES_THE_REFERENCE = 4  # by which an error may exceed that of the reference in the same precision
 _JUMP = 10  # tolerances, by which no smooth gradient moves when its inputs move by half of one
-
-Array = npt.NDArray[Any]
 
 
 class Difference(NamedTuple):
@@ -35,15 +40,6 @@ class Difference(NamedTuple):
     expected: Any
     at: tuple[int, ...] | None = None
     allowed: float = 0
-
-
-def tolerance_of(dtype: torch.dtype) -> float:
-    real = dtype_of(dtype).real_type
-    return TOLERANCES.get(real, _OF_8_BIT_FLOATS) if real.is_floating else 0.0
-
-
-def are_equal(first: Outputs, second: Outputs) -> bool:
-    return all(np.array_equal(_as_array(first[name]), _as_array(second[name]), equal_nan=True) for name in first)
 
 
 class Comparison:
@@ -63,8 +59,9 @@ class Comparison:
         self._reference, self._arguments, self._place, self._rtol = reference, arguments, place, rtol
         self._more = reference.answers(arguments, place)
         self._answers = [next(self._more)]
-        self._exact = {name: _as_array(tensor) for name, tensor in self._answers[0].items()}
+        self._exact = {name: as_array(tensor) for name, tensor in self._answers[0].items()}
         self._slack = {x.removesuffix(SLACK): self._exact.pop(x) for x in list(self._exact) if x.endswith(SLACK)}
+        self._kinks: dict[str, Array] = {}
         self.names = self._exact.keys()
         self.is_partial = any((np.isinf(x) & np.isnan(self._exact[name])).any() for name, x in self._slack.items())
 
@@ -81,10 +78,8 @@ class Comparison:
 
     def errors(self, name: str, output: torch.Tensor) -> tuple[float, float | None]:
         """That of the output, and that of the reference in the call's own dtypes if it has run in both."""
-        own = self._in_own_dtypes(name)
-        return _error(output, self._exact[name]), None if own is None else _error(
-            own.to(output.dtype), self._exact[name]
-        )
+        own, exact = self._in_own_dtypes(name), np.where(self._kinks.get(name, False), np.nan, self._exact[name])
+        return error_of(output, exact), None if own is None else error_of(own.to(output.dtype), exact)
 
     def _in_own_dtypes(self, name: str) -> torch.Tensor | None:
         self._answers += self._more
@@ -92,7 +87,7 @@ class Comparison:
         return own if own is not None and own.shape == self._exact[name].shape else None
 
     def _difference(self, name: str, output: torch.Tensor, key_dtype: DataType) -> Difference | None:
-        got, exact = _as_array(output), self._exact[name]
+        got, exact = as_array(output), self._exact[name]
         if got.shape != exact.shape:
             return Difference(name, f"{name} has dims {got.shape}, and the reference's has {exact.shape}", exact.shape)
         if np.array_equal(got, exact):
@@ -102,28 +97,28 @@ class Comparison:
             rtol = max(rtol, tolerance_of(key_dtype.torch_dtype)) if self._rtol is None else self._rtol
         elif self._answers[0][name].dtype is torch.float32:  # the reference took integers through floats
             rtol = TOLERANCES[DataType.FLOAT32] if self._rtol is None else self._rtol
-        allowed = _allowed(exact, rtol) + self._terms * TOLERANCES.get(key_dtype.compute_type, 0)
-        allowed = allowed + self._slack.get(name, 0) + (_underflow(output.dtype) if self._is_extreme else 0)
-        wrong = _differs(got, exact, allowed) & self._is_defined(name)
+        allowed = allowed_around(exact, rtol) + self._terms * TOLERANCES.get(key_dtype.compute_type, 0)
+        allowed = allowed + self._slack.get(name, 0) + (underflow(output.dtype) if self._is_extreme else 0)
+        wrong = differs(got, exact, allowed) & self._is_defined(name)
         if wrong.any():  # only now is it worth finding out how much rounding can do here
             if dtype_of(output.dtype).is_integer:  # it may be an index, and any of the tied ones is right
                 wrong &= not self._has_ties and self._sensitivity.get(name, 0) == 0
             else:
                 allowed = allowed + self._reach_of_rounding(name, rtol)
             self._answers += self._more
-            for at, answer in enumerate(each.get(name) for each in self._answers):
+            for turn, answer in enumerate(each.get(name) for each in self._answers):
                 if answer is not None and answer.shape == got.shape:
                     # At the extremes, the reference in a half type may overflow as a careless kernel does.
-                    is_lost = self._is_extreme and at > 0 and _differs(_as_array(answer), exact, np.abs(exact) / 4)
+                    is_lost = self._is_extreme and turn > 0 and differs(as_array(answer), exact, np.abs(exact) / 4)
                     for form in (answer, answer.to(output.dtype)):  # which may overflow or wrap
-                        wrong &= _differs(got, _as_array(form), allowed) | is_lost
+                        wrong &= differs(got, as_array(form), allowed) | is_lost
             if name.endswith(GRAD):  # near a pole, a factor of a gradient may overflow before the whole does
                 wrong &= ~(np.isinf(got) & (np.abs(exact) > torch.finfo(output.dtype).max ** 0.5))
         if not wrong.any():
             return None
         at = tuple(np.argwhere(wrong)[0].tolist())
         expected = (
-            _as_array(self._answers[0][name].to(output.dtype))[at] if not tolerance_of(output.dtype) else exact[at]
+            as_array(self._answers[0][name].to(output.dtype))[at] if not tolerance_of(output.dtype) else exact[at]
         )
         values = (f"{each:.9g}" if tolerance_of(output.dtype) else str(each) for each in (got[at], expected))
         message = "{}{} is {}, but {} is expected".format(name, list(at) if at else "", *values)
@@ -131,7 +126,7 @@ class Comparison:
         message = "the gradient " * name.endswith(GRAD) + message
         if self.is_partial:
             share = f"{int(wrong.sum())} of {counted(int(self._is_defined(name).sum()), 'probed element')} wrong"
-        elif tolerance_of(output.dtype) and (errors := self.errors(name, output))[1] is not None:
+        elif output.is_floating_point() and (errors := self.errors(name, output))[1] is not None:
             share += f"; its error is {errors[0]:.2g}, and the reference's in {key_dtype} is {errors[1]:.2g}"
         return Difference(name, f"{message}; {share}", expected.item(), at, float(allowed[at]))
 
@@ -149,16 +144,12 @@ class Comparison:
         reach = rtol if self._has_ties and not is_gradient else self._sensitivity.get(name, 0)
         if is_gradient and name in self._sensitivity:
             reach = reach + self._at_kinks(name, rtol)
-        rounded = (
-            self._answer_in_float32.get(name)
-            if self._is_extreme
-            else self._in_own_dtypes(name)
-            if is_gradient
-            else None
-        )
+        rounded = self._in_own_dtypes(name) if is_gradient else None
+        if self._is_extreme:
+            rounded = self._answer_in_float32.get(name)
         if rounded is not None and rounded.shape == exact.shape:
             with np.errstate(all="ignore"):
-                error = np.nan_to_num(np.abs(_as_array(rounded) - exact), posinf=0).max()
+                error = np.nan_to_num(np.abs(as_array(rounded) - exact), posinf=0).max()
             if not self._is_extreme:  # some of torch's own long sums stall in a half type, which excuses nobody else's
                 error = min(error, rtol * np.nan_to_num(np.abs(exact), posinf=0).max(initial=1))
             reach = reach + _TIMES_THE_REFERENCE * error
@@ -166,12 +157,11 @@ class Comparison:
 
     def _at_kinks(self, name: str, rtol: float) -> Array:
         """Where a gradient jumps, any value within the jump is right, as it is for the elements tied with that one."""
-        moved, inputs = (
-            self._sensitivity[name],
-            np.abs(_as_array(tensors_by_name(self._arguments)[name.removesuffix(GRAD)])),
-        )
-        jumps = moved > _JUMP * _allowed(self._exact[name], rtol)
-        return np.asarray(np.isin(inputs, inputs[jumps]) * 2 * moved[jumps].max(initial=0))
+        moved = self._sensitivity[name]
+        inputs = np.abs(as_array(tensors_by_name(self._arguments)[name.removesuffix(GRAD)]))
+        jumps = moved > _JUMP * allowed_around(self._exact[name], rtol)
+        self._kinks[name] = np.isin(inputs, inputs[jumps])
+        return np.asarray(self._kinks[name] * 2 * moved[jumps].max(initial=0))
 
     @cached_property
     def _answer_in_float32(self) -> Outputs:
@@ -184,79 +174,14 @@ class Comparison:
     @cached_property
     def _has_ties(self) -> bool:
         """Whether the floats are all whole numbers. They are then exact, and nudging would hide a fault at a tie."""
-        floats = [_as_array(each) for each in tensors_in(self._arguments) if each.is_floating_point()]
+        floats = [as_array(each) for each in tensors_in(self._arguments) if each.is_floating_point()]
         enough = sum(each.size for each in floats) >= _TOO_MANY_TO_BE_WHOLE_BY_CHANCE
         return enough and all(np.array_equal(each, each.round()) for each in floats)
 
     @cached_property
     def _sensitivity(self) -> dict[str, Array]:
-        """How far each element moves when the inputs move by a rounding error: far, if a sum cancels."""
-        slack: dict[str, Array] = {}
-        for answer in self._nudged_answers():
-            for name, exact in self._exact.items():
-                if name in answer and answer[name].shape == exact.shape:
-                    with np.errstate(all="ignore"):
-                        moved = np.nan_to_num(np.abs(_as_array(answer[name]) - exact), posinf=0)
-                    slack[name] = np.maximum(slack.get(name, 0), moved)
-        return slack
-
-    def _nudged_answers(self) -> Iterator[Outputs]:
-        """All up, all down, each element its own way, and each the other way."""
-        is_backward = WANTED in self._arguments
-        starts = [self._arguments] + [_in_float32(self._arguments)] * is_backward  # a half type would keep its ties
-        for start, scattered, direction in itertools.product(starts, (False, True), (1, -1)):
-            nudged = partial(_nudged, np.random.default_rng(0) if scattered else None, direction, is_backward)
-            try:
-                yield next(self._reference.answers(map_tensors(nudged, start), self._place))
-            except NoAnswer:
-                continue
+        return sensitivity(self._reference, self._arguments, self._place, self._exact, self.is_partial)
 
 
 def _in_float32(arguments: Arguments) -> Arguments:
     return map_tensors(lambda _, x: x.float() if x.is_floating_point() and x.itemsize < 4 else x, arguments)
-
-
-def _nudged(
-    random: np.random.Generator | None, direction: int, moves_zeros: bool, _: str, tensor: torch.Tensor
-) -> torch.Tensor:
-    if not (amount := tolerance_of(tensor.dtype) / 2 * direction):
-        return tensor
-    shape = tuple(tensor.shape)
-    shares = 1 if random is None else random.choice((1, -1), shape) * random.uniform(0.5, 1, shape)
-    values = _as_array(tensor)
-    moved = values * (1 + amount * shares)
-    return torch.from_numpy(np.asarray(np.where(values == 0, amount * shares, moved) if moves_zeros else moved)).to(
-        tensor.dtype
-    )
-
-
-def _underflow(dtype: torch.dtype) -> float:
-    """A kernel may flush what is next to nothing, but the denormals of float16 are of an everyday size."""
-    return (2.0**-23 if dtype is torch.float16 else 1e-25) if dtype.is_floating_point else 0
-
-
-def _error(output: torch.Tensor, exact: Array) -> float:
-    """The largest, as a share of the largest element. Only those count that the output's dtype can hold."""
-    held = np.abs(exact) <= torch.finfo(output.dtype).max
-    with np.errstate(all="ignore"):
-        distances = np.nan_to_num(np.abs(_as_array(output) - exact)[held], nan=np.inf, posinf=np.inf)
-    return float(distances.max(initial=0) / (np.abs(exact[held]).max(initial=0) or 1))
-
-
-def _allowed(exact: Array, rtol: float) -> Array:
-    """An element may be off by `rtol` of its own size and of a typical one's."""
-    sizes = np.abs(exact)
-    finite = np.isfinite(sizes)
-    typical = np.median(sizes[finite]) if finite.any() else 0
-    return np.asarray(rtol * (np.where(finite, sizes, 0) + typical))
-
-
-def _differs(got: Array, wanted: Array, allowed: Array) -> Array:
-    with np.errstate(all="ignore"):
-        close = (got == wanted) | ((np.abs(got - wanted) <= allowed) & (allowed > 0))
-    return np.asarray(~(close | (np.isnan(got) & np.isnan(wanted))))
-
-
-def _as_array(tensor: torch.Tensor) -> Array:
-    wide = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else torch.int64
-    return tensor.resolve_conj().resolve_neg().to(wide).numpy()
