@@ -157,10 +157,10 @@ class Survey:
         )
 
     def _clearest(self, kind: Kind, findings: list[Finding]) -> Finding:
-        """The smallest, and in plain dtypes if it shows there. But only a large call is sure to differ each time."""
+        """The smallest, and in plain dtypes if it shows there. But only many rows are sure to differ each time."""
         by_size = sorted([x for x in findings if x.case.family != MIXED] or findings, key=lambda each: each.case.size)
         if kind is Kind.UNREPEATABLE:
-            return by_size[-1]
+            return max(reversed(by_size), key=lambda each: math.prod(each.case.dims[:-1]))
         styles = {(each.case.view, each.case.shrunk_to, each.case.variant): each for each in reversed(by_size)}
         starts = sorted(styles.values(), key=lambda each: each.case.size)[:_CASES_TO_SHRINK]
         return min((self._shrunk(kind, *each) for each in starts), key=lambda each: each.case.size)
