@@ -143,10 +143,7 @@ def is_wrong_when_compiled(x, weight):
     ],
 )
 def test_a_wrong_forward_is_caught_and_its_code_finds_the_function(function, kind, case):
-    fault = next(x for x in check(function, formula, arguments=rows, dtypes="float32").failures if x.kind == kind)
-    assert case in fault.case
-    if function is not returns_a_half:
-        caught([fault], kind, case)
+    caught(check(function, formula, arguments=rows, dtypes="float32").failures, kind, case)
 
 
 @pytest.mark.parametrize("told", [torch.float32, torch.float64])

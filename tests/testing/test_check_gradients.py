@@ -339,3 +339,30 @@ def test_a_hand_written_kernel_for_a_derived_gradient_is_caught_from_the_forward
     with phi.flags(cpu_isa="off"):
         for reference in (None, lambda x: x**3):
             assert {each.kernel for each in check(cube, reference).failures} == {"negated"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_gradient_op_gets_what_the_forward_kernel_saved(power):
+    @phi.register_op("normed", outputs=("out", "scale"), grad="normed_grad")
+    def infer(x: phi.TensorMeta):
+        _, _ = x.dims
+        return x, phi.TensorMeta(x.dims[:1], x.dtype)
+
+    @phi.register_op("normed_grad", outputs="dx")
+    def infer_gradient(out: phi.TensorMeta, scale: phi.TensorMeta, dout: phi.TensorMeta):
+        return out
+
+    @phi.register_kernel("normed", **ON_THE_CPU, dtypes="float32")
+    def forward(x, out, scale):
+        found = torch.rsqrt(x.data.square().mean(1) + 1e-5)
+        for target, value in ((out, x.data * found[:, None]), (scale, found)):
+            if target is not None:
+                target.data.copy_(value)
+
+    @phi.register_kernel("normed_grad", **ON_THE_CPU, dtypes="float32")
+    def backward(out, scale, dout, dx):
+        dx.data.copy_((dout.data - out.data * (dout.data * out.data).mean(1, True)) * scale.data[:, None] ** power)
+
+    assert check("normed", lambda x: {"out": x / (x.square().mean(1, True) + 1e-5).sqrt()}).ok == (power == 1)
+    assert check("normed_grad").ok == (power == 1)

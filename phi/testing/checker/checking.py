@@ -90,7 +90,9 @@ def _reports(kernels: Sequence[Kernel], settings: Settings, given: Given) -> lis
     reports = [agenda.report(each) for each in kernels]
     ran = [each for each, report in zip(kernels, reports, strict=True) if report.cases]
     behind = (agenda.report(each, is_named=False) for each in gradient_kernels(ran, settings))
-    reports += [each for each in behind if each.status != "skipped"]
+    said = {f"gradients: {note}" for each in reports for note in each.not_covered}
+    for report in (each for each in behind if each.status != "skipped"):
+        reports.append(report.model_copy(update={"not_covered": [x for x in report.not_covered if x not in said]}))
     for at, kernel in enumerate(kernels if all(reports) else ()):
         if kernel in ran and settings.is_thorough_for(kernel) and (extra := in_torch(agenda, kernel)) is not None:
             reports[at] = joined(kernel.name, [reports[at], extra])

@@ -32,6 +32,7 @@ class Fault(NamedTuple):
     kind: Kind
     message: str
     is_slight: bool = False  # it takes extreme values to put a result out of tolerance
+    expected: tuple[str, torch.dtype | None] | None = None  # an output that a function should give, and its dtype
 
 
 class _Run(NamedTuple):

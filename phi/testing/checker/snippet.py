@@ -35,6 +35,12 @@ def snippet(trial: Trial, case: Case, arguments: Arguments, fault: Fault, differ
     ending: tuple[str, ...] = (call,)
     if fault.kind is Kind.WRONG and difference:
         ending = f"outputs = {call}", _assertion(difference)
+    elif fault.expected:
+        name, dtype = _text(fault.expected[0]), fault.expected[1]
+        ending = (
+            f"outputs = {call}",
+            f"assert outputs[{name}].dtype == {dtype}" if dtype else f"assert {name} in outputs",
+        )
     elif fault.kind is Kind.UNREPEATABLE:
         loop = "for seed in range(5):", "    torch.manual_seed(seed)", f"    runs.append({call})"
         ending = "runs = []", *loop, "first = runs[0]", f"assert all({_SAME} for other in runs)"

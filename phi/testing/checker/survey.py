@@ -19,6 +19,7 @@ from phi.testing.checker.subjects.subject import HOW_TO_SUPPLY, Call, Refused
 from phi.testing.checker.trial import Trial, Verdict, gpu_is_lost
 
 ONLY_ITSELF = "its values: with no other reference, it was compared only with itself on plain copies"
+NOTHING_RAN = "no case could run: "
 _CASES_TO_SHRINK, _SHRINKING_TRIES = 4, 60
 _LONG = 1000  # elements, from which errors are measured and any kernel is run twice
 
@@ -180,9 +181,9 @@ class Survey:
         if not coverage.ran:
             reason = coverage.why_nothing_ran()
             if reason.startswith(REFERENCE_FAILS):
-                message = f"no case could run: {reason}. Mend it; or if it needs other arguments, {HOW_TO_SUPPLY}"
+                message = f"{NOTHING_RAN}{reason}. Mend it; or if it needs other arguments, {HOW_TO_SUPPLY}"
             else:
-                message = f"no case could run: {reason}; to supply them, {HOW_TO_SUPPLY}"
+                message = f"{NOTHING_RAN}{reason}; to supply them, {HOW_TO_SUPPLY}"
         elif not isinstance(self._trial.reference, KernelReference | None) and not coverage.compared:
             message = f"nothing was compared with the reference: {coverage.why_nothing_was_compared()}"
         if message:

@@ -124,8 +124,8 @@ class Trial:
         verdict.difference = answer.difference(verdict.outputs, dtype)
         if verdict.difference is not None:
             verdict.faults.append(Fault(Kind.WRONG, verdict.difference.message))
-        elif not self.subject.declares_outputs and (message := _lacking(verdict.outputs, answer, dtype)):
-            verdict.faults.append(Fault(Kind.WRONG, message))
+        elif not self.subject.declares_outputs and (fault := _lacking(verdict.outputs, answer, dtype)):
+            verdict.faults.append(fault)
         elif measures and not answer.is_partial:
             for name, output in verdict.outputs.items():
                 if name in answer.names and output.is_floating_point():
@@ -203,14 +203,15 @@ def _as_seen(arguments: Arguments, call: Call) -> Arguments:
     return map_tensors(lambda name, x: x.to(dtypes[name].torch_dtype).to(x.dtype) if name in dtypes else x, given)
 
 
-def _lacking(outputs: Outputs, answer: Comparison, dtype: DataType) -> str | None:
+def _lacking(outputs: Outputs, answer: Comparison, dtype: DataType) -> Fault | None:
     """For a function, whose outputs and their dtypes nothing declares."""
     for name in answer.names:
         if name not in outputs:
-            return f"it gives no {name}, and the reference does"
+            return Fault(Kind.WRONG, f"it gives no {name}, and the reference does", expected=(name, None))
         is_coarser = tolerance_of(outputs[name].dtype) > tolerance_of(dtype.torch_dtype) > 0
         if is_coarser and answer.is_exact_in_float64(name):
-            return f"{name} is {dtype_of(outputs[name].dtype)}, though the inputs are {dtype}"
+            message = f"{name} is {dtype_of(outputs[name].dtype)}, though the inputs are {dtype}"
+            return Fault(Kind.WRONG, message, expected=(name, dtype.torch_dtype))
     return None
 
 

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from phi.core.dtype import DataType
 from phi.core.errors import PhiError
 from phi.core.place import Place
 from phi.debug.explain import explain
 from phi.registry.define.kernel import Kernel
-from phi.registry.define.table import find_definition
+from phi.registry.define.table import find_definition, registered
 from phi.registry.define.wiring import wiring_of
 from phi.registry.run import run
 from phi.testing.calls.caller import Caller
@@ -21,6 +23,7 @@ from phi.testing.checker.agenda.parts import as_an_extra, joined
 from phi.testing.checker.cases.case import COMPILED, WHOLE_OP, Case, at_other_ranks, made_easier
 from phi.testing.checker.references import plain_copies
 from phi.testing.checker.report import Report
+from phi.testing.checker.settings import Settings
 from phi.testing.checker.subjects.functions import FunctionBackward, FunctionSubject
 from phi.testing.checker.subjects.kernels import KernelSubject
 from phi.testing.checker.subjects.subject import Refused
@@ -34,12 +37,17 @@ class WholeOp(FunctionSubject):
     declares_outputs = True
 
     def __init__(self, op: str, place: Place, dtype: DataType, recipe: Recipe) -> None:
-        outputs = find_definition(op).op.outputs
+        definition = find_definition(op)
+        outputs = definition.op.outputs
 
         def call(**arguments: Any) -> dict[str, Any]:
             result = run(op, **arguments)
-            return dict(zip(outputs, result, strict=True)) if len(outputs) > 1 else {outputs[0]: result}
+            results = zip(outputs, result if len(outputs) > 1 else (result,), strict=True)
+            return {name: x.detach() if name in unused and torch.is_tensor(x) else x for name, x in results}
 
+        # A compiled graph would ask for the gradient of each output that it returns.
+        has_wiring = gradient_kernels(definition.kernels, Settings())
+        unused = set(outputs) - wiring_of(definition).incoming.keys() if has_wiring else set()
         super().__init__(Caller(call, op), place, [dtype], recipe, guesses=False)
         self.name = op
 
@@ -48,7 +56,9 @@ class WholeOp(FunctionSubject):
 
 
 def in_torch(agenda: Agenda, kernel: Kernel) -> Report | None:
-    """None unless the registry chooses this kernel for a plain call."""
+    """None unless the registry chooses this kernel for a plain call. A gradient op runs in its forward op's case."""
+    if any(each.grad == kernel.op for each in registered()):
+        return None
     settings, op = agenda.settings, kernel.schema
     subjects = (agenda.subject(kernel, place) for place in places_for(kernel)[::-1])
     chosen = ((each, _chosen_case(each, dtype)) for each in subjects for dtype in settings.among(kernel.dtypes))

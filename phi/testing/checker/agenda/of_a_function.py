@@ -15,7 +15,7 @@ from phi.testing.calls.recipes import Recipe
 from phi.testing.calls.samples import Arguments, materialised
 from phi.testing.calls.supplied import FromSignature, MakeArguments, Supplied
 from phi.testing.calls.targets import NO_GPU, has_gpu
-from phi.testing.checker.agenda.parts import as_an_extra, as_gradients, joined
+from phi.testing.checker.agenda.parts import as_an_extra, as_gradients, complex_gap, joined
 from phi.testing.checker.cases.case import COMPILED, Case
 from phi.testing.checker.cases.lists import plain_variants
 from phi.testing.checker.gradients.reference import GradientReference
@@ -48,6 +48,7 @@ def check_function(
         last = trial if parts[-1].gradient_reference else last
         if unshared := [name for name in _parameters(caller) if name not in _shared(caller, formula)]:
             parts[-1].not_covered.append(f"gradients: those of {', '.join(unshared):.200}, which the reference lacks")
+    forward.not_covered += complex_gap(subject.dtypes)
     if all(parts) and "compile" not in settings.skip:
         case = Case(COMPILED, COMPILED_DIMS, dtype=last.subject.dtypes[0])
         parts.append(as_an_extra(COMPILED, Survey(last, replace(settings, dtypes=None), thorough).report([case])))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError, PhiError
 from phi.core.place import Backend, Place
 from phi.registry.define.kernel import Kernel
@@ -14,7 +15,7 @@ from phi.registry.define.table import find_definition, list_kernels, registered
 from phi.registry.define.wiring import Wiring, wiring_of
 from phi.testing.calls.supplied import MakeArguments, Supplied
 from phi.testing.calls.targets import NO_GPU, has_gpu, places_for
-from phi.testing.checker.agenda.parts import as_gradients, joined, without_doubts
+from phi.testing.checker.agenda.parts import as_gradients, complex_gap, joined, without_doubts
 from phi.testing.checker.gradients.reference import GradientReference
 from phi.testing.checker.references import (
     FirstThatAnswers,
@@ -53,8 +54,8 @@ class Agenda:
         report = Report.merged(kernel.name, reports)
         if kernel.backend is not Backend.CPU and not has_gpu():
             report.not_covered.append(f"{'the GPU' if reports else 'everything'}: {NO_GPU}")
-        if report.cases and "gradients" not in self.settings.skip and (gap := _why_no_gradient_runs(kernel)):
-            report.not_covered.append(f"gradients: {gap}")
+        if report.cases and kernel.schema.grad and "gradients" not in self.settings.skip:
+            report.not_covered += _gaps_of_the_gradient(kernel.schema, self.settings.among(kernel.dtypes))
         return report
 
     def subject(self, kernel: Kernel, place: Place) -> KernelSubject:
@@ -98,17 +99,21 @@ class Agenda:
     def _report_at(self, kernel: Kernel, place: Place, is_named: bool) -> Report:
         thorough = self.settings.is_thorough_for(kernel)
         forwards = [op for op in self._forward_ops(kernel) if self._needs_backward(kernel, op)]
+        backward = [self._backward_report(kernel, place, op) for op in forwards]
         own = []
-        if is_named or not forwards:
+        if not any(each.cases for each in backward) or (is_named and self._has_calls_of_its_own(kernel)):
             trial = Trial(self.subject(kernel, place), self.reference(kernel), self.settings.rtol, self._kept)
-            own.append(Survey(trial, self.settings, thorough and (is_named or not is_generated(kernel))).report())
+            own = [Survey(trial, self.settings, thorough and (is_named or not is_generated(kernel))).report()]
             if own[0].status == "skipped":
                 return own[0]
-        known = own[0].not_covered if own else ()
-        backward = [as_gradients(self._backward_report(kernel, place, op), known) for op in forwards]
+        backward = [as_gradients(each, own[0].not_covered if own else ()) for each in backward]
         if any(each.gradient_reference for each in backward):
             own = list(map(without_doubts, own))
         return joined(kernel.name, own + backward)
+
+    def _has_calls_of_its_own(self, kernel: Kernel) -> bool:
+        """For a gradient kernel. Otherwise its backward passes show all that guessed arguments could."""
+        return bool(self.reference(kernel) or self._given_for(kernel.op).arguments or kernel.schema.inplace)
 
     def _backward_report(self, kernel: Kernel, place: Place, op: Op) -> Report:
         subject = self.backward(kernel, place, op)
@@ -189,12 +194,9 @@ def gradient_kernels(forwards: Iterable[Kernel], settings: Settings) -> list[Ker
     return list(found)
 
 
-def _why_no_gradient_runs(kernel: Kernel) -> str | None:
-    op = kernel.schema
-    if not op.grad:
-        return None
+def _gaps_of_the_gradient(op: Op, dtypes: Sequence[DataType]) -> list[str]:
     if isinstance(wiring := _wiring(op), str):
-        return wiring
-    served = {dtype for each in list_kernels(op.grad) if places_for(each) for dtype in each.dtypes}
-    lacking = [dtype for dtype in kernel.dtypes if dtype.is_floating and dtype not in served]
-    return f"{op.grad} has no kernel for {', '.join(lacking)} that can run here" if lacking else None
+        return [f"gradients: {wiring}"]
+    served = {dtype for each in wiring.gradient.kernels if places_for(each) for dtype in each.dtypes}
+    lacking = ", ".join(dtype for dtype in dtypes if dtype.is_floating and dtype not in served)
+    return [f"gradients: {op.grad} has no kernel for {lacking} that can run here"] * bool(lacking) + complex_gap(dtypes)

@@ -42,8 +42,13 @@ class FunctionSubject(Subject):
         self._ranks: dict[tuple[int, DataType], bool] = {}
 
     def cases(self, dtype: DataType) -> Iterator[Case]:
-        """Nothing says that a function broadcasts, unless the user's arguments do."""
-        return (case for case in lists.more_cases(self.recipe, dtype) if self.guesses or not case.shrunk_to)
+        return self.meaningful(lists.more_cases(self.recipe, dtype), dtype)
+
+    def meaningful(self, cases: Iterator[Case], dtype: DataType) -> Iterator[Case]:
+        """A user's arguments say what broadcasts. And a guessed label would be out of bounds in a shrunk input."""
+        plain = next(iter(lists.plain_variants(self.recipe, dtype)[1].values()))
+        may_shrink = self.guesses and all(meta_of(each, HOST).dtype is dtype for each in tensors_in(plain))
+        return (case for case in cases if may_shrink or not case.shrunk_to)
 
     def prepare(self, arguments: Arguments, inplace: bool = False) -> Call:
         dtypes = [meta_of(each, HOST).dtype for each in tensors_in(parts_of(arguments).forward)]
@@ -54,10 +59,10 @@ class FunctionSubject(Subject):
 
     def planned(self, case: Case) -> Call:
         arguments = self.arguments_of(case)
-        call = self.tried(arguments, case)
+        call = self._tried(arguments, case)
         return replace(call, arguments=arguments | {COMPILE: True}) if case.family == COMPILED else call
 
-    def tried(self, arguments: Arguments, case: Case) -> Call:
+    def _tried(self, arguments: Arguments, case: Case) -> Call:
         """A call that raises by accident is accepted, so that it can be seen to fail."""
         call = self.prepare(arguments)
         try:
@@ -105,7 +110,7 @@ class FunctionBackward(Backward):
         self._named_inputs, self._named_outputs = inputs, outputs
 
     def cases(self, dtype: DataType) -> Iterator[Case]:
-        return (case for case in super().cases(dtype) if self.guesses or not case.shrunk_to)
+        return self.forward.meaningful(super().cases(dtype), dtype)
 
     def has_gradient(self, name: str) -> bool:
         return not self._named_inputs or name in self._named_inputs
