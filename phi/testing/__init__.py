@@ -6,6 +6,8 @@ from phi.testing.checker.checking import check, check_call
 from phi.testing.checker.report import Accuracy, Failure, Report
 from phi.testing.timer.bench_report import Benchmark
 from phi.testing.timer.benchmark import bench
+from phi.testing.timer.sweep_report import Sweep
+from phi.testing.timer.sweeping import sweep
 
 keep_names(
     {
@@ -15,4 +17,4 @@ keep_names(
     }
 )
 
-__all__ = ["Accuracy", "Benchmark", "Failure", "Report", "Sample", "bench", "check", "check_call"]
+__all__ = ["Accuracy", "Benchmark", "Failure", "Report", "Sample", "Sweep", "bench", "check", "check_call", "sweep"]
