@@ -11,7 +11,9 @@ from phi.debug.step.window import Window, Work
 
 _BETWEEN_KERNELS, _LAUNCH_LATENCY = 1_000, 5_000  # nanoseconds
 _CLOCKS_DIFFER_BY = _LONGEST_OWN = 100_000
-_UNMARKED, _UNMARKED_WITH_A_PROFILE = 0.8, 0.95
+# Fitted to untraced steps of Llama and Qwen3: the unmarked time as a multiple of the marked, and how much of it an op
+# takes beside the span that follows. On a GPU the profiler adds its own, within the launches.
+_ON_A_CPU, _ON_A_GPU = (0.7, 0.3), (0.88, 1.0)
 _NEAR_A_MARK, _MOST_CUT = 3, 0.9  # in typical spans of the trace's own; and a share
 
 
@@ -29,10 +31,10 @@ class HostClock:
         spans = list(zip(self._works, (end - start for start, end in pairwise(self._starts)), strict=False))
         own = [min(length, _LONGEST_OWN) for work, length in spans if work is None]
         self._near = _NEAR_A_MARK * sum(own) / max(len(own), 1)
-        unmarked = sum(own) * (_UNMARKED_WITH_A_PROFILE if window.uses_the_gpu else _UNMARKED)
-        exposed = sum(min(length, self._near) for work, length in spans if work)
-        self._cut = min(unmarked / (exposed or 1), _MOST_CUT)
-        self._lengths = [self._untraced(length) if work else 0 for work, length in spans]
+        multiple, self._of_an_op = _ON_A_GPU if window.uses_the_gpu else _ON_A_CPU
+        exposed = sum(self._exposed(work, length) for work, length in spans if work)
+        self._cut = min(multiple * sum(own) / (exposed or 1), _MOST_CUT)
+        self._lengths = [self._untraced(work, length) if work else 0 for work, length in spans]
         self._elapsed = list(accumulate(self._lengths, initial=0))
         self.start, self.end, self.total = self._starts[0], self._starts[-1], self._elapsed[-1]
 
@@ -44,13 +46,16 @@ class HostClock:
         index = bisect_right(self._starts, moment) - 1
         start, work = self._starts[index], self._works[index]
         if work is not None:
-            return work, self._elapsed[index] + self._untraced(moment - start)
+            return work, self._elapsed[index] + self._untraced(work, moment - start)
         # The profiler's clock may be a little off, and the trace itself launches nothing.
         is_late = index + 1 < len(self._starts) and self._starts[index + 1] - moment < moment - start
         return self._works[index + 1 if is_late else index - 1], self._elapsed[index]
 
-    def _untraced(self, length: int) -> int:
-        return length - int(self._cut * min(length, self._near))
+    def _exposed(self, work: Work, length: int) -> float:
+        return min(length, self._near * (self._of_an_op if work.part else 1))
+
+    def _untraced(self, work: Work, length: int) -> int:
+        return length - int(self._cut * self._exposed(work, length))
 
 
 class Busy(NamedTuple):
