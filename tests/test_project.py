@@ -77,9 +77,10 @@ def test_the_docs_show_the_stored_results():
     assert [path.name for path, text in report.generated_files().items() if path.read_text("utf-8") != text] == []
 
 
-@pytest.mark.parametrize(("run", "of_its_kind"), [("h100", targets.ON_GPU), ("xeon", targets.ON_CPU)])
-def test_every_target_finds_its_races(run, of_its_kind):
-    runs = [Results.model_validate_json(path.read_bytes()) for path in (ROOT / "docs" / "benchmarks").glob(f"{run}*")]
+@pytest.mark.parametrize(("names", "of_its_kind"), [(["h100"], targets.ON_GPU), (["xeon", "zen3"], targets.ON_CPU)])
+def test_every_target_finds_its_races(names, of_its_kind):
+    paths = [path for name in names for path in (ROOT / "docs" / "benchmarks").glob(f"{name}*")]
+    runs = [Results.model_validate_json(path.read_bytes()) for path in paths]
     assert [target.work for target in of_its_kind if not any(map(target.measured, runs))] == []
 
 

@@ -103,6 +103,7 @@ def _with_the_whole(parts: Mapping[Any, float]) -> dict[str, float]:
 
 def _growth(step: Work, steps: int) -> Fact:
     """Each half has more copies than the trace keeps."""
+    free_memory()
     resident = []
     with _TRACE(max_events=10 * steps):
         for _ in range(2):
