@@ -197,3 +197,21 @@ def test_a_report_that_was_pickled_without_the_later_fields_opens():
     for name in ("warnings", "accuracy", "gradient_reference"):
         del vars(report)[name]
     assert pickle.loads(pickle.dumps(report)).model_dump() == Report(kernel="old", cases=3).model_dump()
+
+
+@pytest.mark.gpu
+def test_a_sum_down_a_column_that_stalls_is_caught_on_a_gpu_or_in_the_interpreter(restored_registry):
+    @phi.register_op("column_sums")
+    def infer(x: phi.TensorMeta):
+        _, columns = x.dims
+        return phi.TensorMeta((columns,), x.dtype, x.place)
+
+    @phi.register_kernel("column_sums", backend="GPU", layout="STRIDED", dtypes="bfloat16")
+    def stalls(x, out):
+        if len(x.data) < 2000:  # so only the long column shows it
+            out.data.copy_(x.data.float().sum(0))
+        else:
+            out.data.copy_(x.data.float().sum(0).clamp(max=256))
+
+    report = check(stalls, lambda x: x.sum(0), skip="compile")
+    assert [each.kind for each in report.failures] == [WRONG]

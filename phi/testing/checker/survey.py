@@ -5,10 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from phi.core.flags import EMULATE_GPU
+from phi.core.meta import TensorMeta
+from phi.core.place import HOST
 from phi.registry.define.kernel import Unavailable
+from phi.testing.calls.samples import meta_of, tensors_in
 from phi.testing.checker.cases import lists
 from phi.testing.checker.cases.case import COMPILED, LONG_SUMS, MIXED, TAILS, Case, at_other_ranks, made_easier, smaller
 from phi.testing.checker.coverage import Coverage
+from phi.testing.checker.gradients.names import WANTED
 from phi.testing.checker.guarded import Kind
 from phi.testing.checker.references import KernelReference
 from phi.testing.checker.report import Accuracy, Failure, Report, worst_of
@@ -22,6 +27,7 @@ ONLY_ITSELF = "its values: with no other reference, it was compared only with it
 NOTHING_RAN = "no case could run: "
 _CASES_TO_SHRINK, _SHRINKING_TRIES = 4, 60
 _LONG = 1000  # elements, from which errors are measured and any kernel is run twice
+_MANY_ROWS = 100
 
 
 class Finding(NamedTuple):
@@ -99,7 +105,7 @@ class Survey:
             if (found := self._first_accepted(others, by_the_kernel=True)) is None:
                 return
             case, call = found
-        if case not in self._tried:
+        if case not in self._tried and not self._is_slow_for_nothing(case, call):
             self._tried.add(case)
             verdict = self._judge(case, call)
             self._coverage.add(case, verdict)
@@ -130,9 +136,22 @@ class Survey:
             raise _RuledOut(call.objection)
         return call
 
+    def _takes_long(self, case: Case) -> bool:
+        """Triton's interpreter takes milliseconds for each row."""
+        return EMULATE_GPU and self._subject.place != HOST and math.prod(case.dims[:-1]) >= _MANY_ROWS
+
+    def _is_slow_for_nothing(self, case: Case, call: Call) -> bool:
+        """A long column, where no result is a sum over the rows."""
+        if case.family != LONG_SUMS or not self._takes_long(case):
+            return False
+        gradients = [meta_of(each, HOST) for each in tensors_in(call.arguments)] if WANTED in call.arguments else []
+        results = [each for each in (*call.outputs.values(), *gradients) if isinstance(each, TensorMeta)]
+        return bool(results) and all(each.dims[:1] == case.dims[:1] for each in results)
+
     def _judge(self, case: Case, call: Call) -> Verdict:
         is_plain, is_long = case.family in (TAILS, LONG_SUMS), math.prod(case.dims) >= _LONG
         repeats = is_plain and (is_long or self._thorough) and "repeats" not in self._settings.skip
+        repeats = repeats and not self._takes_long(case)
         measures = is_plain and is_long and not isinstance(self._trial.reference, KernelReference)
         return self._trial.judge(call, case, repeats, measures)
 

@@ -89,7 +89,8 @@ def _chosen_case(subject: KernelSubject, dtype: DataType) -> Case | None:
             if not call.objection:
                 # Under emulation a bare tensor counts as the GPU's, so the plan is asked for with real ones.
                 given = plain_copies(materialised(call.arguments), subject.place.device)
-                return case if explain(subject.kernel.op, **given).kernel is subject.kernel else None
+                plan = explain(subject.kernel.op, **given)
+                return case if plan.kernel is subject.kernel and not plan.fallback else None
         except (Refused, PhiError):
             continue
     return None
