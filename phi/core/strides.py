@@ -1,5 +1,6 @@
 """Arithmetic on dimensions and strides. Strides count elements."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 Dims = tuple[int, ...]
@@ -36,6 +37,11 @@ def packed_like(dims: Dims, strides: Dims) -> Dims:
 def same_walk(dims: Dims, strides: Dims, other: Dims) -> bool:
     """Whether two sets of strides address the same elements. Those of size-1 dimensions are never used."""
     return 0 in dims or all(size == 1 or a == b for size, a, b in zip(dims, strides, other, strict=True))
+
+
+def distinct_elements(dims: Dims, strides: Dims) -> int:
+    """An element that is broadcast counts once."""
+    return math.prod(size if stride else min(size, 1) for size, stride in zip(dims, strides, strict=True))
 
 
 def broadcast_strides(dims: Dims, strides: Dims, over: Dims) -> Dims:

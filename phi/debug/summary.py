@@ -1,7 +1,6 @@
 """A trace's totals, ranked: as a model, and as text."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -9,14 +8,14 @@ from phi.debug.records import TensorRecord
 from phi.debug.reports.summary_text import summary_text, unseen_notes
 from phi.debug.step.report import Step, Timing, Unseen, module_name
 from phi.debug.tally import Calls, Copies, CopyKey, Tally
-from phi.debug.text import Printable, counted
+from phi.debug.text import GainsFields, Printable, counted
 from phi.registry.define.kernel import Kernel
 from phi.registry.observe.event import Times
 
 ROWS = 8
 
 
-class CopySite(BaseModel):
+class CopySite(GainsFields, BaseModel):
     """The copies of one argument at one line. `reason`, `advice`, `source` and `target` are those of the largest."""
 
     caller: str
@@ -38,9 +37,6 @@ class CopySite(BaseModel):
     microseconds: float | None = None
     share: float | None = None
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        super().__setstate__(_with_defaults(type(self), state))
-
 
 class CallSite(BaseModel):
     caller: str
@@ -61,7 +57,7 @@ class CompileRecord(BaseModel):
     microseconds: float
 
 
-class Summary(Printable, BaseModel):
+class Summary(GainsFields, Printable, BaseModel):
     """It covers every call, the dropped ones too. `copies` are ranked by bytes, and `call_sites` by time."""
 
     calls: int
@@ -78,9 +74,6 @@ class Summary(Printable, BaseModel):
     step: Step | None = None
     unseen: list[Unseen] = []
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        super().__setstate__(_with_defaults(type(self), state))
-
     def text(self, rows: int = ROWS) -> str:
         """With at most so many rows in each table."""
         return summary_text(self, rows)
@@ -95,12 +88,6 @@ class Summary(Printable, BaseModel):
         if dropped:
             notes.append(f"the trace was full and dropped the last {' and '.join(dropped)}; these totals include them")
         return notes + unseen_notes(self)
-
-
-def _with_defaults(model: type[BaseModel], state: dict[Any, Any]) -> dict[Any, Any]:
-    """A pickle may be older than a field."""
-    defaults = {name: field.get_default() for name, field in model.model_fields.items() if not field.is_required()}
-    return state | {"__dict__": defaults | state["__dict__"]}
 
 
 def summarise(

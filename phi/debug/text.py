@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from phi.core.meta import NumberMeta, TensorMeta
 
@@ -20,6 +20,13 @@ class Encodable:
     @model_serializer(mode="wrap", when_used="json")
     def _encodable(self, serialize: SerializerFunctionWrapHandler) -> Any:
         return encodable(serialize(self))
+
+
+class GainsFields:
+    """For a model of pydantic's. A field that an older pickle lacks gets its default."""
+
+    def __setstate__(self: Any, state: dict[Any, Any]) -> None:
+        BaseModel.__setstate__(self, state | {"__dict__": vars(self.model_construct(**state["__dict__"]))})
 
 
 class Printable(Encodable):

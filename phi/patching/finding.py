@@ -19,15 +19,18 @@ Module = torch.nn.Module
 
 
 class Findings:
-    """Give it children before their parents."""
-
     def __init__(self, request: Request, prepare: Callable[[Module], object]) -> None:
         """`prepare` raises a refusal for a module that cannot be swapped."""
         self._request, self._prepare = request, prepare
         self.swaps: dict[Module, Swap | None] = {}
         self.items: dict[tuple[Module, Kind], Item] = {}  # without their names
 
+    def examine_all(self, model: Module) -> None:
+        for module in reversed([*model.modules()]):  # children before their parents
+            self.examine(module)
+
     def examine(self, module: Module) -> None:
+        """Its children must have been examined, or be patched already."""
         earlier, proofs = swap_of(module), self._request.proofs
         if earlier is not None and earlier.run in (run_head, run_embedding):
             return  # its model decides

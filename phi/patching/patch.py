@@ -26,8 +26,7 @@ def patch(model: torch.nn.Module, *, only: Iterable[str] | None = None, keep_log
     if not isinstance(keep_logits, bool):
         raise InvalidArgumentError(f"patch: keep_logits is {keep_logits!r:.100}; expected True or False")
     findings = Findings(Request(_kinds(only), keep_logits, Proofs()), subclass_for)
-    for module in reversed([*model.modules()]):
-        findings.examine(module)
+    findings.examine_all(model)
     for module, swap in findings.swaps.items():
         install(module, swap)
 

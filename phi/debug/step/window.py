@@ -1,6 +1,5 @@
 """What the host was doing at each moment of a stretch of a trace."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns as now
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from phi.core.meta import TensorMeta
+from phi.core.strides import distinct_elements
 from phi.debug.step.gpu_profile import GpuProfile
 from phi.debug.watching import moves
 from phi.debug.watching.ops import VIEW_OR_COPY, Part, Traits, tensors_in
@@ -77,4 +77,4 @@ class Window:
 
 
 def _stored(meta: TensorMeta) -> int:
-    return math.prod(size for size, stride in zip(meta.dims, meta.strides, strict=True) if stride) * meta.dtype.itemsize
+    return distinct_elements(meta.dims, meta.strides) * meta.dtype.itemsize

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from phi.core.strides import distinct_elements
 from phi.interop.torch_internals import is_composite, parameters_of, run_as_above_a_mode
 
 
@@ -130,14 +131,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:
-    """An element that is broadcast counts once."""
     if not is_plain(tensor):
         return 0
-    nbytes = tensor.nbytes
-    if nbytes and 0 in (strides := tensor.stride()):
-        for size, stride in zip(tensor.shape, strides, strict=True):
-            nbytes //= 1 if stride else size
-    return nbytes
+    strides = tensor.stride()
+    return distinct_elements(tensor.shape, strides) * tensor.itemsize if 0 in strides else tensor.nbytes
 
 
 def _is_mixed(args: Any, dtype: torch.dtype | None) -> bool:

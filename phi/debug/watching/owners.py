@@ -85,8 +85,7 @@ class Owners:
 def _remedies(root: Module) -> dict[int, tuple[str, str]]:
     """For each module in which `phi.patch` would change something. It is asked, and changes nothing."""
     findings = Findings(Request(frozenset(get_args(Kind)), False, _proofs), subclass_for)
-    for module in reversed([*root.modules()]):
-        findings.examine(module)
+    findings.examine_all(root)
     remedies: dict[int, tuple[str, str]] = {}
     for (module, kind), item in findings.items.items():
         if item.runs and swap_of(module) is None:

@@ -2,12 +2,11 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
 from phi.core.support.grouping import grouped
-from phi.debug.text import Printable, columns, counted
+from phi.debug.text import GainsFields, Printable, columns, counted
 from phi.testing.checker.guarded import Kind
 
 NEVER_COVERED = "second derivatives, and tensors of more than about 100,000 elements"
@@ -58,7 +57,7 @@ def worst_of(measured: Iterable[Accuracy]) -> list[Accuracy]:
     ]
 
 
-class Report(Printable, BaseModel):
+class Report(GainsFields, Printable, BaseModel):
     kernel: str
     reference: str | None = None  # what the values were compared with
     cases: int = 0  # that ran
@@ -67,10 +66,6 @@ class Report(Printable, BaseModel):
     warnings: list[Failure] = []  # faults that only extreme values show
     gradient_reference: str | None = None  # what the gradients were compared with
     accuracy: list[Accuracy] = []
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """An older pickle lacks the later fields."""
-        super().__setstate__(state | {"__dict__": vars(Report(kernel="")) | state["__dict__"]})
 
     @computed_field  # type: ignore[prop-decorator]
     @property

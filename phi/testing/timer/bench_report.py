@@ -1,12 +1,11 @@
 """What a benchmark found."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from pydantic import BaseModel
 
 from phi.core.support.grouping import grouped
-from phi.debug.text import Printable, columns, duration, size
+from phi.debug.text import GainsFields, Printable, columns, duration, size
 from phi.testing.timer.timing import Timing
 
 INTERPRETED = "these are the times of Triton's interpreter, and say nothing of a GPU's"
@@ -17,7 +16,7 @@ class KernelTiming(Timing):
     copied_bytes: int = 0  # by its transforms, which are timed with it
 
 
-class Benchmark(Printable, BaseModel):
+class Benchmark(GainsFields, Printable, BaseModel):
     """Microseconds, the fastest kernel first."""
 
     op: str
@@ -34,10 +33,6 @@ class Benchmark(Printable, BaseModel):
     not_compiled: str | None = None  # why torch.compile has no row, though it was to have one
     gradients: list[str] = []  # the inputs that got one, if the times include a backward pass
     gradient_kernel: str | None = None  # the one that the registry chose for that pass
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """An older pickle lacks the newer fields."""
-        super().__setstate__(state | {"__dict__": vars(self.model_construct(**state["__dict__"]))})
 
     def title(self) -> str:
         return f"{self.op} {self.key}" + ", forward and backward" * bool(self.gradients)

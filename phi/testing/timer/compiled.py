@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 
 from phi.registry.run import dispatch
+from phi.testing.calls.new_code import with_new_code
 from phi.testing.calls.samples import Arguments
 from phi.testing.checker.references import NoAnswer
 from phi.testing.timer.timing import Work
@@ -19,9 +19,7 @@ def _traced(call: Work) -> tuple[object, bool]:
 
 def compiled(call: Work) -> Work:
     """One graph for these very shapes. Where torch would run it eagerly, it raises."""
-    # Dynamo keeps its graphs, and counts them against its limit, for each code object. So this one is new.
-    fresh = FunctionType(_traced.__code__.replace(), globals())
-    graph = torch.compile(fresh, fullgraph=True, dynamic=False)
+    graph = torch.compile(with_new_code(_traced), fullgraph=True, dynamic=False)
 
     def work() -> object:
         result, was_compiled = graph(call)

@@ -1,6 +1,5 @@
 """Run a function, and autograd through it, with its inputs and upstream gradients in guarded memory."""
 
-import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from phi.core.place import HOST, Place
 from phi.core.torch_internals import version_of
 from phi.testing.calls.caller import Caller, named_outputs
+from phi.testing.calls.new_code import with_new_code
 from phi.testing.calls.samples import Arguments, map_items, meta_of, tensors_by_name
 from phi.testing.checker.arena import Arena
 from phi.testing.checker.gradients.names import COMPILE, GRAD, parts_of
@@ -92,14 +92,11 @@ def _differs(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps graphs, and counts them, by code object. This one is new, so nobody else's are touched."""
-
     def checked(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         return result, _metas(result)
 
-    own = types.FunctionType(checked.__code__.replace(), checked.__globals__, closure=checked.__closure__)
-    compiled = torch.compile(own, backend="aot_eager", dynamic=False)
+    compiled = torch.compile(with_new_code(checked), backend="aot_eager", dynamic=False)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result, traced = compiled(*args, **kwargs)
