@@ -14,7 +14,11 @@ from tools.bench import optimizers, report, targets
 from tools.bench.__main__ import SUITES
 from tools.bench.results import Results
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.slow
@@ -123,9 +127,7 @@ def test_reference_page_ignores_flags_and_users_registrations(axpy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=name_of)
 def test_examples_in_the_docs_run(page, tmp_path):
     run_page(page, tmp_path)
 
@@ -157,7 +159,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     def leads_somewhere(link):
         path, _, anchor = link.partition("#")
