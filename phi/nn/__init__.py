@@ -1,4 +1,4 @@
-"""Functions and modules for torch models. They reach kernels only through the registry."""
+"""Norms, activations, losses, rotary embeddings and dropout for torch models, on phi's kernels."""
 
 from phi.nn.activations import geglu, log_softmax, softmax, swiglu
 from phi.nn.dropout import FusedDropoutActBias, fused_dropout_act_bias

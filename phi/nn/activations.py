@@ -13,14 +13,14 @@ Tensor = torch.Tensor
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
-    """As `torch.nn.functional.softmax`."""
+    """`torch.nn.functional.softmax` on phi's kernels."""
     return _along("softmax", input, dim, dtype)
 
 
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """As `torch.nn.functional.log_softmax`."""
+    """`torch.nn.functional.log_softmax` on phi's kernels."""
     return _along("log_softmax", input, dim, dtype)
 
 

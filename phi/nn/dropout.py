@@ -23,10 +23,12 @@ def fused_dropout_act_bias(
     p: float = 0.5,
     training: bool = True,
 ) -> torch.Tensor:
-    """`dropout(activation(x + bias), p, training)`, in `x`'s dtype. `bias` has one value for each column.
+    """`dropout(activation(x + bias), p, training)` in one pass. The result has `x`'s dtype.
 
-    `activation` is "gelu", "fast_gelu" (the tanh form), "relu" or "identity". The backward pass keeps only `x`, `bias`
-    and a seed from torch's generator, from which it draws the mask again.
+    `bias` has one value for each element of `x`'s last dimension. `activation` is "gelu", "fast_gelu" (torch's
+    `approximate="tanh"`), "relu" or "identity".
+
+    The backward pass keeps only `x`, `bias` and a seed from torch's generator. It draws the mask again from the seed.
     """
     _check_tensors(x, bias)
     p = checked_rate(p)
@@ -41,10 +43,12 @@ torch.fx.wrap("fused_dropout_act_bias")  # a leaf for symbolic_trace
 
 
 class FusedDropoutActBias(torch.nn.Module):
-    """Owns the bias, at first zeros. After a `Linear(..., bias=False)`, it stands for the activation and dropout.
+    """`fused_dropout_act_bias` as a module. It owns the bias, which starts at zero.
 
-    `p` and `training` are those of a child `torch.nn.Dropout`, where tools look for them. It is no subclass of one,
-    since a tool that removes dropout would then take the bias and the activation too.
+    Put it after a `Linear(..., bias=False)`, in place of the activation and the dropout.
+
+    A child `torch.nn.Dropout` holds `p` and `training`, so tools that look for dropout find them. The module itself is
+    not a `Dropout`, because a tool that removes dropout would then remove the bias and the activation too.
     """
 
     features: int

@@ -35,9 +35,10 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """The `cross_entropy` of `input @ linear_weight.T + linear_bias`, from the logits of `chunk_size` tokens at a time.
+    """The `cross_entropy` of `input @ linear_weight.T + linear_bias`, computed for `chunk_size` tokens at a time.
 
-    `input` is (..., features), `linear_weight` is (classes, features), and `target` has a label for each token.
+    `input` is (..., features) and `linear_weight` is (classes, features). `target` has one label for each token. The
+    other options are those of `cross_entropy`, so `weight` holds the class weights.
     """
     label_smoothing = as_number(label_smoothing)
     check_options(_LAYER, reduction, ignore_index, label_smoothing, softcap, z_loss)

@@ -26,10 +26,10 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """As `torch.nn.functional.cross_entropy`, but the loss of half logits is float32.
+    """`torch.nn.functional.cross_entropy` on phi's kernels. The loss of float16 or bfloat16 logits is float32.
 
-    `softcap=c` replaces the logits `z` by `c * tanh(z / c)`. `z_loss=a` adds `a * logsumexp(z)²` to the loss of each
-    token that is not ignored.
+    - `softcap=c` first replaces the logits `z` by `c * tanh(z / c)`.
+    - `z_loss=a` adds `a * logsumexp(z)²` to the loss of each token that is not ignored. Class weights do not scale it.
     """
     if size_average is not None or reduce is not None:
         averages, reduces = size_average is None or size_average, reduce is None or reduce
@@ -68,7 +68,7 @@ torch.fx.wrap("cross_entropy")  # a leaf for symbolic_trace
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss` on phi's kernels, with the further options of `cross_entropy`."""
+    """`torch.nn.CrossEntropyLoss` on phi's kernels. `softcap` and `z_loss` are as in `cross_entropy`."""
 
     def __init__(
         self,

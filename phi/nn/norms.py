@@ -19,7 +19,7 @@ _FLOAT32_EPS, _FLOAT64_EPS = torch.finfo(torch.float32).eps, torch.finfo(torch.f
 
 
 def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """As `torch.nn.functional.rms_norm`. The weight may have another dtype than the input."""
+    """`torch.nn.functional.rms_norm` on phi's kernels. The weight's dtype may differ from the input's."""
     check_floats("rms_norm", "input", input)
     widens = AUTOCAST_WIDENS_RMS_NORM and is_widened_by_autocast(input)
     return _norm("rms_norm", input, normalized_shape, weight, None, rms_epsilon(eps, input.dtype), widens)
@@ -28,13 +28,16 @@ def rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None = Non
 def layer_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """As `torch.nn.functional.layer_norm`. The weight and the bias may have another dtype than the input."""
+    """`torch.nn.functional.layer_norm` on phi's kernels. The weight's and bias's dtypes may differ from the input's."""
     check_floats("layer_norm", "input", input)
     return _norm("layer_norm", input, normalized_shape, weight, bias, eps, is_widened_by_autocast(input))
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float | None = None) -> tuple[Tensor, Tensor]:
-    """The RMS norm of `x + residual` over the last dimension, and that sum. The backward pass keeps the sum."""
+    """Return `(rms_norm(x + residual), x + residual)`. The norm is over the last dimension.
+
+    The backward pass keeps the sum, so do not change it in place.
+    """
     _check_sum("add_rms_norm", x, residual, weight, None)
     options: dict[str, Any] = {"epsilon": rms_epsilon(eps, x.dtype if x.dtype is torch.float64 else residual.dtype)}
     if AUTOCAST_WIDENS_RMS_NORM and is_widened_by_autocast(x) and is_widened_by_autocast(residual):
@@ -52,9 +55,10 @@ def dropout_add_layer_norm(
     eps: float = 1e-5,
     training: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """The layer norm of `dropout(x, p, training) + residual` over the last dimension, and that sum.
+    """Return `(layer_norm(total), total)`, where `total = dropout(x, p, training) + residual`.
 
-    The backward pass keeps the sum and a seed from torch's generator, from which it draws the mask again.
+    The norm is over the last dimension. The backward pass keeps `total`, so do not change it in place. It draws the
+    mask again from a seed, which comes from torch's generator.
     """
     _check_sum("dropout_add_layer_norm", x, residual, weight, bias)
     options: dict[str, Any] = {"dropout_prob": checked_rate(p), "epsilon": eps}

@@ -10,11 +10,15 @@ Tensor = torch.Tensor
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    """`q` and `k`, each turned by its tokens' angles, and in its own dtype and memory order.
+    """Apply a rotary position embedding, and return the new `(q, k)`. Each keeps its dtype and memory order.
 
-    They are (batch, heads, tokens, dim). `cos` and `sin` are (batch or 1, tokens, rotated), and `cos[..., i]`
-    multiplies element `i`; elements from `rotated` on stay as they are. A pair is two neighbours if `interleaved`, and
-    else two elements that lie `rotated / 2` apart.
+    `q` and `k` are (batch, heads, tokens, dim), and may have different numbers of heads. `cos` and `sin` are (batch or
+    1, tokens, rotated). `cos[..., i]` multiplies element `i`. Elements from index `rotated` on do not change.
+
+    - By default, element `i` pairs with element `i + rotated / 2`. Build the tables from `torch.cat((angles, angles),
+      -1)`.
+    - With `interleaved=True`, element `2i` pairs with element `2i + 1`. Build the tables from
+      `angles.repeat_interleave(2, -1)`.
     """
     check_floats("rope", "q", q)
     check_beside("rope", "k", k, q)

@@ -1,4 +1,4 @@
-"""torch's optimizers and some more, with each step in one pass over the model."""
+"""torch's optimizers, and Lion and Lamb, on phi's kernels."""
 
 from typing import TYPE_CHECKING, Any
 

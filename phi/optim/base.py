@@ -46,7 +46,7 @@ class MergedOptimizer(torch.optim.Optimizer):
     _phi_choosing: tuple[str, ...] = ()  # the keys of a group that `_phi_rule_for` looks at
 
     grad_norm = Shared[torch.Tensor | None](None)
-    """The norm of the last step's grads, before clipping, if `max_grad_norm` or `skip_nonfinite` asks for it."""
+    """The last step's gradient norm before clipping. It is None without `max_grad_norm` or `skip_nonfinite`."""
 
     max_grad_norm = Shared(None, checked_max_norm)
     skip_nonfinite = Shared(False, functools.partial(checked_switch, "skip_nonfinite"))
@@ -123,7 +123,11 @@ class MergedOptimizer(torch.optim.Optimizer):
         self._stepper = Stepper(global_options_in(self.param_groups), self.__dict__.get("_stepper"))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but no state is rounded to its param's dtype, and a checkpoint that does not fit is refused."""
+        """Load a checkpoint of phi's or torch's optimizer.
+
+        Unlike torch's method, it does not round state to the parameter's dtype. A checkpoint that does not fit raises a
+        `ValueError` and changes nothing.
+        """
         if not isinstance(state_dict, Mapping):
             raise InvalidArgumentError(f"expected a checkpoint from state_dict(), not a {type(state_dict).__name__}")
 
@@ -158,9 +162,9 @@ class MergedOptimizer(torch.optim.Optimizer):
         return wrapper
 
     def step(self, closure: Callable[[], Any] | None = None, *, grad_norm: torch.Tensor | float | None = None) -> Any:
-        """Step each param that has a grad. Everything is checked before any of them moves.
+        """Update each parameter that has a gradient. All of them are checked before any is written.
 
-        `grad_norm` takes the place of the norm that `max_grad_norm` and `skip_nonfinite` would measure.
+        Given a `grad_norm`, `max_grad_norm` and `skip_nonfinite` use it, and the step computes no norm of its own.
         """
         loss = None
         if closure is not None:
@@ -170,9 +174,10 @@ class MergedOptimizer(torch.optim.Optimizer):
         return loss
 
     def in_backward(self) -> AbstractContextManager[None]:
-        """`with optimizer.in_backward(): loss.backward()` steps each param when its grad is complete, and frees that.
+        """A context manager that updates parameters during the backward pass, and frees their gradients early.
 
-        It takes the place of `step()` and `zero_grad()`. It cannot clip, nor undo a loss scale.
+        `with optimizer.in_backward(): loss.backward()` replaces `step()` and `zero_grad()`. It cannot clip gradients,
+        and must not be used with a loss scale.
         """
         return stepping_in_backward(self._itself() or self, self._stepper, MergedOptimizer.step)
 

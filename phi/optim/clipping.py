@@ -38,9 +38,9 @@ class NonFiniteNormError(NonFiniteError, RuntimeError):
 
 @graph_break
 def grad_norm(params: Params, *, norm_group: NormGroup = None) -> torch.Tensor:
-    """The 2-norm of all the params' grads as one vector, for `step(grad_norm=...)`.
+    """The 2-norm of all the parameters' gradients, as a 0-d tensor. You can pass it to `step(grad_norm=...)`.
 
-    It is float32 unless one is float64. It is summed across ranks as an optimizer's is, also over a `norm_group`.
+    It is float32, or float64 if any gradient is. It is summed across ranks in the same way as an optimizer's norm.
     """
     return _norm(_listed(params), checked_norm_group(norm_group), warns=True)
 
@@ -55,7 +55,11 @@ def clip_grad_norm_(
     *,
     norm_group: NormGroup = None,
 ) -> torch.Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, in one pass for the norm, and one more only if it is too large."""
+    """`torch.nn.utils.clip_grad_norm_` on phi's kernels, for use with any optimizer.
+
+    It writes the gradients only if their norm is too large. The 2-norm is summed across ranks in the same way as an
+    optimizer's norm.
+    """
     params, max_norm, norm_group = _listed(parameters), float(max_norm), checked_norm_group(norm_group)
     if isinstance(parameters, GeneratorType) and not params:
         warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=caller()[1])

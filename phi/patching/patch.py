@@ -16,11 +16,14 @@ _KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 def patch(model: torch.nn.Module, *, only: Iterable[str] | None = None, keep_logits: bool = False) -> Report:
-    """Run this one model's norms, gated MLPs, rotary embeddings, and head with its loss on phi's kernels.
+    """Run this model's norms, gated MLPs, rotary embeddings and loss on phi's kernels. Other instances do not change.
 
-    A layer is swapped if it is shown to compute what phi's does; print the report to see which, and why not others.
-    `only` lists kinds, of "norm", "mlp", "rope" and "loss". In training mode and with labels, a language model then
-    returns `logits=None`, unless `keep_logits`.
+    A layer is swapped only if a test shows that phi's kernel computes the same function. Print the returned report to
+    see which layers were swapped, and why others were not.
+
+    - `only` lists the kinds of layer to swap: "norm", "mlp", "rope" or "loss". The default is all four.
+    - `keep_logits=True` keeps the logits in training. Without it, a language model that is called with labels in
+      training mode returns `logits=None`.
     """
     _check_model("patch", model)
     if not isinstance(keep_logits, bool):
@@ -40,7 +43,7 @@ def patch(model: torch.nn.Module, *, only: Iterable[str] | None = None, keep_log
 
 
 def unpatch(model: torch.nn.Module) -> None:
-    """Give each of its modules its own code back."""
+    """Undo `patch`, so that every module of the model runs its own code again."""
     _check_model("unpatch", model)
     for module in model.modules():
         install(module, None)

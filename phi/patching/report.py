@@ -9,6 +9,8 @@ from phi.patching.swap import Kind
 
 @dataclass(frozen=True)
 class Item:
+    """One layer that `patch` swapped or skipped."""
+
     name: str  # the module's path
     kind: Kind
     reason: str | None = None  # why it was skipped
@@ -17,6 +19,8 @@ class Item:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """The layers that `patch` swapped, and those that it skipped. Print it for a summary."""
+
     patched: list[Item]
     skipped: list[Item]
 

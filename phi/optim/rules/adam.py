@@ -35,12 +35,18 @@ def Adam(
 ) -> Update:
     """`torch.optim.Adam`, in one pass over the model. `foreach` and `fused` change nothing.
 
-    `max_grad_norm` clips the norm of all grads inside the step, and leaves it in `grad_norm`. `skip_nonfinite` skips a
-    step whose norm is inf or NaN. `master_weights` keeps float32 copies of half params, and `moment_dtype` stores the
-    moments as float32, bfloat16 or int8. With `master_weights="compact"` a bfloat16 param has 8 more bits in place of
-    a copy. `stochastic_rounding` is for bfloat16 params without either, and for bfloat16 moments. `offload` keeps the
-    state of GPU params in host memory. `norm_group` is the process group over which params that are plain shards sum
-    their norm. With `lazy_mode`, a sparse grad leaves its absent rows alone.
+    Every optimizer in `phi.optim` adds these options to torch's:
+
+    - `max_grad_norm` clips the norm of all gradients inside the step. The norm before clipping is left in `grad_norm`.
+    - `skip_nonfinite` skips a step whose gradient norm is inf or NaN.
+    - `norm_group` is the process group over which the norm is summed. Pass False if all ranks hold the same parameters.
+    - `master_weights=True` keeps a float32 copy of each float16 or bfloat16 parameter. "compact" keeps only 8 more bits
+      for each bfloat16 element.
+    - `moment_dtype` stores the moments as float32, bfloat16 or int8.
+    - `stochastic_rounding` rounds bfloat16 parameters and moments up or down at random, so that small updates add up.
+    - `offload` keeps the state of GPU parameters in host memory.
+
+    `Adam` and `AdamW` also take `lazy_mode`. With it, a sparse gradient updates only the rows that it lists.
     """
     grad = grad if decoupled_weight_decay else with_decay(grad, param, weight_decay, exact=compatible)
     tensors = param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq
@@ -53,7 +59,7 @@ def Adam(
 
 
 class AdamW(Adam, torch.optim.AdamW):  # type: ignore[misc,valid-type]
-    """`torch.optim.AdamW`, in one pass over the model. The further options are those of `phi.optim.Adam`."""
+    """`torch.optim.AdamW`, in one pass over the model. `phi.optim.Adam` describes the options that phi adds."""
 
     def _phi_set_up(self, params: Any, given: dict[str, Any]) -> None:
         super().__init__(params, **given, decoupled_weight_decay=True)  # type: ignore[call-arg]

@@ -20,7 +20,10 @@ def Lamb(
     eps: NotNegative = 1e-6,
     weight_decay: NotNegative = 0.01,
 ) -> Update:
-    """AdamW's update, scaled to the norm of its param. Where either norm is 0, it stays as it is."""
+    """LAMB (You et al., 2020): AdamW's update, scaled to have the norm of its parameter.
+
+    The update includes the weight decay. It is not scaled if either norm is 0. A step takes two passes over the model.
+    """
     beta1, beta2 = betas
     exp_avg, exp_avg_sq = beta1 * exp_avg + (1 - beta1) * grad, beta2 * exp_avg_sq + (1 - beta2) * grad * grad
     root = fn.sqrt(exp_avg_sq) * fn.rsqrt(1 - beta2**step) + eps

@@ -17,7 +17,10 @@ def Lion(
     betas: tuple[Beta, Beta] = (0.9, 0.99),
     weight_decay: NotNegative = 0.0,
 ) -> Update:
-    """Steps by the sign of a blend of the grad and its mean. The weight decay is decoupled."""
+    """Lion (Chen et al., 2023): a step along the sign of a blend of the gradient and its running mean.
+
+    The weight decay is decoupled, as in AdamW.
+    """
     beta1, beta2 = betas
     blend = beta1 * exp_avg + (1 - beta1) * grad
     direction = fn.where(blend != blend, blend, fn.sign(blend))  # or a NaN would stop the param unseen

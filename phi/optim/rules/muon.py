@@ -43,10 +43,11 @@ def _Muon(
 
 
 class Muon(_Muon):  # type: ignore[misc,valid-type]
-    """`torch.optim.Muon`, with the matrices of one shape orthogonalised together.
+    """`torch.optim.Muon`, extended to take a whole model. Matrices of one shape are orthogonalised together.
 
-    A 3-D param is a stack of matrices, and one of more dimensions is a matrix of (out, rest). A group with
-    `use_muon=False` takes AdamW, with its own `betas` and `eps` or else AdamW's.
+    - A 3-D parameter is treated as a stack of matrices.
+    - A parameter with more dimensions is treated as one matrix of shape (out, rest).
+    - A group with `use_muon=False` is updated by AdamW. It has AdamW's `betas` and `eps`, unless it names its own.
     """
 
     _phi_choosing = ("use_muon",)

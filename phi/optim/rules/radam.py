@@ -28,7 +28,7 @@ def RAdam(
     decoupled_weight_decay: bool,
     compatible: bool,
 ) -> Update:
-    """`torch.optim.RAdam`, in one pass over the model. The further options are those of `phi.optim.Adam`."""
+    """`torch.optim.RAdam`, in one pass over the model."""
     grad = grad if decoupled_weight_decay else with_decay(grad, param, weight_decay, exact=compatible)
     powers = fn.exp(step * fn.log(betas[0])), fn.exp(step * fn.log(betas[1]))
     decay, rho = weight_decay if decoupled_weight_decay else None, step * powers[1] / (1 - powers[1])

@@ -32,7 +32,7 @@ def _SparseAdam(
 
 
 class SparseAdam(_SparseAdam):  # type: ignore[misc,valid-type]
-    """`torch.optim.SparseAdam`. A step is a sort of the ids, and one pass over their rows."""
+    """`torch.optim.SparseAdam`. A step sorts the gradient's indices, and makes one pass over their rows."""
 
     def state_dict(self) -> dict[str, Any]:
         """With each count as an int, as torch's has it."""
