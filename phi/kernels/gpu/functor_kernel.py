@@ -30,7 +30,11 @@ def triton_is_installed() -> bool | str:
 
 
 def prepare_functor(call: FunctorCall) -> Launch:
-    """One pass over the elements, with small launches beside it for scalars and partial sums."""
+    """One pass over the elements, with small launches beside it for scalars and partial sums.
+
+    No block may read a scalar that has already advanced, such as Adam's powers. So a second launch on the same stream
+    writes the one-element outputs. A tensor that fits one block needs no second launch.
+    """
     binding = call.binding
     on_gpu = call.scalars - call.on_host
     filled = on_gpu & call.filled

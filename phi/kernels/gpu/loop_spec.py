@@ -57,7 +57,10 @@ class Nest:
 
 
 class LoopSpec(NamedTuple):
-    """Sizes, strides and hyper-parameters are run-time arguments, so they are not here."""
+    """Sizes, strides and hyper-parameters are run-time arguments, so they are not here.
+
+    Nothing is autotuned, since a trial run would step an optimizer's state more than once.
+    """
 
     program: Graph
     inputs: tuple[str, ...]  # the program's inputs in the loop's order: elements, then cells, then numbers

@@ -81,14 +81,21 @@ def _sum_type(dtype: DataType) -> str:
 
 
 def divisor_of(size: int) -> tuple[int, int, int]:
-    """`size`, an int32 m, and s such that `n // size == (high_word(n * m) + n) >> s` for every n below 2^31."""
+    """`size`, an int32 m, and s such that `n // size == (high_word(n * m) + n) >> s` for every n below 2^31.
+
+    So the loop splits an index by multiplying, which is far cheaper than dividing.
+    """
     shift = (size - 1).bit_length()
     multiplier = (((1 << shift) - size) << 32) // size + 1
     return size, (multiplier ^ 1 << 31) - (1 << 31), shift
 
 
 def _access(iteration: Iteration, tiling: Tiling, stream: Stream, small: bool, shortest: int) -> Access:
-    """Masks and draws take no more than the `shortest` vector, so that a thread has the same elements of each."""
+    """Masks and draws take no more than the `shortest` vector, so that a thread has the same elements of each.
+
+    A tensor gets 16-byte accesses if its gapless runs and its other strides are multiples of that. One that is fastest
+    along the rows is loaded that way, and transposed in shared memory.
+    """
     axes, strides = tiling.axes, stream.strides
     runs = [_run(iteration.sizes, dims, strides) for dims in axes]
     columns, rows, layers = (

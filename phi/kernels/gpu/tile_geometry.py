@@ -51,7 +51,11 @@ _SKEWED_SUM_TILE = 128, 8  # for rows that start within a Philox block
 
 
 def rows_to_fold(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> int:
-    """Rows of an odd width start anywhere within a vector. A few of them together are a whole number of vectors."""
+    """Rows of an odd width start anywhere within a vector. A few of them together are a whole number of vectors.
+
+    Gapless tensors of a width such as 4,097 are then read as wider rows, with 16-byte accesses. Only a broadcast row is
+    read element by element. The number of rows must be a multiple of the fold.
+    """
     if len(iteration.sizes) < 2 or iteration.crossing or is_small(iteration, inputs):
         return 1
     (width, height, *_), streams = iteration.sizes, (*inputs, *outputs)

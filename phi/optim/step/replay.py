@@ -1,4 +1,12 @@
-"""Take the last step again, with new grads and numbers. Generated code looks at the tensors, and Python at none."""
+"""Take the last step again, with new grads and numbers. Generated code looks at the tensors, and Python at none.
+
+Reading five tensors of each param through Python takes several times as long as a GPU takes to step ResNet-50. So each
+step is recorded, and `kernels/cpu/jit/scan.py` compares the next one with the record. The scan walks the groups,
+`optimizer.state` and the grads. It compares a hash of each tensor's metadata, gathers the addresses anew, and checks
+the grads for overlap. `registry/execute/repeat.py` checks the rest of the call.
+
+The scan reads torch's own structs. There is no replay where `tensor_fields` cannot find them, or with `cpu_isa=off`.
+"""
 
 import ctypes
 import gc

@@ -32,7 +32,10 @@ _PARTS_PER_PARAM = 4
 
 
 class Stepper:
-    """What an optimizer keeps from one step to the next."""
+    """What an optimizer keeps from one step to the next.
+
+    It keeps no grad or state tensor, so that they can be freed. It trusts no address from an earlier step.
+    """
 
     def __init__(
         self, loaded: Sequence[tuple[str, Any]] = (), earlier: "Stepper | None" = None, scope: Scope = None

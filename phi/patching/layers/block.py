@@ -1,4 +1,9 @@
-"""A module whose `forward` stays its own, but calls phi for its rotation and for what lies beside its norms."""
+"""A module whose `forward` stays its own, but calls phi for its rotation and for what lies beside its norms.
+
+Behaviour cannot show whether anything comes between an add and a norm. Only the block's source can, so it is edited.
+The edited function runs over a copy of its globals, and a guard notices a change to the real ones. Each edited call
+falls back on the plain one at run time.
+"""
 
 import inspect
 from types import FunctionType

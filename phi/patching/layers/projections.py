@@ -1,5 +1,6 @@
 """Several plain `Linear`s as one node of autograd: those of one input, or all three of a gated MLP.
 
+A small model's step is bound by the host, where a node costs as much as a kernel's launch.
 torch makes four nodes for each, and then adds up their gradients of the input. Here the products themselves do that.
 Each function gives None, with nothing done, unless nobody can tell that the modules are not called.
 """

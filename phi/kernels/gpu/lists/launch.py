@@ -34,7 +34,7 @@ from phi.registry.observe.compiles import loading_a_compiler
 _STEPPING = 1024, 4
 _LIGHT = 2048, 4  # where an element moves at most `_LIGHT_BYTES`, or is reduced
 _DRAWING = 512, 2
-_CODING, _CODING_AND_DRAWING = (1024, 2), (512, 1)  # so that a thread has one block of codes
+_CODING, _CODING_AND_DRAWING = (1024, 2), (512, 1)  # a thread has one block of codes, so its maximum needs no exchange
 _SUMMING = 8192, 4
 _SCALARS = 32, 1
 _TOTAL = 4096, 16

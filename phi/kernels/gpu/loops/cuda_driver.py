@@ -1,4 +1,8 @@
-"""Launch compiled kernels through the CUDA driver, which skips Triton's argument handling."""
+"""Launch compiled kernels through the CUDA driver, which skips Triton's argument handling.
+
+A plan packs its arguments once, and each call is one `cuLaunchKernelEx` through ctypes. Triton launches any binary
+whose parameter list is not the expected one. Triton's launch hooks do not see direct launches. `torch.profiler` does.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,9 @@
-"""Random draws for the loops: the stream of `lowering/philox.py`, with as few Philox calls as the strides allow."""
+"""Random draws for the loops: the stream of `lowering/philox.py`, with as few Philox calls as the strides allow.
+
+One call gives eight draws, and a thread makes those of its own elements. If the width is no multiple of 8 and the rows
+cannot be folded, rows start within a call's draws. Each group of 8 or 16 then takes one more call, and passes through
+shared memory.
+"""
 
 import triton
 import triton.language as tl

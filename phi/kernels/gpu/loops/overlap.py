@@ -1,7 +1,7 @@
 """Let a loop be launched while the kernel before it ends, which saves about 1 µs from sm_90 on.
 
 This is CUDA's programmatic dependent launch. Each loop first waits until that kernel's writes are visible, so the
-stream's order holds.
+stream's order holds. A profiler may show the two kernels overlapping.
 """
 
 import triton

@@ -1,4 +1,8 @@
-"""The tile loop: any functor over any views, with each output summed over the axes that it lacks."""
+"""The tile loop: any functor over any views, with each output summed over the axes that it lacks.
+
+Sizes and strides are arguments. A binary is specialised on the tile, on the number of dimensions of each axis, and on
+how each tensor is reached. A task of several tiles loads a broadcast row only once.
+"""
 
 import triton
 import triton.language as tl
@@ -52,7 +56,7 @@ def tile_loop(
     else:
         tile = task[nest.along] * steps
         end = tl.minimum(tile + steps, axes[nest.along][_TILES])
-        if nest.loads_ahead:
+        if nest.loads_ahead:  # left alone, the assembler puts each load just before its use
             loaded = _load_inputs(elements, axes, _moved(task, tile, nest.along), nest, False)
             while tile < end:
                 ahead = tl.where(tile + 1 < end, tile + 1, axes[nest.along][_TILES])  # which is all masked

@@ -98,6 +98,7 @@ def compile_kernel(
             attrs={(names.index(name), at): [["tt.divisibility", size]] for (name, at), size in alignments.items()},
         )
     # Nothing is fused or flushed unless the functor says so. Every variant of a kernel then gives the same bits.
+    # With fusion a layer norm's gradient would shift a row by another mean than its forward pass did, and lose digits.
     exact = dict.fromkeys(("enable_fp_fusion", "enable_reflect_ftz")[: 1 + has_ptx(target)], False)
     limit = {"maxnreg": registers} if registers and has_ptx(target) else {}
     binary = triton.compile(source, target=target, options={"num_warps": warps, **exact, **limit})

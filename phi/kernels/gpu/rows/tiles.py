@@ -66,7 +66,10 @@ def _for_one_turn(limits: Limits, work: RowWork, reduces: bool) -> RowTile:
 
 
 def _for_many_turns(limits: Limits, work: RowWork) -> RowTile:
-    """A block keeps its sums in registers while it takes tile after tile."""
+    """A block keeps its sums in registers while it takes tile after tile.
+
+    A multiprocessor gets one to four blocks: as many as keep the memory busy, if their registers fit.
+    """
     registers, (chunk, chunks) = _registers_for_a_value(work), _chunks(work.width, _WARP_OF_VECTORS)
     chunk, chunks = _paired(work, chunk, chunks)
     sums, moving, columns = len(work.accumulated), _moving(work), chunk * chunks
@@ -109,7 +112,10 @@ def _moving(work: RowWork) -> list[RowStream]:
 
 
 def _chunks(width: int, shortest: int, most: int = 5) -> tuple[int, int]:
-    """Runs that hold a row with less than a quarter to spare."""
+    """Runs that hold a row with less than a quarter to spare.
+
+    A row is 1, 3, 5 or 7 runs of a power of two, so widths such as 768 and 5,120 waste no lanes.
+    """
     whole = _power_of_two(width)
     for chunks, share in ((5, 8), (3, 4), (7, 8)):
         if chunks <= most and whole // share >= shortest and ceil_div(width, whole // share) == chunks:

@@ -1,4 +1,8 @@
-"""The loop that runs any functor over the elements of all members."""
+"""The loop that runs any functor over the elements of all members.
+
+The table grows with the members, and not with their elements. Each block tests its own member's alignment, so one
+binary serves any mix of tensors.
+"""
 
 import triton
 import triton.language as tl

@@ -217,6 +217,7 @@ class _Printer:
                 column = f"p{chunk}" if access.swapped and not near else f"c{chunk}"
                 pointers, mask = self._addresses(at, base, column, chunk, ragged)
                 options = ", other=0" * (access.length is not None)
+                # A table that many rows share, as a rotation's is, should stay in the cache.
                 options += ", eviction_policy='evict_last'" * (access.repeats and access.columns == "dense")
                 loaded = f"widened(tl.load({pointers}, mask={mask}{options}))"
                 yield f"{target} = neighbours({loaded})" if near else f"{target} = {loaded}"
