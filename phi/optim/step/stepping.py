@@ -41,7 +41,8 @@ class Stepper:
         self, loaded: Sequence[tuple[str, Any]] = (), earlier: "Stepper | None" = None, scope: Scope = None
     ) -> None:
         self.finish_backward: Callable[[], None] | None = None  # while `in_backward` is open
-        self.offloading: set[torch.device] = earlier.offloading if earlier else set()  # GPUs that write host memory
+        self._offloading: set[torch.device] = set()  # the GPUs on which its steps write host memory
+        self._to_wait_for: set[torch.device] = earlier._to_wait_for if earlier else set()  # shared with its parts
         self.low_bits: LowBits = earlier.low_bits if earlier else {}
         self._scope, self._parts = scope, dict[Scope, Stepper]()
         self._loaded = loaded  # the optimizer's options that came in a checkpoint's groups
@@ -63,6 +64,8 @@ class Stepper:
         """Returns the norm of the grads, if it has used one. Its kernels may still be writing offloaded state."""
         if (norm_options := (guards.measures, guards.norm_group)) != self._norm_options:
             self._norm_options, self._roster, self._spread, self._replay = norm_options, None, None, None
+        if self._offloading:
+            self._to_wait_for |= self._offloading
         replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
         capturing = ((replay is not None and replay.is_on_a_gpu) or torch.cuda.is_initialized()) and is_capturing()
         if replay is not None and not capturing and replay.take(optimizer, guards):
@@ -84,8 +87,10 @@ class Stepper:
 
     def wait_for_offloaded_state(self) -> None:
         """Nothing else would keep the host from reading or freeing it too early."""
-        for gpu in self.offloading if self.offloading and not is_capturing() else ():
-            torch.cuda.current_stream(gpu).synchronize()
+        if self._to_wait_for and not is_capturing():
+            for gpu in self._to_wait_for:
+                torch.cuda.current_stream(gpu).synchronize()
+            self._to_wait_for.clear()
 
     def _staged(self, optimizer: torch.optim.Optimizer, guards: Guards, capturing: bool) -> "_Step":
         with suppress(*_SIGNS_OF_CHANGE):
@@ -106,7 +111,8 @@ class Stepper:
                     warnings.warn(f"{type(optimizer).__name__} {caution}", stacklevel=caller()[1])
                     self._said.add(caution)
         self._roster = step.roster
-        self.offloading.update(batch.device for batch in step.roster.batches if batch.is_offloaded)
+        self._offloading = {batch.device for batch in step.roster.batches if batch.is_offloaded}
+        self._to_wait_for |= self._offloading
         for call in step.calls:
             call.batch.plan = call.whole.executor.plan
         return step

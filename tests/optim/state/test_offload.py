@@ -108,6 +108,15 @@ def test_checkpoints_and_copies_go_both_ways():
     assert_is_offloaded(plain)
 
 
+def test_a_step_stops_waiting_once_its_state_is_back_on_the_gpu():
+    optimizer = train(pair()[0], [0])
+    optimizer.param_groups[0]["offload"] = False
+    train(optimizer, [1, 2])
+    torch.cuda._sleep(500_000_000)
+    optimizer.step()
+    assert not torch.cuda.current_stream().query()
+
+
 def test_too_little_host_memory_changes_nothing():
     offloaded, plain = pair(**SMALL)
     before = everything_of(offloaded)
