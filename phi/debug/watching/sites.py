@@ -17,10 +17,10 @@ from phi.registry.define.source import is_library_code
 
 _MOST_KEPT = 100_000  # of nodes, of params and of sites
 
-_MODULE_CALL = torch.nn.Module.__call__.__code__
-_FUNCTION_CALL = vars(torch.autograd.Function)["apply"].__func__.__code__
-_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
-_STARTS_BACKWARD = torch.autograd.backward.__code__.co_filename
+# None if torch moves one into C++. A trace then names fewer modules or optimizers.
+_MODULE_CALL = getattr(torch.nn.Module.__call__, "__code__", None)
+_STEP = getattr(torch.optim.Optimizer.profile_hook_step(lambda: None), "__code__", None)
+_STARTS_BACKWARD = torch.autograd.__file__
 
 
 class Site(NamedTuple):
@@ -139,9 +139,7 @@ class Sites:
                     _keep(self._params, id(each), site)
             own = site if followed else earlier
         else:  # as in the forward of an `autograd.Function`
-            while frame is not None and frame.f_code is not _FUNCTION_CALL:
-                frame = frame.f_back
-            own = self._walk(frame)[0] or earlier
+            own = self._walk(_caller_of_a_function(frame))[0] or earlier
         if newest > nodes.newest + 1:
             nodes.add_up_to(newest - 1, earlier)
         nodes.add_up_to(newest, own)
@@ -197,12 +195,25 @@ def _keep(table: dict[Any, Site], key: Any, site: Site) -> Site:
     return site
 
 
-def _may_be_a_modules(frame: FrameType) -> bool:
+def _may_be_a_method_of(base: type, frame: FrameType) -> bool:
     """Found without a look at its locals, which would keep them all alive."""
     name = frame.f_code.co_qualname.rpartition(".")[0]
     kind = frame.f_globals.get(name)
-    is_of_one = issubclass(kind, torch.nn.Module) if isinstance(kind, type) else "<locals>" in name
-    return is_of_one and frame.f_code.co_varnames[:1] == ("self",)
+    return issubclass(kind, base) if isinstance(kind, type) else "<locals>" in name
+
+
+def _may_be_a_modules(frame: FrameType) -> bool:
+    return frame.f_code.co_varnames[:1] == ("self",) and _may_be_a_method_of(torch.nn.Module, frame)
+
+
+def _caller_of_a_function(frame: FrameType | None) -> FrameType | None:
+    """Of the innermost `autograd.Function`. In later versions of torch its `apply` is in C++, and has no frame."""
+    while frame is not None:
+        is_forward = frame.f_code.co_name == "forward" and not _may_be_a_modules(frame)
+        if is_forward and _may_be_a_method_of(torch.autograd.Function, frame):
+            return frame.f_back
+        frame = frame.f_back
+    return None
 
 
 def _running_modules(frame: FrameType | None) -> list[torch.nn.Module]:
