@@ -48,7 +48,7 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(READY)  ## Rewrite docs/reference.md from the registry
+docs: $(READY)  ## Rewrite the generated pages of docs/reference from the code
 	$(BIN)/python -m tools.reference
 
 bench: $(INTEGRATION_READY)  ## Time phi against torch on this machine

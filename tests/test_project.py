@@ -107,21 +107,22 @@ def test_a_shortfall_is_marked():
     assert shown == ["1.25x to 2.50x", "**1.25x to 2.50x**", "0.40x to 0.80x", "**0.40x to 0.80x**"]
 
 
-def test_reference_page_shows_the_registry():
-    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "it is stale: run `make docs`"
+def test_the_generated_pages_show_the_code():
+    stale = [path.name for path, text in reference.pages().items() if path.read_text(encoding="utf-8") != text]
+    assert stale == [], "run `make docs`"
 
 
 def test_every_op_in_the_reference_has_a_summary():
-    assert re.findall(r"^### (.*)\n\n- ", reference.page(), re.MULTILINE) == [], "give these a docstring"
+    assert re.findall(r"^### (.*)\n\n- ", reference.ops.page(), re.MULTILINE) == [], "give these a docstring"
 
 
 def test_reference_page_ignores_flags_and_users_registrations(axpy):
-    plain = reference.page()
+    plain = reference.ops.page()
     add_axpy_kernel(axpy)
     kernel = phi.register_kernel("contiguous", backend="CPU", layout="NHWC", dtypes="float32")(lambda x, out: None)
     try:
         with phi.flags(cpu_isa="off", use_stride_kernel=False, disabled_kernels="*_triton"):
-            assert reference.page() == plain
+            assert reference.ops.page() == plain
     finally:
         phi.unregister(kernel)
 

@@ -8,8 +8,17 @@ import phi
 from phi.cli import bench, check, doctor, explain, kernels, trace
 from phi.cli.output import reporting_errors, show_text
 
+_HELP = """See which kernel runs and what it copies. Check and time kernels.
+
+OP may be an op's name, or a Python file that registers or imports kernels. For kernels, check and bench it may also be
+a kernel's name, or a pattern such as 'adam*'. For explain and bench a file must have one op, gradient ops aside.
+
+Flags come from the environment, as in FLAGS_cpu_isa=avx2. Progress goes to standard error. Bad input gets a short
+message and the exit code 2.
+"""
+
 app = typer.Typer(
-    help="See which kernel runs and what it copies; check and time kernels.",
+    help=_HELP,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,  # brackets are part of a tensor spec

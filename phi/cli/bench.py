@@ -33,9 +33,11 @@ def command(
     op: Annotated[
         str, typer.Argument(metavar="OP", help="An op, with _ for in place; a kernel; or a file with one op.")
     ],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Else generated.")] = None,
-    elements: Annotated[str | None, typer.Option(help="Such as 4096 or 2^20. Default: 2^24, or 2^26 on a GPU.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of generated arguments. Default: float32.")] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Its arguments. Default: generated ones.")
+    ] = None,
+    elements: Annotated[str | None, typer.Option(help="Elements to generate. Default: 2^24, 2^26 on a GPU.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The dtype of generated arguments. Default: float32.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or gpu. Default: the GPU, if there is one.")] = None,
     rounds: Annotated[int, typer.Option(min=2, help="Samples of each kernel.")] = ROUNDS,
     reference: Reference = None,
@@ -148,6 +150,9 @@ command.__doc__ = f"""Time an op's kernels against each other, a plain copy, a r
   phi bench add x=f32[4096,4096] y=f32[4096,4096].T --device gpu
   phi bench my_kernels.py --reference torch.tanh
   phi bench rms_norm bf16[4096,N] bf16[N] --backward --sweep N=256..8k --plot norm.png
+
+A size is written as 4096, 4k, 2^12 or 1e6, where k, M and G are powers of 1,024. The range 256..8k doubles from end
+to end. The name that varies stands alone for a number, with no arithmetic on it.
 
 {specs.HELP}
 """

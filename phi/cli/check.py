@@ -64,19 +64,19 @@ def command(
     reference: Reference = None,
     arguments: Annotated[
         str | None,
-        typer.Option(metavar="FUNCTION", help="From dims and a dtype to a call. Default: the file's OP_arguments."),
+        typer.Option(metavar="FUNCTION", help="Makes a call from dims and a dtype. Default: OP_arguments."),
     ] = None,
-    rtol: Annotated[float | None, typer.Option(min=0, help="In place of each dtype's tolerance.")] = None,
+    rtol: Annotated[float | None, typer.Option(min=0, help="Use this tolerance for every dtype.")] = None,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Every case in every dtype for built-in kernels too.")
     ] = False,
     dtypes: Annotated[list[str] | None, typer.Option("--dtype", help="Only this dtype. May be repeated.")] = None,
     extremes: Annotated[bool, typer.Option("--extremes", help="Fail on faults that only extreme values show.")] = False,
     skip: Annotated[
-        list[str] | None, typer.Option(metavar="PART", help="gradients, repeats or compile. May be repeated.")
+        list[str] | None, typer.Option(metavar="PART", help="Skip gradients, repeats or compile. May be repeated.")
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, help="Processes. Default: one a core, to 8.")
+        int | None, typer.Option("--jobs", "-j", min=1, help="Processes. Default: one for each core, up to 8.")
     ] = None,
     imports: Imports = None,
     as_json: AsJson = False,
@@ -86,6 +86,9 @@ def command(
     On tails, empties, views, offsets and broadcasts it finds wrong values and gradients, writes to inputs or out of
     bounds, outputs left unwritten, and crashes. It exits with 1 if a kernel fails, or if none could run. Without a GPU,
     FLAGS_emulate_gpu=1 runs Triton kernels in its interpreter.
+
+    A FUNCTION is a name in your file, FILE.py:NAME, or a dotted name such as torch.tanh. By default it is the file's
+    OP_reference or OP_arguments, where OP is the op's name. Without a reference, a kernel with wrong math can pass.
 
     \b
       phi check --backend cpu

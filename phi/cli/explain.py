@@ -17,7 +17,7 @@ from phi.registry.define.table import find_definition
 def command(
     op: Annotated[str, typer.Argument(metavar="OP", help="An op, with _ for in place; or a file with one op.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Its arguments.")] = None,
-    device: Annotated[str, typer.Option(help="Of the tensors that have no @.")] = "cpu",
+    device: Annotated[str, typer.Option(help="The device of the tensors that name none.")] = "cpu",
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:

@@ -16,7 +16,7 @@ from phi.registry.define.table import list_kernels
 
 Reference = Annotated[
     str | None,
-    typer.Option(metavar="FUNCTION", help="Such as torch.tanh or FILE.py:plain. Default: the file's OP_reference."),
+    typer.Option(metavar="FUNCTION", help="The same math in torch, such as torch.tanh. Default: OP_reference."),
 ]
 
 

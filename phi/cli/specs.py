@@ -12,11 +12,17 @@ from phi.registry.define.op import Op
 from phi.registry.define.schema import REQUIRED, InputSpec
 
 HELP = """\b
-A tensor is DTYPE[DIMS], then any views, then @cpu (the default) or @gpu:
-  f32[64,32]   bfloat16[8,3,32,32].channels_last@cuda:0   fp32[] (0-d)
-  .T  .mT  .permute(2,0,1)  .transpose(0,1)  .expand(64,32)  .strides(1,64)  [:,::2]
-A list is [f32[3],f32[4]]. Other values are numbers, true, false, none, words and lists.
-Quote an argument where your shell takes brackets for its own."""
+Arguments go by position or as NAME=VALUE. A tensor is DTYPE[DIMS], then any
+views, then a place, as in f32[64,32].T@gpu.
+  dtypes  f32  fp32  float32  bf16  i64  u8  bool  c64  (the number counts bits)
+  dims    [64,32]  (64,32)  [64x32]  []
+  views   .T  .mT  .permute(2,0,1)  .transpose(0,1)  .expand(64,32)  [1:,::2]
+          .channels_last  .contiguous  .view(8,8)  .reshape(-1)  .flatten(1)
+          .unsqueeze(0)  .squeeze(0)  .strides(1,64)
+  places  @cpu (the default)  @gpu  @cuda:1  .cuda()  .to(cuda)
+Other values are numbers, true, false, none, words, and lists such as 0,1 or
+[f32[3],f32[4]]. Nothing is evaluated. Quote an argument if your shell expands
+brackets, as zsh does."""
 
 MAX_LENGTH = 1 << 16
 _MOST_NESTING = 8

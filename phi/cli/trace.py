@@ -31,7 +31,8 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the script.")] = None,
     is_module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as for python -m.")] = False,
     save: Annotated[
-        list[Path] | None, typer.Option("--save", "-o", help="Write a page (.html) or a Chrome trace (.json).")
+        list[Path] | None,
+        typer.Option("--save", "-o", metavar="FILE", help="Write a page (.html) or a Chrome trace (.json)."),
     ] = None,
     torch_copies: Annotated[bool, typer.Option("--torch-copies", help="Also list torch's own layout copies.")] = False,
     all_copies: Annotated[
@@ -42,7 +43,7 @@ def command(
     ] = False,
     time_gpu: Annotated[bool, typer.Option("--time-gpu", help="Wait for the GPU around each kernel.")] = False,
     max_events: Annotated[int, typer.Option(min=0, help="Calls to keep for the timeline.")] = MAX_EVENTS,
-    rows: Annotated[int, typer.Option(min=1, help="Of each printed table.")] = ROWS,
+    rows: Annotated[int, typer.Option(min=1, help="Rows in each printed table.")] = ROWS,
     as_json: AsJson = False,
 ) -> None:
     """Run a script, and rank the copies and the time of its calls.

@@ -38,14 +38,31 @@ class Flags(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     use_stride_kernel: _Switch = True
+    """When it is off, no `STRIDED` kernel is chosen, not even one of yours. Views are copied for the other kernels."""
     use_stride_compute_kernel: _Switch = True
+    """When it is off, the built-in `STRIDED` kernels decline every call, except those of `contiguous`."""
     use_accuracy_compatible_kernel: _Switch = False
+    """Adam and AdamW give the same bits on a GPU as torch's fused optimizers. CPU kernels keep denormal moments."""
     enable_api_kernel_fallback: _Switch = True
+    """A GPU call that no GPU kernel fits runs on a CPU kernel, with one `FallbackWarning` for each op and dtype.
+
+    When it is off, such a call raises `NotFoundError`.
+    """
     forbid_copies: _Switch = False
+    """A call that needs a copy of more than one element raises `CopyForbiddenError`, before anything is written."""
     disabled_kernels: Annotated[tuple[str, ...], BeforeValidator(_patterns)] = ()
+    """Kernels to skip, as shell patterns such as `*_avx2`. It takes a list, or a string with commas."""
     check_nan_inf: _Switch = False
+    """An output with NaN or inf raises `NonFiniteError`, after it is written. Each call waits for the GPU."""
     cpu_isa: Annotated[Literal["auto", "avx512", "avx2", "baseline", "off"], BeforeValidator(_isa_name)] = "auto"
+    """The widest instruction set to use: `avx512`, `avx2` or `baseline`. `off` leaves only the NumPy kernels."""
     emulate_gpu: _Switch = False
+    """Triton's interpreter runs the GPU kernels on the CPU. This flag is read from the environment only.
+
+    torch tensors then count as being on `gpu:0`, and NumPy arrays stay on the host. Import phi before Triton.
+    A CPU build of torch comes without Triton, which `pip install ".[triton]"` brings.
+    `TRITON_INTERPRET=1` does not replace this flag: with it alone, phi's kernels refuse CUDA tensors.
+    """
 
 
 def _flag_name(spelling: str) -> str:
@@ -131,7 +148,7 @@ def on_change(listener: Callable[[], None]) -> None:
 
 
 def get_flags(names: str | Iterable[str] | None = None, /) -> dict[str, Any]:
-    """Every flag's current value, by name; or those of one name or several, as they are spelled."""
+    """The current value of every flag, in a dict. Give one name or several to get only those."""
     values = _current.model_dump()
     if names is None:
         return values
@@ -151,10 +168,12 @@ def set_flags(values: Mapping[str, object] | None = None, /, **named: object) ->
 
 @contextmanager
 def flags(values: Mapping[str, object] | None = None, /, **named: object) -> Iterator[None]:
-    """Set flags for the whole process until the block ends, and then take back only these settings.
+    """Set flags for the whole process until the block ends.
 
-    with phi.flags(forbid_copies=True):
-        model(batch)
+        with phi.flags(forbid_copies=True):
+            model(batch)
+
+    The end of the block takes back only the block's own settings.
     """
     token, changes = object(), _changes(values, named)
     with _lock:

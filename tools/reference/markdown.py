@@ -1,0 +1,26 @@
+"""Pieces of Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+
+def code(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def block(text: str, language: str = "") -> str:
+    """The tests run the blocks that are marked `python`, `text` or `sh`, so those names are not for here."""
+    return f"```{language}\n{text}\n```"
+
+
+def paragraphs(*parts: str | None) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Nothing, if there are no rows."""
+    first, *others = (f"| {' | '.join(row)} |" for row in (header, *rows))
+    return "\n".join((first, "|---" * len(header) + "|", *others)) if others else ""
