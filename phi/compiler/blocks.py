@@ -2,6 +2,9 @@
 
 A tensor's rows are its slices along the first dimension, and a vector is one row. Each row is cut into blocks, in
 row-major order, and its last one may be short. The loops give each element its block's scale, and store one for all.
+
+Blocks follow the logical order, and not memory. So scales are sharded as their param is, and no copy or checkpoint
+changes their meaning.
 """
 
 import math

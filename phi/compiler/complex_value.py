@@ -1,4 +1,7 @@
-"""Complex numbers, as pairs of real values, so that no backend needs to know them."""
+"""Complex numbers, as pairs of real values, so that no backend needs to know them.
+
+Each complex tensor reaches a loop as two real views. A lazy conjugation or negation is one more instruction.
+"""
 
 from dataclasses import dataclass
 from typing import Union

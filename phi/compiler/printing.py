@@ -1,4 +1,7 @@
-"""Print a program as a small Python function, for Triton or NumPy to run."""
+"""Print a program as a small Python function, for Triton or NumPy to run.
+
+Printing is used because Triton's versions differ in how they handle a program given as nested constexpr tuples.
+"""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,8 @@
-"""A number that differs from one index of a call's lists to the next."""
+"""A number that differs from one index of a call's lists to the next.
+
+It becomes a column of the loops' table. So param groups share a launch, while the ops keep the signatures that users'
+kernels know.
+"""
 
 import numpy as np
 import numpy.typing as npt

@@ -38,6 +38,7 @@ def call(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         break_graph(f"{op}: a graph holds only torch tensors, numbers, strings, enums, and tuples and dicts of those")
         return dispatch(op, args, kwargs)
     # To meet a budget the compiler may draw again in the backward pass. Only in a checkpoint does it draw the same.
+    # See https://github.com/pytorch/pytorch/issues/190758.
     if torch.is_grad_enabled() and has_memory_budget() and _may_draw(op):
         return checkpoint(lambda: _in_graph(op, revision, *args, **kwargs), use_reentrant=False)
     return _in_graph(op, revision, *args, **kwargs)

@@ -6,6 +6,9 @@ same for a kernel that may draw random numbers. `run_` writes in place, and `run
 
 Calls that may draw have different `serial`s, so that no compiler takes two of them for one. `beside` is on the device
 whose generator a compiler must restore before it repeats one.
+
+These few ops serve all of phi's. So defining an op registers nothing with torch, and redefining one leaves nothing
+stale there.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""What the host was doing at each moment of a stretch of a trace."""
+"""What the host was doing at each moment of a stretch of a trace.
+
+A dispatch mode marks on the host's clock when each op starts and ends. torch's profiler records only the GPU's kernels
+and their launches. The moment of a launch then tells whose kernel it is.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Whose an op is: a line of the user's, in a module. One in a backward pass is the forward line's."""
+"""Whose an op is: a line of the user's, in a module. One in a backward pass is the forward line's.
+
+The line and the module come from the stack's frames. Module hooks would turn a patch's fusions off, and make Dynamo
+recompile. Autograd numbers its nodes, so noting the line of each new number gives the forward line of any backward op.
+"""
 
 import os
 import sys

@@ -4,6 +4,8 @@ A member is the items at one index, such as a param with its grad and state. A b
 A round has two passes. The first works out each member's scalars, and leaves them in float64 slots of scratch memory.
 The second runs over the elements: of all flat members at once, and of each other one `apart`. All rounds but the last
 reduce each member's elements, into more slots.
+
+Such a round writes nothing but scalars, so the last one computes the elements again.
 """
 
 import functools

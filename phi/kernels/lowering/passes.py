@@ -87,7 +87,10 @@ def has_draws(inputs: Iterable[Stream]) -> bool:
 
 
 class Passes:
-    """Where several tasks have terms of one sum, each leaves its own, and a later pass adds them in a fixed order."""
+    """Where several tasks have terms of one sum, each leaves its own, and a later pass adds them in a fixed order.
+
+    The split depends on dims and strides alone, and nothing is atomic. So a sum has the same bits on every run.
+    """
 
     def __init__(
         self, programs: Sequence[Graph], binding: Binding, tiler: Tiler, folder: Folder = lambda *_: 1

@@ -19,7 +19,10 @@ WORD = 0xFFFFFFFF
 
 
 class Draws(TensorMeta):
-    """A packed uint16 input that is in no memory: its address is that of two int64s, a seed and an offset."""
+    """A packed uint16 input that is in no memory: its address is that of two int64s, a seed and an offset.
+
+    To a loop it is one more row-major input, so dropout needs no loops of its own for strides or sums.
+    """
 
     __slots__ = ()
 

@@ -1,4 +1,8 @@
-"""Cut an iteration into tiles, and the tiles into tasks. Nothing here depends on the machine, so neither do sums."""
+"""Cut an iteration into tiles, and the tiles into tasks. Nothing here depends on the machine, so neither do sums.
+
+Tiles are wide where the operands agree on the fastest dimension. Where they do not, the rows start with the other one,
+and tiles are square.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

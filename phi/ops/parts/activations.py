@@ -2,6 +2,8 @@
 
 Both gelus are `z * gate(z)`, where `gate(z) = 1 - gate(-z)`, and their slopes have the same symmetry. Each is computed
 at `-a = -abs(z)`, where nothing cancels.
+
+In float32 that tail is 2 to the power of a polynomial, so no `erf` is needed. See `compiler/gelu_tables.py`.
 """
 
 import math

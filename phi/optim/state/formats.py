@@ -29,7 +29,11 @@ def _bits_of_power(exponent: int) -> int:
 
 
 class Code(NamedTuple):
-    """A moment in 8 bits: its root of degree `2 ** shift`, in so many `digits`."""
+    """A moment in 8 bits: its root of degree `2 ** shift`, in so many `digits`.
+
+    A block's scale is a power of two, so a new one moves few codes. Were it the block's largest value, each step would
+    round them all again.
+    """
 
     dtype: DataType
     digits: int

@@ -1,4 +1,7 @@
-"""Kernels that do their set-up once per plan, so that a repeated call goes straight to a launch."""
+"""Kernels that do their set-up once per plan, so that a repeated call goes straight to a launch.
+
+A launch takes addresses and numbers. So a call makes no `DenseTensor`, and passes no argument by name.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -2,6 +2,8 @@
 
 When a call comes again with other sizes, it is planned once more, with a `Size` for each that has changed. That leaves
 a printed function, which makes the shortcut for any further sizes in a few microseconds, or declines them.
+
+Such a shortcut gives the bits that a plan of its own would. Calls with copies or lists always get their own plans.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,9 @@
 
 Python spends more on looping over two tensors than on looking at them, so the printed code has no loop. It holds
 positions alone, and no text of a user's. It decides nothing: a call that looks unusual goes the full way.
+
+One of Dynamo's guards compares the tensors with the plan's in C++, since reading their dims, strides, dtypes and
+devices from Python costs more than a launch. The conditions are printed from `guards.py`.
 """
 
 import functools

@@ -30,7 +30,10 @@ class Compile(NamedTuple):
 
 
 class Event:
-    """One call: the plan that it executed, the "file:line" that it came from, and where its time went."""
+    """One call: the plan that it executed, the "file:line" that it came from, and where its time went.
+
+    Its time is a list of laps. A compile or a nested call interrupts the running lap, so no time counts twice.
+    """
 
     __slots__ = ("aliases", "caller", "compiles", "laps", "plan", "site", "thread")
     plan: Plan  # set once the call has passed its checks, which is before any trace sees it

@@ -29,7 +29,12 @@ def walk(spec: LoopSpec, bases: dict[Memory, Expr], step: VectorStep, start: Exp
 
 
 def _interleaved(index: Expr, start: Expr, stop: Expr, lanes: int) -> Expr:
-    """Reorder the vectors from `start` to `stop`: those of two equal runs in turns, and then the few that are left."""
+    """Reorder the vectors from `start` to `stop`: those of two equal runs in turns, and then the few that are left.
+
+    On a Xeon a plain loop is up to three times slower on 4 MiB tensors that lie 64 or 128 bytes apart. Most likely a
+    load waits for a store whose address agrees in its low bits. A Zen 3 has no such stall, and loses about 5% by taking
+    turns.
+    """
     run = (((((stop - start) >> 1) + _SKEW) & (-2 * _SKEW)) - _SKEW).intrinsic("smax", 0)
     done = index - start
     in_turns = start + select((done & lanes) == 0, 0, run) + ((done >> 1) & -lanes)

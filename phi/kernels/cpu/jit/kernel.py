@@ -1,4 +1,8 @@
-"""Generate the function that one launch calls."""
+"""Generate the function that one launch calls.
+
+There is one for each program, set of dtypes and instruction set. The IR goes straight to LLVM's back end, which is
+quick enough to need no cache on disk.
+"""
 
 import functools
 import itertools

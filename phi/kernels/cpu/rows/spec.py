@@ -7,7 +7,8 @@ from phi.compiler.graph import Graph
 from phi.core.dtype import DataType
 from phi.kernels.cpu.threads import OpenMP
 
-ROW_BYTES = 1 << 17  # of one value of the part of a row that a task holds, on its stack and in its core's cache
+# Of one value of the part of a row that a task holds, in its core's cache and on its stack. A stack of 224 KiB will do.
+ROW_BYTES = 1 << 17
 
 
 _Integer = TypeVar("_Integer")

@@ -1,4 +1,7 @@
-"""exp, log and floor as vector code, where LLVM would call the C library for each lane."""
+"""exp, log and floor as vector code, where LLVM would call the C library for each lane.
+
+exp and log are series, within 1.5 units in the last place.
+"""
 
 import math
 from collections.abc import Sequence

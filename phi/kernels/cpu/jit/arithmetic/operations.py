@@ -29,10 +29,11 @@ _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "not": operator.invert,
     "div": operator.truediv,
     "div_rounded": operator.truediv,
-    # Newton steps from AVX-512's estimate of a root were no faster than the instruction.
+    # Division and roots bound the speed in cache. But refining the hardware's estimates was no faster on a Zen 3 or
+    # a Xeon, and would make results differ between CPUs.
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "sqrt_rounded": lambda x: x.intrinsic("sqrt"),
-    "fma": lambda x, y, z: x.intrinsic("fma", y, z),
+    "fma": lambda x, y, z: x.intrinsic("fma", y, z),  # SSE2 has none, and calls the C library for each lane
     "multiply_add": lambda x, y, z: x.intrinsic("fmuladd", y, z),
     "exp": elementary.exp,
     "fast_exp2": elementary.fast_exp2,
