@@ -10,6 +10,7 @@ import torch
 from phi.patching.layers.block import find_block
 from phi.patching.layers.embedding import tied_embeddings
 from phi.patching.layers.head import LanguageModel, check_head, find_head, run_embedding, run_head
+from phi.patching.layers.lora import find_lora
 from phi.patching.layers.mlp import find_mlp
 from phi.patching.layers.norm import Norm, find_norm
 from phi.patching.report import Item
@@ -40,7 +41,7 @@ class Findings:
         self.swaps[module] = None
         if "loss" in kinds and (path := find_head(module)):
             self._take_head(module, path)
-        finders: dict[Kind, Any] = {"norm": find_norm, "mlp": find_mlp}
+        finders: dict[Kind, Any] = {"norm": find_norm, "mlp": find_mlp, "lora": find_lora}
         for kind, find in finders.items():
             try:
                 if kind in kinds and self.swaps[module] is None and (layer := find(module, proofs)):

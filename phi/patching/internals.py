@@ -4,10 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.nn.modules import module as _everyone
+from torch.overrides import has_torch_function
 
 from phi.core.torch_internals import forward_ad_may_be_on, func_transform_is_on
 from phi.registry.plan.form import PLAIN_TYPES
+
+_TORCHS_OWN = torch.nn.Linear.forward, functional.linear
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
@@ -28,6 +32,8 @@ def is_intercepted(module: torch.nn.Module) -> bool:
 
 def plain_weights(linears: Iterable[Any]) -> list[Any] | None:
     """Each one's weight and bias, if a call of each is just torch's product with those."""
+    if (torch.nn.Linear.forward, functional.linear) != _TORCHS_OWN:
+        return None
     found: list[Any] = []
     for linear in linears:
         if type(linear) is not torch.nn.Linear or is_intercepted(linear):
@@ -48,7 +54,17 @@ def is_in_a_custom_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_plain_call(x: Any) -> bool:
+    """Whether this is a plain batch of rows without gaps, which nothing but eager reverse mode may be following."""
+    if type(x) not in PLAIN_TYPES or x.is_nested or x.is_sparse or has_torch_function((x,)) or _is_transformed():
+        return False
+    return bool(x.is_contiguous() and x.is_floating_point() and x.ndim > 1 and (x.is_cuda or x.is_cpu))
+
+
 def records_plainly(x: Any) -> bool:
     """Whether eager reverse mode, and nothing else, will want the gradient of this plain tensor."""
-    is_wanted = type(x) in PLAIN_TYPES and x.requires_grad and torch.is_grad_enabled()
-    return is_wanted and not (torch.compiler.is_dynamo_compiling() or func_transform_is_on() or forward_ad_may_be_on())
+    return type(x) in PLAIN_TYPES and x.requires_grad and torch.is_grad_enabled() and not _is_transformed()
+
+
+def _is_transformed() -> bool:
+    return torch.compiler.is_dynamo_compiling() or func_transform_is_on() or forward_ad_may_be_on()

@@ -16,12 +16,12 @@ _KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 def patch(model: torch.nn.Module, *, only: Iterable[str] | None = None, keep_logits: bool = False) -> Report:
-    """Run this model's norms, gated MLPs, rotary embeddings and loss on phi's kernels. Other instances do not change.
+    """Run this model's norms, gated MLPs, rotary embeddings, loss and LoRA layers on phi. Other models do not change.
 
     A layer is swapped only if a test shows that phi's kernel computes the same function. Print the returned report to
     see which layers were swapped, and why others were not.
 
-    - `only` lists the kinds of layer to swap: "norm", "mlp", "rope" or "loss". The default is all four.
+    - `only` lists the kinds of layer to swap: "norm", "mlp", "rope", "loss" or "lora". The default is all.
     - `keep_logits=True` keeps the logits in training. Without it, a language model that is called with labels in
       training mode returns `logits=None`.
     """

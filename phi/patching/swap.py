@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-Kind = Literal["norm", "mlp", "rope", "loss"]
+Kind = Literal["norm", "mlp", "rope", "loss", "lora"]
 SWAP, BASE = "phi_swap", "phi_base"  # attributes of a patched module, and of its class
 
 

@@ -34,7 +34,7 @@ def test_every_built_in_op_has_a_generator():
     phi.list_kernels()  # makes the registrations that were put off
     # The layers have their random cases in tests/nn.
     layers = [name + ending for name in (*LAYER_OPS, "rms_norm_rope") for ending in ("", "_grad")]
-    layers += ["linear_cross_entropy", "cross_entropy_both_ways", "scale_and_cast"]
+    layers += ["linear_cross_entropy", "cross_entropy_both_ways", "scale_and_cast", "bfloat16_piece"]
     built_in = [op.name for op in registered() if op.function.__module__.startswith("phi.ops.")]
     assert sorted(built_in) == sorted(OPS + layers)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -12,7 +12,7 @@ from phi.core.torch_internals import version_of
 from phi.patching.layers.projections import project_gate_and_project
 from phi.patching.proving.guard import Guard
 from phi.patching.proving.probe import Draws, Probe
-from phi.patching.proving.stand_in import proved, stand_in, takes_one_argument
+from phi.patching.proving.stand_in import Stubs, proved, stand_in, takes_one_argument
 from phi.patching.proving.watch import PIECES, Watch, names
 from phi.patching.swap import Proofs, Refusal
 from phi.registry.plan.form import PLAIN_TYPES
@@ -61,14 +61,14 @@ class GatedMLP:
         self._guard, draw, seen = guard, Draws(), set()
         forms = [(gate, is_first) for gate in _GATES for is_first in (True, False)]
         for leading, scale, training, dtype, projected in _PROBES:
-            x, children = draw((*leading, _ANY_WIDTH), 1, dtype), _Children()
+            x, children = draw((*leading, _ANY_WIDTH), 1, dtype), Stubs()
             results = {name: draw((*leading, width), scale, projected) for name, width in widths.items()}
             copies = {name: result.clone() for name, result in results.items()}  # an activation may work in place
             given = {name: partial(children.stub, name, copy) for name, copy in copies.items()}
             watch = Watch(_ALLOWED, (x, *copies.values()))
             with torch.set_grad_enabled(training):
                 out = watch.run(stand_in(module, guard, given, training), x)
-            route, product = children.route(x, out)
+            route, product = _route(children, x, out)
             seen.add((route, tuple(watch.steps)))
             if len(seen) > 1 or product.dtype not in (dtype, projected):
                 raise Refusal("its steps depend on its dtypes or its mode")
@@ -110,39 +110,20 @@ def _formula(gate: _Gate, gate_is_first: bool, *projections: Tensor) -> list[Ten
     return [gate.activation(first) * second] if first.shape == second.shape else []
 
 
-class _Children:
-    """Stubs for the children, which note what they are given, and each return a tensor of their own."""
-
-    def __init__(self) -> None:
-        self._calls: list[tuple[str, Tensor, Tensor]] = []
-
-    def stub(self, name: str, result: Tensor) -> object:
-        calls = self._calls
-
-        class Stub:
-            def __call__(self, x: Tensor) -> Tensor:
-                calls.append((name, x, result))
-                return result
-
-            def __getattribute__(self, attribute: str) -> NoReturn:
-                raise Refusal(f"it reads {name}.{attribute}")
-
-        return Stub()
-
-    def route(self, x: Tensor, out: object) -> tuple[_Route, Tensor]:
-        """With what the gate has given."""
-        count = next((at for at, (_, given, _) in enumerate(self._calls) if given is not x), len(self._calls))
-        first, then = self._calls[:count], self._calls[count:]
-        taken = [*(given for _, given, _ in then), out]
-        is_chain = all(given is result for given, (_, _, result) in zip(taken[1:], then, strict=True))
-        route = _Route(*(tuple(name for name, _, _ in calls) for calls in (first, then)))
-        if count not in (1, 2) or not is_chain or not isinstance(taken[0], Tensor):
-            raise Refusal("it does more than to project its input, gate it, and pass that on")
-        if len({*route.first, *route.then}) < len(self._calls) or version_of(x):
-            raise Refusal("it calls a child twice, or overwrites its input")
-        if any(version_of(result) for _, _, result in then):
-            raise Refusal("it changes a child's result in place")
-        return route, taken[0]
+def _route(stubs: Stubs, x: Tensor, out: object) -> tuple[_Route, Tensor]:
+    """With what the gate has given."""
+    count = next((at for at, call in enumerate(stubs.calls) if call.given is not x), len(stubs.calls))
+    first, then = stubs.calls[:count], stubs.calls[count:]
+    taken = [*(call.given for call in then), out]
+    is_chain = all(given is call.result for given, call in zip(taken[1:], then, strict=True))
+    route = _Route(*(tuple(call.name for call in calls) for calls in (first, then)))
+    if count not in (1, 2) or not is_chain or not isinstance(taken[0], Tensor):
+        raise Refusal("it does more than to project its input, gate it, and pass that on")
+    if len({*route.first, *route.then}) < len(stubs.calls) or version_of(x):
+        raise Refusal("it calls a child twice, or overwrites its input")
+    if any(version_of(call.result) for call in then):
+        raise Refusal("it changes a child's result in place")
+    return route, taken[0]
 
 
 def _is_projection(module: Module) -> bool:

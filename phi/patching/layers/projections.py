@@ -10,16 +10,14 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.overrides import has_torch_function
 
 from phi.core.torch_internals import autocast_is_on
 from phi.interop.autograd import without_functorch
-from phi.patching.internals import plain_weights, records_plainly
+from phi.patching.internals import is_plain_call, plain_weights
 from phi.registry.run import run
 
 Tensor = torch.Tensor
 Gate = tuple[str, dict[str, str]]  # an op and its attributes
-_TORCHS_OWN = torch.nn.Linear.forward, functional.linear
 
 
 def project(x: Any, *linears: Any) -> tuple[Tensor, ...] | None:
@@ -36,11 +34,8 @@ def project_gate_and_project(x: Any, op: Gate, linears: Sequence[Any]) -> Tensor
 
 
 def _weights_and_biases(x: Any, linears: Sequence[Any]) -> Any:
-    if not records_plainly(x) or autocast_is_on() or has_torch_function((x,)) or x.is_nested:
-        return None
-    if not (x.is_contiguous() and x.is_floating_point() and x.ndim > 1 and (x.is_cuda or x.is_cpu)):
-        return None
-    return plain_weights(linears) if (torch.nn.Linear.forward, functional.linear) == _TORCHS_OWN else None
+    is_wanted = is_plain_call(x) and x.requires_grad and torch.is_grad_enabled() and not autocast_is_on()
+    return plain_weights(linears) if is_wanted else None
 
 
 def _plus_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

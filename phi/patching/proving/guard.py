@@ -60,13 +60,15 @@ class Guard:
                 return False
         return not self._absent or not any(_has(read, module) for read in self._absent.values())
 
-    def expect(self, path: str, value: object) -> None:
+    def expect(self, path: str, value: object) -> object:
+        """Gives the first value that was expected there."""
         if value is MISSING:
             self._absent[path] = attrgetter(path)
         elif path not in self._values:
             self._values[path] = value
             values = tuple(self._values.values())
             self._read, self._expected = attrgetter(*self._values), values if len(values) > 1 else value
+        return self._values.get(path, MISSING)
 
     def expect_no_hooks(self, path: str) -> None:
         """On a child that will no longer be called."""
@@ -92,7 +94,9 @@ class Guard:
             raise Refusal("it runs on phi already")
         if package in _PURE_PACKAGES or (is_constant(value) and not isinstance(value, list)):
             return
-        if isinstance(value, partial):
+        if isinstance(value, list) and value and all(isinstance(each, str) for each in value):  # a table of names
+            self._outside.append((partial(value.__eq__, list(value)), True))
+        elif isinstance(value, partial):
             for each in (value.func, *value.args, *value.keywords.values()):
                 self.follow(name, each)
         elif isinstance(value, FunctionType):

@@ -1,6 +1,8 @@
 """What a layer's code gets for `self` in a trial. It changes nothing, and tells a guard all that is read."""
 
+import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -71,10 +73,37 @@ def _behind(made: _StandIn) -> _Behind:
     return object.__getattribute__(made, "behind")  # type: ignore[no-any-return]
 
 
+class _Call(NamedTuple):
+    name: Any
+    given: torch.Tensor
+    result: torch.Tensor
+
+
+class Stubs:
+    """Children for a stand-in, which note what they are given, and each return a tensor of their own."""
+
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+
+    def stub(self, name: object, result: torch.Tensor, **attributes: object) -> object:
+        calls = self.calls
+
+        class Stub:
+            def __call__(self, x: torch.Tensor) -> torch.Tensor:
+                calls.append(_Call(name, x, result))
+                return result
+
+            def __getattribute__(self, attribute: str) -> object:
+                if attribute not in attributes:
+                    raise Refusal(f"it reads {name}.{attribute}")
+                return attributes[attribute]
+
+        return Stub()
+
+
 def _watched(value: Any, guard: Guard, training: bool, path: str) -> Any:
-    if isinstance(value, list) and value and is_constant(value):
-        guard.expect(path, list(value))
-        return tuple(value)
+    if type(value) in (list, dict) and is_constant([*value.items()] if isinstance(value, dict) else value):
+        return guard.expect(path, copy.deepcopy(value))  # if the code writes to this copy, the guard no longer holds
     if isinstance(value, torch.Tensor | dict | set | list):
         raise Refusal(f"it keeps state in {path}")
     if isinstance(value, torch.nn.Module):
@@ -89,10 +118,14 @@ def _watched(value: Any, guard: Guard, training: bool, path: str) -> Any:
     return stand_in(value, guard, {}, training, f"{path}.")
 
 
-def proved(proofs: Proofs, key: object, module: torch.nn.Module, prove: Callable[[Guard], _Proof]) -> _Proof:
+def proved(
+    proofs: Proofs, key: object, module: torch.nn.Module, prove: Callable[[Guard], _Proof], most: float = math.inf
+) -> _Proof:
     """The result, or the refusal, of any module with this key that has read the same values as this one would."""
     known = proofs.setdefault((own_class(module), key), [])
     outcome = next((outcome for guard, outcome in known if guard.holds(module)), None)
+    if outcome is None and len(known) >= most:
+        raise Refusal(f"more than {most} variants of it have been tried")
     if outcome is None:
         guard = Guard()
         try:
@@ -101,6 +134,8 @@ def proved(proofs: Proofs, key: object, module: torch.nn.Module, prove: Callable
             outcome = str(refusal)
         if guard.holds(module):  # else it speaks of this module's hooks
             known.append((guard, outcome))
+        elif not isinstance(outcome, str):
+            outcome = "it changes a list or a dict of its own"
     if isinstance(outcome, str):
         raise Refusal(outcome)
     return outcome

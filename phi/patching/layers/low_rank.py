@@ -1,0 +1,113 @@
+"""A frozen `Linear` and its low-rank adapter as one node of autograd.
+
+The adapter's term is written first, and the large product adds to it. That product is bound by arithmetic, so the sum
+costs no pass over memory.
+
+PEFT keeps float32 adapters beside bfloat16 weights, and so makes float32 copies of every input and result. Here each
+thin factor is cut into a high and a low bfloat16 piece instead, side by side along the rank. The products then keep 16
+of its bits, twice the result's 8. They are as fast as plain ones, since the wide factor's bytes set their time.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from phi.interop.autograd import without_functorch
+from phi.nn.arguments import autocast_of, flattened, under_autocast
+from phi.registry.run import run
+
+Tensor = torch.Tensor
+# Which pieces are low. Paired off, they give high * high + high * low + low * high.
+_OF_A_WEIGHT, _OF_A_HIDDEN = (0, 0, 1), (0, 1, 0)
+
+
+def can_multiply(dtype: torch.dtype, of_adapter: torch.dtype) -> bool:
+    return dtype is of_adapter or (dtype is torch.bfloat16 and of_adapter is torch.float32)
+
+
+@functools.cache
+def _selector(are_low: tuple[int, ...], device: torch.device, rank: int) -> Tensor:
+    with torch.inference_mode(False):  # later calls share it
+        return torch.tensor(are_low, dtype=torch.float32, device=device).view(3, *[1] * (rank - 1))
+
+
+def _pieces(are_low: tuple[int, ...], axis: int, *terms: Tensor, scale: float = 1.0) -> Tensor:
+    """Of a matrix, or of the sum of two. The result is three times as long on that axis."""
+    first, *others = (term.unsqueeze(axis) for term in terms)
+    pieces: Tensor = run("phi::bfloat16_piece", first, _selector(are_low, first.device, 3 - axis), *others, scale=scale)
+    return flattened(pieces, axis, axis + 1)
+
+
+def _in_float32(left: Tensor, right: Tensor) -> Tensor:
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.mm(
+        *(run("phi::cast", each, dtype=torch.float32) for each in (left, right))
+    )  # a CPU has no such product
+
+
+def _hidden(rows: Tensor, matrix: Tensor, scale: float, is_cut: bool) -> Tensor:
+    """`scale * rows @ matrix`, which is as narrow as the rank."""
+    if not is_cut:
+        return rows.mm(matrix) if scale == 1 else rows.mm(matrix) * scale
+    return _pieces(_OF_A_HIDDEN, 1, *_in_float32(rows, matrix[:, matrix.shape[1] // 3 :]).chunk(2, 1), scale=scale)
+
+
+def _over_tokens(left: Tensor, right: Tensor, cut_axis: int | None) -> Tensor:
+    """`left.T @ right`, the gradient of an adapter's matrix. The result has the rank on `cut_axis`."""
+    if cut_axis is None:
+        return left.t().mm(right)
+    factors = [left, right]
+    factors[cut_axis] = factors[cut_axis][:, : factors[cut_axis].shape[1] // 3 * 2]
+    return torch.add(*_in_float32(factors[0].t(), factors[1]).chunk(2, cut_axis))
+
+
+class _LowRank(torch.autograd.Function):
+    """`linear(x, weight, bias) + scale * linear(linear(dropped, down), up)`, where None for `dropped` means `x`."""
+
+    @staticmethod
+    def forward(
+        context: Any, scale: float, x: Tensor, dropped: Any, weight: Tensor, bias: Any, *adapter: Tensor
+    ) -> Any:
+        (down, up), taken, is_cut = adapter, x if dropped is None else dropped, adapter[0].dtype is not x.dtype
+        if is_cut:
+            down, up = _pieces(_OF_A_WEIGHT, 0, down), _pieces(_OF_A_WEIGHT, 1, up)
+        hidden = _hidden(taken.flatten(0, -2), down.t(), scale, is_cut)
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])  # and no view, which nobody could change in place
+        rows = out.flatten(0, -2)
+        torch.mm(hidden, up.t(), out=rows) if bias is None else torch.addmm(bias, hidden, up.t(), out=rows)
+        rows.addmm_(x.flatten(0, -2), weight.t())
+        context.call = scale, dropped is None, is_cut
+        context.save_for_backward(taken, weight, *adapter, down, up, hidden)
+        return out
+
+    @staticmethod
+    def backward(context: Any, dout: Tensor) -> Any:
+        if autocast_of(dout):
+            with under_autocast(dout.device, None):
+                return _LowRank.backward(context, dout)
+        (taken, weight, *adapter, down, up, hidden), (scale, takes_x, is_cut) = context.saved_tensors, context.call
+        _, needs_x, needs_dropped, _, needs_bias, needs_down, needs_up = context.needs_input_grad
+        rows, dout = taken.flatten(0, -2), flattened(dout, 0, dout.ndim - 2)
+        wide = dout
+        if torch.is_grad_enabled():  # a second derivative needs their history
+            (down, up), is_cut = adapter, False
+            rows, wide = rows.to(down.dtype), dout.to(down.dtype)
+            hidden = _hidden(rows, down.t(), scale, is_cut)
+        dhidden = _hidden(wide, up, scale, is_cut)
+        dx = dtaken = dhidden.mm(down).to(dout.dtype) if (needs_x if takes_x else needs_dropped) else None
+        if needs_x:
+            dx = dx.addmm_(dout, weight) if takes_x and dx is not None else dout.mm(weight)
+        return (
+            None,
+            dx.view(taken.shape) if needs_x and dx is not None else None,
+            dtaken.view(taken.shape) if needs_dropped and dtaken is not None else None,
+            None,
+            dout.sum(0) if needs_bias else None,
+            _over_tokens(dhidden, rows, 0 if is_cut else None) if needs_down else None,
+            _over_tokens(wide, hidden, 1 if is_cut else None) if needs_up else None,
+        )
+
+
+linear_with_adapter = without_functorch(_LowRank)
