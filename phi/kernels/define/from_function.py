@@ -116,9 +116,10 @@ def _passed_on(argument: Any) -> Any:
 def _register_gradient(
     decorator: str, forward: Op, math: ScalarFunction, dtypes: tuple[DataType, ...], given: Options
 ) -> None:
-    """Under autograd a call over rows goes to the op's saving form, which has the rows' reductions as one more output. No
-    name reaches that form, so the op that users see, export or write kernels for has no such output. The saved values
-    only spare work. Where they are missing, as in a second derivative, they are computed again.
+    """Under autograd a call over rows goes to the op's saving form, which has the rows' reductions as one more output.
+
+    No name reaches that form, so the op that users see, export or write kernels for has no such output. The saved
+    values only spare work. Where they are missing, as in a second derivative, they are computed again.
     """
     floats = tuple(dtype for dtype in dtypes if dtype.is_floating)
     if isinstance(math, RowFunction):
