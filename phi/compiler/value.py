@@ -157,6 +157,7 @@ def condition(operand: Numeric) -> "Value":
 
 
 def where(test: "Value", if_true: Numeric, if_false: Numeric) -> "Value":
+    """`if_true` where `test` holds, and else `if_false`. Use it in place of an `if` on a value."""
     tracer = condition(test).tracer
     branches = (if_true, if_false)
     varies = test.instruction.level >= Level.ROW

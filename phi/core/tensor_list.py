@@ -10,7 +10,7 @@ from phi.core.place import Place
 
 
 class TensorList(Sequence[DenseTensor]):
-    """What a kernel gets for a list argument. An item becomes a `DenseTensor` only when it is asked for."""
+    """What a kernel gets for a list argument: a sequence that makes each `DenseTensor` only when it is asked for."""
 
     __slots__ = ("items", "places")
     items: Sequence[Any]  # torch tensors or DenseTensors, none of them sparse or nested

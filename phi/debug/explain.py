@@ -45,7 +45,10 @@ def _contents(plan: Plan) -> dict[str, Any]:
 
 @graph_break
 def explain(op: str, /, *args: Any, **kwargs: Any) -> Explanation:
-    """What `phi.run` would do with these arguments. A `TensorMeta` may stand for any tensor, on any GPU."""
+    """The plan that `phi.run` would follow: the kernel, why each other kernel lost, and the copies. Nothing runs.
+
+    A `TensorMeta` may stand for any tensor, so a GPU call can be explained without a GPU.
+    """
     values = (*args, *kwargs.values())
     form = CallForm(op, tuple(kwargs), values)
     numbers = form.numbers(values)

@@ -166,16 +166,18 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 def trace(
     *, torch_copies: bool | Literal["all"] = False, time_gpu: bool = False, max_events: int = MAX_EVENTS
 ) -> Iterator[Trace]:
-    """Record the calls that any thread makes until the block ends. Events hold no tensors.
+    """Record the phi calls that any thread makes until the block ends.
 
         with phi.trace(torch_copies="all") as t:
             step()
         print(t)
         t.save("trace.html")
 
-    `torch_copies=True` also lists the layout copies that torch makes on this thread and in its backward passes.
-    With "all" it lists every op that only moves data, by line and module, and says where the time of a step goes.
-    `time_gpu` waits for the GPU around each copy and kernel; without it, their times are those of the launches.
+    - `torch_copies`: True also lists the copies in which torch changes a tensor's memory order. "all" lists every op
+      that only moves data, by line and module, and says where the time of a step goes.
+    - `time_gpu`: wait for the GPU before and after each copy and kernel, except under graph capture. Without it, their
+      times are those of the launches. It has no effect with "all".
+    - `max_events`: how many calls to keep. Later ones still count in the summary's totals.
     """
     sees_all = isinstance(torch_copies, str) and torch_copies.strip().lower() == "all"
     if isinstance(torch_copies, str) and torch_copies and not sees_all:

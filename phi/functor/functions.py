@@ -19,7 +19,7 @@ _Number = TypeVar("_Number", Value, Complex)
 
 
 def sqrt(x: Value) -> Value:
-    """In float32 on a GPU this, like `/`, may be two units in the last place off."""
+    """The square root. In float32 on a GPU it may be two units in the last place off, and so may `/`."""
     return primitives.sqrt(x)
 
 
@@ -44,7 +44,7 @@ def multiply_add(x: Numeric, y: Numeric, z: Numeric) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The constant comes first, and there are at least two."""
+    """The polynomial in `x` with these coefficients, of which there are at least two. The constant comes first."""
     return expansions.polynomial(x, coefficients)
 
 
@@ -126,9 +126,10 @@ def stop_gradient(x: Value) -> Value:
 
 
 def round_to(value: Numeric, x: Value | tuple[Value, ...] | torch.dtype | str) -> Value:
-    """`value`, rounded to the dtype of the input `x`, to that which several promote to, or to a given one.
+    """`value`, rounded to the dtype of the input `x`. `x` may also be a dtype, or a tuple of inputs, which promote.
 
-    Gradients pass through. As the last step of a result, it sets that result's dtype.
+    Gradients pass through. As the last step of a result, it sets that result's dtype. It does nothing where another
+    function has passed a computed value for `x`.
     """
     if isinstance(x, torch.dtype | str):
         tracer, dtype = tracer_of("round_to", value), DataType(x)  # type: ignore[arg-type]
@@ -153,12 +154,12 @@ def floor(x: Value) -> Value:
 
 
 def maximum(x: Numeric, y: Numeric) -> Value:
-    """NaN if either is NaN, as in torch."""
+    """The larger value, or NaN if either is NaN. A tie shares the gradient evenly, as in torch."""
     return primitives.maximum(x, y)
 
 
 def minimum(x: Numeric, y: Numeric) -> Value:
-    """NaN if either is NaN, as in torch."""
+    """The smaller value, with the rules of `maximum`."""
     return primitives.minimum(x, y)
 
 

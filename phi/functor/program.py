@@ -8,6 +8,8 @@ from phi.core.dtype import DataType
 
 
 class Instruction(NamedTuple):
+    """One operation of a `Program`. Its `operands` are the indices of earlier instructions."""
+
     operation: str
     operands: tuple[int, ...]
     dtype: DataType

@@ -41,23 +41,27 @@ def _reduced(reduction: Primitive, terms: Value) -> Value:
 
 
 def sum(x: Numeric) -> Value:
+    """The sum over the row. In an optimizer's rule, this and the other reductions are over the whole parameter."""
     return _reduced(primitives.total, _terms("sum", x))
 
 
 def mean(x: Numeric) -> Value:
+    """The mean of the row."""
     return sum(_terms("mean", x)) / width()
 
 
 def amax(x: Numeric) -> Value:
-    """NaN if any is NaN. Ties share the gradient evenly, as in torch."""
+    """The largest value of the row, or NaN if any is NaN. Ties share the gradient evenly, as in torch."""
     return _reduced(primitives.largest, _terms("amax", x))
 
 
 def amin(x: Numeric) -> Value:
+    """The smallest value of the row, with the rules of `amax`."""
     return -amax(-_terms("amin", x))
 
 
 def logsumexp(x: Numeric) -> Value:
+    """`log(sum(exp(x)))` over the row, without overflow."""
     terms = _terms("logsumexp", x)
     shift = finite_or_zero(primitives.stop_gradient(amax(terms)))
     return shift + primitives.log(sum(primitives.exp(terms - shift)))
@@ -69,7 +73,7 @@ def column() -> Value:
 
 
 def width() -> Value:
-    """The number of elements in a row. In an optimizer's rule, in the param."""
+    """The number of elements in the row. In an optimizer's rule, the number in the parameter."""
     tracer = _tracer("width", reduces=True)
     return width_of(tracer) if tracer.over_rows else sum(1)
 
@@ -83,7 +87,10 @@ def length(prefix: Value) -> int:
 
 
 def swap(x: Numeric, distance: int) -> Value:
-    """With the halves of each run of `2 * distance` elements exchanged. Where the partner is past the row's end, 0."""
+    """`x`, with the two halves of each run of `2 * distance` elements exchanged.
+
+    An element whose partner is past the row's end gets 0. A function may use only one distance.
+    """
     tracer = _tracer("swap")
     if type(distance) is not int or not 0 < distance <= 2**16:
         raise UntraceableError(f"phi.functor.swap takes a fixed distance from 1 to 65,536, not {distance!r:.100}")
@@ -92,7 +99,10 @@ def swap(x: Numeric, distance: int) -> Value:
 
 
 def require(x: Numeric, test: Value, message: str) -> Value:
-    """`x`, in a row that passes a test of its per-row inputs. Any other row raises on a CPU, and is NaN elsewhere."""
+    """`x`, if the row passes `test`. The test may read `phi.PerRow` inputs, numbers and the width.
+
+    On a CPU a row that fails raises with `message`, before anything is written. On a GPU or a DTensor it gives NaN.
+    """
     tracer = _tracer("require")
     factor = where(condition(test), 1, math.nan)
     if any(node.per_element for node in Graph(tuple(tracer.indices), (("test", test.index),)).pruned().instructions):

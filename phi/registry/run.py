@@ -23,10 +23,11 @@ _RECENT_PLANS = 4
 
 
 def run(op: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Run an op on torch tensors, NumPy arrays, DenseTensors, DLPack objects or Python numbers.
+    """Run an op on torch tensors, NumPy arrays, `DenseTensor`s, DLPack objects or Python numbers.
 
-    Inputs go by position or name, and attributes by name. A trailing underscore on `op` writes the outputs into
-    their inputs. `outputs=[names]` computes only those. Several outputs come back as a named tuple, and one bare.
+    Inputs go by position or by name, and attributes by name. A single output is returned as it is, and several as a
+    named tuple. `outputs=[names]` computes only those outputs, and the others are None. An underscore at the end of
+    `op` makes the call write its outputs into its inputs.
     """
     if is_dynamo_compiling():
         return hooks.in_compiled_code(op, args, kwargs)

@@ -83,7 +83,7 @@ def _class(path: str, kind: Any, promised: set[str]) -> Iterator[str]:
 
 
 def _members(path: str, kind: type, promised: set[str]) -> str:
-    """Those that the class itself defines."""
+    """Those that the class itself defines, unless its docstring says all that there is to say."""
     names = [name for name in {*vars(kind), *inspect.get_annotations(kind)} if not name.startswith("_")]
     described = docstrings.of_attributes(kind)
     entries = {}
@@ -93,7 +93,9 @@ def _members(path: str, kind: type, promised: set[str]) -> str:
             entries[_spelled(name, member, skip=1)] = docstrings.of(member)
         elif not isinstance(member, Enum):
             entries[name] = docstrings.of(member) if isinstance(member, property) else described.get(name, "")
-    return _listed("Members", entries)
+    told = docstrings.of(kind)
+    others = {name: text for name, text in entries.items() if text or f"`{name}`" not in told}
+    return _listed("Members" if others == entries else "Other members", others)
 
 
 def _listed(label: str, entries: dict[str, str]) -> str:

@@ -32,18 +32,21 @@ def elementwise(
     replace: bool = False,
     yields: bool = False,
 ) -> Op | Callable[[Function], Op]:
-    """Register an op that applies a function of `phi.functor`'s language to each element.
-
-    Positional parameters are tensors, which broadcast and promote as in torch. One that defaults to None is optional.
-    Keyword-only ones are attributes. A float attribute may change on every call; any other is a Python value, on which
-    the function may branch. It returns one value, or a dict of named outputs. `outputs` lists those, if they differ
-    from call to call. Calling the result runs the op, or inside another such function, the math.
+    """Register an op, with all of its kernels, from a function of single elements.
 
         @phi.elementwise(grad=True)
         def swish(x, *, beta=1.0):
             return x * phi.functor.sigmoid(beta * x)
 
-    With `grad=True` the gradient is derived from the function, as the op NAME_grad. `grad` may also name an op.
+    Positional parameters are tensors, which broadcast and promote as in torch. Keyword-only ones are attributes. The
+    function returns one value, or a dict of named outputs. The decorator returns the op, which you call on tensors.
+
+    - `name`: the op's name. By default it is the function's.
+    - `dtypes`: the dtypes that get kernels.
+    - `grad`: True derives the gradient, as the op `NAME_grad`. It may also name a gradient op of your own. With None,
+      an input that requires grad is refused.
+    - `outputs`: all names that the dict can have, if they depend on an attribute.
+    - `replace`, `yields`: as for `register_op`.
     """
     options = Options(name if isinstance(name, str) else None, dtypes, grad, outputs, replace, yields)
     decorate = partial(register_function, "elementwise", ScalarFunction, options)

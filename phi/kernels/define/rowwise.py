@@ -40,18 +40,17 @@ def rowwise(
     saves: Mapping[str, Names] | None = None,
     recomputes: bool = False,
 ) -> Op | Callable[[Function], Op]:
-    """Register an op that applies a function to each row, which is the last dimension of its broadcast inputs.
-
-    It takes what `elementwise` takes. The function may also reduce along the row, with `phi.functor.sum`, `mean`,
-    `amax`, `amin` and `logsumexp`. An input that is annotated `phi.PerRow` lacks the last dimension, and so does a
-    result that does not vary along the row.
+    """Register an op, with all of its kernels, from a function of one row. A row is the inputs' last dimension.
 
         @phi.rowwise(grad=True)
         def my_norm(x, weight, *, epsilon=1e-6):
             return x * phi.functor.rsqrt(phi.functor.mean(x * x) + epsilon) * weight
 
-    The backward pass keeps the inputs and each row's reductions. `saves={"total": ("x", "residual")}` has it keep an
-    output in place of some inputs, and `recomputes=True` has it find the reductions again.
+    The function may reduce along the row with `phi.functor.sum`, `mean`, `amax`, `amin` and `logsumexp`. The backward
+    pass keeps the inputs and each row's reductions. The options are those of `elementwise`, and two more:
+
+    - `saves`: `{"total": ("x", "residual")}` keeps the output `total` for the backward pass, in place of those inputs.
+    - `recomputes`: the backward pass computes the reductions again, and does not keep them.
     """
     given = name if isinstance(name, str) else None
     options = Options(given, dtypes, grad, outputs, replace, yields, saves, recomputes)

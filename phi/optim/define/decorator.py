@@ -47,19 +47,23 @@ def optimizer(
     replace: bool = False,
     yields: bool = False,
 ) -> Any:
-    """Make a subclass of `torch.optim.Optimizer`, with all options of `phi.optim.AdamW`, from one element's update.
-
-    The function takes `param` and `grad`, then its state, and `step` if it wants the count. Its keyword-only parameters
-    are the groups' options. It returns the new param and state by name.
+    """Make a subclass of `torch.optim.Optimizer` from the update of one element. It has all of phi's shared options.
 
         @phi.optimizer
         def Heavy(param, grad, velocity, *, lr=0.01, momentum=0.9):
             velocity = momentum * velocity + grad
             return {"param": param - lr * velocity, "velocity": velocity}
 
-    The class derives from the one that it is `like`, and takes its arguments. With `sparse=True` it takes sparse grads
-    and `lazy_mode`. `on_matrices` is a torch function that the rule's `matrix` hands a value through. The steps are
-    calls of the `op`, by default "merged_" and the name in lower case; `replace` and `yields` are as for `register_op`.
+    The function is the optimizer's rule. It takes `param` and `grad`, then its state, and `step` if it wants the count.
+    Its keyword-only parameters are the options of a parameter group. It returns the new parameter and state by name.
+
+    - `like`: a class of `torch.optim` to derive from. It supplies the arguments, their checks, and the defaults that
+      the rule lacks. An argument that the rule does not read must keep its default.
+    - `sparse`: with True the optimizer takes sparse gradients, and `lazy_mode`. With "only" it takes no dense ones, and
+      is always lazy. It may also be a function of a group, which returns whether that group's steps are lazy.
+    - `on_matrices`: a torch function of whole matrices, which the rule calls as `matrix(value)`.
+    - `op`: the name of the op that takes the steps. By default it is "merged_" and the rule's name in lower case.
+    - `replace`, `yields`: as for `register_op`. An optimizer keeps its rule even if another op takes that name.
     """
 
     def decorate(function: Function) -> type[MergedOptimizer]:

@@ -24,11 +24,12 @@ NoneIfZero = Annotated[Value | None, Mark.NONE_IF_ZERO]
 
 @dataclass(frozen=True, kw_only=True)
 class State:
-    """Says more about a rule's state, as in `peak: Annotated[Value, phi.State(when="amsgrad")]`.
+    """Says more about a rule's state, as in `peak: Annotated[Value, phi.State(when="amsgrad")]`. It also works alone.
 
-    It exists only `when` that option is true or not 0, and is None otherwise. It has the value `start` at first: a
-    number, or an option's name. With `per_tensor` it is one number for each param. A moment is never stored in 8 bits
-    where the option `exact_when` is true.
+    - `when`: the state exists only where this option is true, or not 0. Elsewhere it is None.
+    - `start`: its first value, as a number or as an option's name.
+    - `per_tensor`: it is one number for each parameter, in float32 or wider.
+    - `exact_when`: a moment is not stored in 8 bits where this option is true.
     """
 
     when: str | None = None
@@ -38,7 +39,7 @@ class State:
 
 
 class Matrix:
-    """What a rule's `matrix` parameter is. Calling it hands a value through the decorator's `on_matrices`."""
+    """A rule's `matrix` parameter. `matrix(value)` passes a value through the decorator's `on_matrices`."""
 
     rows: Value
     columns: Value

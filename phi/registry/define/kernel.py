@@ -29,7 +29,10 @@ def as_dtypes(dtypes: DataTypes) -> tuple[DataType, ...]:
 
 @dataclass(frozen=True, init=False)
 class Arg:
-    """A kernel's override for one argument. Given several dtypes, a listed one is kept and others become the first."""
+    """An override: the dtype or the backend in which a kernel wants one argument.
+
+    Of several dtypes, a listed one is kept, and any other is converted to the first.
+    """
 
     dtype: DataType | tuple[DataType, ...] | None
     backend: Backend | None

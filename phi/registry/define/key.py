@@ -19,6 +19,8 @@ _COMPLEX_OF = {
 
 
 class KernelKey(NamedTuple):
+    """What a kernel is chosen by: the op, and the backend, layout and dtype of the call."""
+
     op: str
     backend: Backend
     layout: Layout

@@ -45,16 +45,28 @@ def register_op(
     yields: bool = False,
     replace: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]:
-    """Declare an op. The function's signature is its schema, and the body is its shape inference.
+    """Declare an op. The function's signature is the op's schema, and its body infers the outputs.
 
-    `inplace` maps each output to the input that "name_" writes it into. `key` names the inputs that choose the kernel,
-    and `meta_only` those that are never transformed. `grad` names the gradient op; with False, a call may ignore
-    `requires_grad`. `grad_names` says what the gradient op's arguments stand for, where their names do not.
-    `grad_when` takes a call's metas and attributes by name, and returns True or a sentence on why it has no gradient.
-    `ignores` maps an output to inputs whose data it does not need, which autograd then need not save.
-    The target of a `pointwise` op may also be given as another input. `check_number(name, number, dtype)` may refuse a
-    call's Python numbers, given its key's dtype. An op that `yields` is removed, kernels and all, when another takes
-    its name. A `sparse` input may be a sparse COO tensor, of which a kernel gets a dense copy.
+    The decorator returns the op. Called on tensors it runs, and called on `TensorMeta`s it infers shapes.
+
+    - `outputs`: the names of the outputs.
+    - `inplace`: for each output, the input that the call "name_" writes it into, as in `{"out": "x"}`.
+    - `key`: the inputs that choose the kernel, by default the first. Their dtypes promote as in torch. The backend is
+      the GPU if any of them is there.
+    - `meta_only`: inputs that are read only for their dims and dtype. They are never copied.
+    - `sparse`: inputs that may be sparse COO tensors. A kernel gets a dense copy.
+    - `grad`: the name of the gradient op. With None, an input that requires grad is refused. With False, it is
+      accepted and autograd records nothing.
+    - `grad_names`: what the gradient op's arguments stand for, where their names do not say.
+    - `grad_when`: a function of all of a call's metas and attributes, by name. It returns True, or a sentence that says
+      why the call has no gradient.
+    - `ignores`: for each output, the inputs whose data it does not need. Autograd does not save an input that all
+      wanted gradients ignore, and may pass any values in its place.
+    - `pointwise`: each element depends only on the inputs' elements at its index. An input that is written in place may
+      then be given twice.
+    - `check_number`: `check_number(name, number, dtype)` runs for each Python number of each call, and may raise.
+    - `yields`: a later op may take the name without `replace`. This op is then removed, with its kernels.
+    - `replace`: take over a name that is in use. Kernels that no longer fit the signature are dropped with a warning.
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_op takes the name first: write @phi.register_op("name")')
@@ -117,10 +129,19 @@ def register_kernel(
     priority: float = 0,
     replace: bool = False,
 ) -> Callable[[Callable[..., Any]], Kernel]:
-    """Register a function that takes the op's inputs, attributes and outputs by name.
+    """Register a function that computes an op. It takes the op's inputs, attributes and outputs by name.
 
-    `inputs` and `outputs` map names to `Arg` overrides, or are functions of the key that return such a dict. `when`
-    takes metas and attributes by name, and returns True or a sentence that says why not.
+    The decorator returns a `Kernel`. Stack decorators to register one function under several keys.
+
+    - `backend`: "CPU", "GPU" or "ALL_BACKEND".
+    - `dtypes`: the dtypes of the calls that it serves.
+    - `layout`: with "ALL_LAYOUT" it gets row-major tensors, and with "STRIDED" any view as it is. "NCHW" and "NHWC"
+      serve calls in that order.
+    - `inputs`, `outputs`: a dict from names to `Arg` overrides, or a function of the `KernelKey` that returns one.
+    - `when`: a function of any of the inputs' metas and the attributes, by name. It returns True, or a sentence that
+      says why the kernel declines the call.
+    - `priority`: the highest wins. Built-in kernels are below 0.
+    - `replace`: take over a key and priority that another kernel has.
     """
 
     def decorate(target: Callable[..., Any]) -> Kernel:

@@ -24,7 +24,10 @@ _KEPT_ELEMENTS = 1 << 12
 
 @dataclass(frozen=True, repr=False)
 class Sample:
-    """Uniform from `low` to `high`; integers include both. An element's value follows from its index and the seed."""
+    """A recipe for a tensor of random values, which are uniform from `low` to `high`. Integers include both ends.
+
+    An element's value depends only on its index and the seed.
+    """
 
     dims: Dims
     dtype: Any

@@ -47,14 +47,19 @@ def check(
     extremes: bool = False,
     skip: Names = (),
 ) -> Report:
-    """Run a kernel, all of an op's, or any function of tensors in guarded memory, and compare it with a reference.
+    """Run a kernel on generated cases in guarded memory, compare it with a reference, and return a `Report`.
 
-    `reference` takes torch tensors and attributes by name; without one, the op's reference kernel serves. Gradients are
-    compared with autograd of the reference, or else with finite differences.
-    `arguments(dims, dtype)` returns a call's arguments in a dict or a tuple, or a list of those.
-    Unless it is `thorough`, as by default for a built-in kernel, only the core cases are run in every dtype.
-    A fault that only extreme values show is a warning, or with `extremes` a failure.
-    It may `skip` "gradients", "repeats" and "compile".
+    - `kernel`: a kernel, or an op or its name for all of its kernels. It may also be any function of torch tensors, an
+      `autograd.Function` or a module.
+    - `reference`: the same math as a torch function, or another kernel. By default it is the op's reference kernel.
+    - `arguments`: `arguments(dims, dtype)` returns a call's arguments in a dict or a tuple, or a list of such calls. A
+      tensor in it is a torch tensor or a `Sample`. By default the arguments are guessed.
+    - `rtol`: one tolerance for every dtype.
+    - `thorough`: run every case in every dtype. That is the default, except for built-in kernels.
+    - `dtypes`: check only this dtype, or these.
+    - `device`: where a function runs. For an op, it picks the kernels of that backend.
+    - `extremes`: a fault that only extreme values show is a failure, and not a warning.
+    - `skip`: any of "gradients", "repeats" and "compile". A kernel that sums with atomics must skip "repeats".
     """
     with naming("check"), isolated():
         settings = Settings.of(rtol, thorough, dtypes, extremes, skip)
@@ -108,11 +113,15 @@ def check_call(
     *,
     rtol: float | None = None,
 ) -> Outputs:
-    """One call, as `phi.run(op, **arguments)` but on this kernel and under guard. A fault is an AssertionError.
+    """Make one call as `check` does, and raise `AssertionError` for a fault. It returns the outputs by name.
 
-    With `reference=False` it compares the kernel only with itself. It returns the outputs by name, on the host.
-    With no `kernel` the registry chooses, or `op` is a plain function. If `arguments` have upstream gradients such as
-    "out.grad", and the names of inputs under "requires grad", it makes the backward pass.
+    - `op`: an op's name, or a plain function.
+    - `kernel`: a kernel or its name. With None the registry chooses. For a function it is None.
+    - `arguments`: the call's arguments by name. Add `"out.grad": upstream` and `"requires grad": ("x",)` to check the
+      backward pass. `kernel` is then one of the gradient op's.
+    - `reference`, `rtol`: as for `check`. With `reference=False` the kernel is compared only with itself.
+
+    The outputs are returned on the host.
     """
     given = map_tensors(lambda _, x: x.resolve_conj().resolve_neg() if torch.is_tensor(x) else x, arguments)
     settings, objections = Settings.of(rtol), []

@@ -14,7 +14,7 @@ _LONGEST_CODE = 4000
 
 
 class Failure(Printable, BaseModel):
-    """One kind of fault, by its smallest case. `code` makes that call again, and raises while the fault is there."""
+    """One kind of fault, with its smallest `case`. Its `code` repeats that call, and raises until the fault is gone."""
 
     kernel: str
     kind: str
@@ -35,7 +35,10 @@ class Failure(Printable, BaseModel):
 
 
 class Accuracy(BaseModel):
-    """The largest error of a result in a dtype, as a share of its largest element."""
+    """The largest `error` of a result in a dtype, as a share of the result's largest element.
+
+    `reference_error` is the same for the reference, when that runs in the same dtype.
+    """
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
@@ -58,6 +61,16 @@ def worst_of(measured: Iterable[Accuracy]) -> list[Accuracy]:
 
 
 class Report(GainsFields, Printable, BaseModel):
+    """What `check` found. It prints as text, and is true if there is no failure.
+
+    - `failures`: one `Failure` for each kind of fault.
+    - `warnings`: the same for faults that only extreme values show.
+    - `not_covered`: a sentence for each gap, such as the cases that `when` declined.
+    - `cases`: how many ran.
+    - `reference`, `gradient_reference`: what the values and the gradients were compared with.
+    - `accuracy`: an `Accuracy` for each result and dtype, from the long cases that passed.
+    """
+
     kernel: str
     reference: str | None = None  # what the values were compared with
     cases: int = 0  # that ran
@@ -75,7 +88,7 @@ class Report(GainsFields, Printable, BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def status(self) -> str:
-        """A kernel is skipped if this machine or a flag rules it out."""
+        """One of "passed", "failed" and "skipped". A kernel is skipped if this machine or a flag rules it out."""
         return "failed" if self.failures else "passed" if self.cases else "skipped"
 
     def __bool__(self) -> bool:

@@ -17,7 +17,14 @@ class KernelTiming(Timing):
 
 
 class Benchmark(GainsFields, Printable, BaseModel):
-    """Microseconds, the fastest kernel first."""
+    """What `bench` measured. It prints as a table.
+
+    - `timings`: each kernel's `name`, `median` in microseconds and `share_of_copy`, the fastest first.
+    - `copy_limit`, `reference`, `compiled`: the timings of the plain copy, the reference and `torch.compile`. The last
+      two are None if they were not timed.
+    - `not_timed`, `not_compiled`: why a kernel or the reference has no timing, and why `torch.compile` has none.
+    - `gradients`, `gradient_kernel`: the inputs that got a gradient, and the kernel that computed it.
+    """
 
     op: str
     kernel: str | None  # the one that was asked about

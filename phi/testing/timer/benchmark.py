@@ -25,11 +25,18 @@ OPTIONS = ("elements", "dtype", "device", "rounds", "inplace", "reference", "bac
 
 
 def bench(kernel: Kernel | Op | str, /, *args: Any, **kwargs: Any) -> Benchmark:
-    """Time every kernel of the op that takes the call, on copies of `phi.run`'s arguments or on generated ones.
+    """Time every kernel of an op that accepts a call, beside a plain copy of as many bytes. It returns a `Benchmark`.
 
-    The options are `rounds`, `inplace`, `backward` for both passes, a `reference` to time as well, which is a function
-    as for `check`, `compile` for `torch.compile` as a peer, which a reference has by default, and for generated
-    arguments `elements`, `dtype` and `device`. Where the op has an argument of such a name, it is the op's.
+    It takes a kernel, an op or its name, and then the arguments of `phi.run`. Without tensors it generates some. These
+    keywords are options, unless the op has an argument of the same name:
+
+    - `rounds`: the samples of each kernel, by default 15.
+    - `inplace`: the same as an underscore on the op's name.
+    - `backward`: time the forward and the backward pass together.
+    - `reference`: a torch function as for `check`, which is timed on the same arguments.
+    - `compile`: time `torch.compile` too. It is on by default if there is a reference.
+    - `elements`, `dtype`, `device`: of generated tensors. The defaults are 2^24 elements (2^26 on a GPU), float32, and
+      the kernel's device.
     """
     options = options_among(kwargs, kernel, OPTIONS)
     return bench_with(kernel, args, kwargs, **options)

@@ -13,7 +13,10 @@ _SIZES_ABREAST = 5
 
 
 class Sweep(Printable, BaseModel):
-    """A benchmark for each size, the smallest first."""
+    """What `sweep` measured. It prints as a table.
+
+    `results` has a `Benchmark` for each size, the smallest first. `not_timed` says why no kernel took a size.
+    """
 
     name: str  # of what varies
     results: dict[int, Benchmark]

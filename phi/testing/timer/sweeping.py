@@ -23,10 +23,14 @@ def sweep(
     /,
     **kwargs: Any,
 ) -> Sweep:
-    """`bench` at each size. `arguments(size)` returns a call's tensor, a tuple of its inputs, or a dict by name.
+    """Run `bench` at each of up to 64 sizes, and return a `Sweep`.
 
-    Without that function, a size is the count of generated elements. The keywords are `bench`'s, and `plot`, which is
-    the path of a .png, .svg or .pdf file to write.
+    - `sizes`: numbers, or text such as "256,1k" or "2^10..2^20". A range doubles from end to end.
+    - `arguments`: `arguments(size)` returns a call's tensor, a tuple of its inputs, or a dict by name. Without it, a
+      size is the count of generated elements.
+    - `plot`: the path of a .png, .svg or .pdf file to draw into.
+
+    The other keywords are those of `bench`.
     """
     options = options_among(kwargs, kernel, (*OPTIONS, "plot"))
     with naming("sweep"):
