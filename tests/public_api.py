@@ -1,4 +1,4 @@
-"""List phi's public interface, a line for each promise. `python -m tests.public_api` adds new lines to the stored list.
+"""List phi's public interface, a line for each promise. `make docs` adds new lines to the stored lists.
 
 Only names, kinds and defaults are listed, and nothing that a class inherits from another library, so the list is the
 same with any version of Python, torch, pydantic and typer.
@@ -34,6 +34,7 @@ from phi.testing.timer.bench_report import KernelTiming
 from phi.testing.timer.timing import Timing
 
 STORED = Path(__file__).with_suffix(".txt")
+PICKLED = STORED.parent / "stored" / "pickled_names.txt"
 MODULES = [phi, phi.functor, phi.nn, phi.optim, phi.testing]
 
 # What functions return, and the models behind the JSON. Users read these, and never make or import one.
@@ -82,8 +83,14 @@ def interface():
     return {*lines, *_commands(), *_torch_ops(), f"entry points {plugins.GROUP}"}
 
 
-def stored():
-    return set(STORED.read_text(encoding="utf-8").splitlines())
+def pickled_names():
+    """The module and the name by which a pickle refers to each public class and function."""
+    values = [*RESULTS, *(getattr(module, name) for module in MODULES for name in module.__all__)]
+    return {f"{x.__module__} {x.__name__}" for x in values if inspect.isclass(x) or inspect.isfunction(x)}
+
+
+def stored(path=STORED):
+    return set(path.read_text(encoding="utf-8").splitlines())
 
 
 def _module(module):
@@ -185,4 +192,5 @@ def _torch_ops():
 
 
 if __name__ == "__main__":
-    STORED.write_text("".join(f"{line}\n" for line in sorted(stored() | interface())), encoding="utf-8")
+    for path, lines in {STORED: interface(), PICKLED: pickled_names()}.items():
+        path.write_text("".join(f"{line}\n" for line in sorted(stored(path) | lines)), encoding="utf-8")

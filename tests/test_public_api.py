@@ -19,8 +19,9 @@ def test_nothing_public_has_changed_or_gone(today):
 
 
 def test_all_that_is_public_is_pinned(today):
-    if new := sorted(today - public_api.stored()):
+    unlisted = public_api.pickled_names() - public_api.stored(public_api.PICKLED)
+    if new := sorted(today - public_api.stored() | unlisted):
         pytest.fail(
-            "These are new. To promise them for good, run `python -m tests.public_api` and commit the list. "
+            "These are new. To promise them for good, run `make docs` and commit the lists. "
             "Otherwise give them an underscore, or add them to INTERNAL in tests/public_api.py.\n  " + "\n  ".join(new)
         )

@@ -1,6 +1,6 @@
 """The built-in ops, each with its signature, math and kernels in one file. Importing this registers them."""
 
-from phi.ops import (
+from phi.ops import (  # noqa: F401
     adam,
     add,
     copies,
@@ -18,22 +18,3 @@ from phi.ops import (
     sum,
     transforms,
 )
-
-__all__ = [
-    "adam",
-    "add",
-    "copies",
-    "dropout",
-    "layers",
-    "linear_cross_entropy",
-    "merged_adam",
-    "merged_clip",
-    "merged_norm",
-    "merged_radam",
-    "multiply",
-    "radam",
-    "scale",
-    "subtract",
-    "sum",
-    "transforms",
-]

@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from phi.optim.base import MergedOptimizer
-from phi.optim.clipping import clip_grad_norm_, grad_norm
+from phi.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+from phi.optim.clipping import grad_norm as grad_norm
 from phi.optim.rules import adam as adam
 from phi.optim.rules import radam as radam
-from phi.optim.rules.adadelta import Adadelta
-from phi.optim.rules.adagrad import Adagrad
-from phi.optim.rules.adamax import Adamax
-from phi.optim.rules.lamb import Lamb
-from phi.optim.rules.lion import Lion
-from phi.optim.rules.muon import Muon
-from phi.optim.rules.nadam import NAdam
-from phi.optim.rules.rmsprop import RMSprop
-from phi.optim.rules.sgd import SGD
-from phi.optim.rules.sparse_adam import SparseAdam
+from phi.optim.rules.adadelta import Adadelta as Adadelta
+from phi.optim.rules.adagrad import Adagrad as Adagrad
+from phi.optim.rules.adamax import Adamax as Adamax
+from phi.optim.rules.lamb import Lamb as Lamb
+from phi.optim.rules.lion import Lion as Lion
+from phi.optim.rules.muon import Muon as Muon
+from phi.optim.rules.nadam import NAdam as NAdam
+from phi.optim.rules.rmsprop import RMSprop as RMSprop
+from phi.optim.rules.sgd import SGD as SGD
+from phi.optim.rules.sparse_adam import SparseAdam as SparseAdam
 
 if TYPE_CHECKING:  # which would take a decorated function for no type
 
@@ -31,21 +32,4 @@ if TYPE_CHECKING:  # which would take a decorated function for no type
 
 else:
     Adam, AdamW, RAdam = adam.Adam, adam.AdamW, radam.RAdam
-
-__all__ = [
-    "SGD",
-    "Adadelta",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Lamb",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "RAdam",
-    "RMSprop",
-    "SparseAdam",
-    "clip_grad_norm_",
-    "grad_norm",
-]
+    __all__ = sorted(name for name, x in globals().items() if callable(x) and x not in (Any, MergedOptimizer))

@@ -11,7 +11,7 @@ from phi.core.layout import Layout
 from phi.core.place import Backend
 from phi.registry.define.kernel import Kernel, as_dtypes
 from phi.registry.define.op import Op
-from phi.registry.define.table import find_op, list_kernels, registered
+from phi.registry.define.table import find_definition, list_kernels, registered
 
 
 class _AbsentKernel(Kernel):
@@ -50,7 +50,7 @@ def restore_op(name: str, modules: tuple[str, ...]) -> Op:
     """Likewise."""
     _import(modules)
     try:
-        return find_op(name)
+        return find_definition(name).op
     except NotFoundError:
         raise NotFoundError(
             f"the op {name} was unpickled, but is not defined in this process; define it first, or at the top level of "
@@ -75,6 +75,6 @@ def _modules_of(op: Op) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in modules if name and name.partition(".")[0] != "phi"))
 
 
-copyreg.pickle(Op, lambda op: (restore_op, (op.name, _modules_of(op))))
+copyreg.pickle(Op, lambda op: (restore_op, (op.called_as, _modules_of(op))))
 copyreg.pickle(Kernel, lambda kernel: (restore_after, (_modules_of(kernel.schema), kernel.source, *_identity(kernel))))
 copyreg.pickle(cast(Any, _AbsentKernel), lambda kernel: (restore, (kernel.source, *_identity(kernel))))

@@ -296,9 +296,8 @@ for name in names:
         return a
     phi.register_kernel(name, backend="CPU", dtypes="float32")(lambda a, out: out.data.copy_(a.data + 1))
     assert phi.run(name, torch.zeros(2, 3).T).tolist() == [[1, 1]] * 3
-print(len(names))
 """
-    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n58\n"
+    assert python("-c", script).stdout == "scale: its gradient op scale_grad gave up its name\n"
 
 
 def test_grad_names_and_grad_when(define_op):

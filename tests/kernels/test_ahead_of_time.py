@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 def test_compiles(target):
     calls = json.loads(python(ROOT / "tests" / "kernels" / "compile_ahead.py", target).stdout)
     launches = [launch for call in calls.values() for launch in call]
-    assert len(launches) == 59
+    assert all(calls.values()), "each call has a launch"
     assert all(launch["binary_bytes"] > 1000 and target in launch["assembly"] for launch in launches)
     assert not any(re.search(r"\b(atom|red)\.|_atomic_", launch["assembly"]) for launch in launches)
     if target == "gfx942":

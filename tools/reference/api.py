@@ -13,6 +13,7 @@ import pydantic
 import phi
 from phi.optim.base import MergedOptimizer
 from phi.optim.options import OWN_ARGUMENTS, TORCHS_SWITCHES
+from phi.registry.define.op import Op
 from tools.reference import docstrings
 from tools.reference.markdown import block, code, one_line, paragraphs
 
@@ -45,6 +46,9 @@ def _module(module: ModuleType, promised: set[str]) -> Iterator[str]:
             yield paragraphs(f"### `{path}`", *_class(path, value, promised))
         elif inspect.isfunction(value):
             yield paragraphs(f"### `{path}`", _call(name, _parameters(value)), docstrings.of(value))
+        elif isinstance(value, Op):
+            math = value.math.function
+            yield paragraphs(f"### `{path}`", _call(name, _parameters(math)), docstrings.of(math))
         elif not inspect.ismodule(value):
             yield paragraphs(f"### `{path}`", docstrings.of_imported(module, name))
 

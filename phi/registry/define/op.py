@@ -78,6 +78,7 @@ class Op:
             if not isinstance(pairs, Mapping):
                 raise InvalidArgumentError(f"{option} is {pairs!r:.100}; expected a dict such as {{'out': 'x'}}")
         self.name = name
+        self.called_as = name  # a built-in op goes on meaning itself when another takes its name
         self.function = function
         self.inlined: Callable[..., Any] | None = None  # its math, for a call from within another functor
         self.math: Any = None  # the function that it was made from, or that it is the gradient of, as phi has read it
@@ -132,7 +133,7 @@ class Op:
         elif not any(map(_holds_data, given)):
             return self.function(*args, **kwargs)
         # As `phi.run` does. By way of it, Dynamo would reach `hooks` twice, and check that in Python before each run.
-        return (hooks.in_compiled_code if is_dynamo_compiling() else hooks.dispatch)(self.name, args, kwargs)
+        return (hooks.in_compiled_code if is_dynamo_compiling() else hooks.dispatch)(self.called_as, args, kwargs)
 
     def __deepcopy__(self, _: object) -> "Op":
         return self

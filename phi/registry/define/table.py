@@ -268,6 +268,8 @@ def find_definition(name: object) -> Definition:
 
 def keep_as_built_in() -> None:
     _built_in.update(definitions_of(_kernels))
+    for op in _kernels:
+        op.called_as = BUILT_IN + op.name
 
 
 def built_in(name: str) -> Definition:
