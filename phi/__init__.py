@@ -38,6 +38,7 @@ from phi.kernels.define.rowwise import rowwise
 from phi.optim.define.decorator import optimizer
 from phi.optim.define.markers import FirstMoment, Matrix, NoneIfZero, SecondMoment, State
 from phi.patching.patch import patch, unpatch
+from phi.patching.trainer import patch_trainer
 from phi.registry.define.kernel import Arg, Kernel
 from phi.registry.define.key import KernelKey
 from phi.registry.define.op import UNCHANGED
@@ -120,6 +121,7 @@ __all__ = [
     "optim",
     "optimizer",
     "patch",
+    "patch_trainer",
     "register_kernel",
     "register_op",
     "rowwise",

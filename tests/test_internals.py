@@ -24,6 +24,7 @@ PLACES = {
         "interop/torch_internals.py",
         "core/memory/tensor_fields.py",
         "patching/internals.py",
+        "patching/trainer_internals.py",
     },
     # The registry lies below the kernels, and finds Triton's listener without an import.
     "triton": {"kernels/gpu/loops/triton_internals.py", "registry/observe/compiles.py"},

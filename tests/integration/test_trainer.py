@@ -1,7 +1,6 @@
 """Hugging Face's `Trainer`, on a tiny GPT-2 with random weights."""
 
 import math
-import re
 from contextlib import ExitStack
 from functools import partial
 from unittest import mock
@@ -13,7 +12,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 import phi
 from tests.integration.training import DEVICE, assert_close, snapshot, torch_optimizer
 from tests.optim_support import assert_same
-from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
@@ -44,14 +42,13 @@ def arguments_for(folder, **settings):
         max_steps=STEPS,
         save_steps=HALFWAY,
         warmup_steps=2,
-        weight_decay=0.1,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
         use_cpu=DEVICE == "cpu",
         dataloader_pin_memory=False,
         report_to="none",
         disable_tqdm=True,
-        **settings,
+        **{"weight_decay": 0.1} | settings,
     )
 
 
@@ -97,7 +94,7 @@ def test_a_resumed_run_equals_an_unbroken_one(hand_over, dtype, options, moment_
 
 
 RATE, BETAS, EPS, LIMIT = 2e-2, (0.8, 0.95), 1e-4, 0.7
-RECIPE_SETTINGS = {
+ARGUMENTS = {
     "learning_rate": RATE,
     "adam_beta1": BETAS[0],
     "adam_beta2": BETAS[1],
@@ -109,15 +106,16 @@ RECIPE_SETTINGS = {
 OVERFLOWING_STEP = 3
 
 
-def documented(name):
-    """A class from the page itself."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "trainer.md").read_text("utf-8"), re.DOTALL)
-    exec("\n".join(block for block in blocks if "class " in block), names := {})
-    return names[name]
+def patched(*optimizer, kind=Trainer, **options):
+    def make(*arguments, **settings):
+        phi.patch_trainer(trainer := kind(*arguments, **settings), *optimizer, **options)
+        return trainer
+
+    return make
 
 
 def trainer_of(kind, folder, hand_over=lambda model: {}, **settings):
-    model, arguments = tiny_model(), arguments_for(folder, **RECIPE_SETTINGS | settings)
+    model, arguments = tiny_model(), arguments_for(folder, **ARGUMENTS | settings)
     dataset = random_dataset()
     return kind(model, arguments, train_dataset=dataset, eval_dataset=dataset[:4], **hand_over(model))
 
@@ -141,9 +139,9 @@ def assert_same_run(ours, theirs):
     [{}, {"max_grad_norm": 0}, {"logging_steps": 3, "eval_strategy": "steps"}, {"logging_strategy": "epoch"}],
     ids=str,
 )
-def test_the_recipe_trains_and_logs_as_a_stock_trainer(settings, tmp_path):
+def test_a_patched_trainer_trains_and_logs_as_a_stock_trainer(settings, tmp_path):
     theirs = trained(trainer_of(Trainer, tmp_path / "torch", **settings))
-    ours = trained(trainer := trainer_of(documented("PhiTrainer"), tmp_path / "phi", **settings))
+    ours = trained(trainer := trainer_of(patched(), tmp_path / "phi", **settings))
     assert type(trainer.optimizer.optimizer) is phi.optim.AdamW
     assert_same_run(ours, theirs)
     if not settings:
@@ -154,8 +152,8 @@ def test_the_recipe_trains_and_logs_as_a_stock_trainer(settings, tmp_path):
 
 
 @pytest.mark.parametrize("max_grad_norm", [LIMIT, 0])
-def test_the_recipe_takes_one_norm_a_step_and_none_with_torch(max_grad_norm, tmp_path):
-    stock, ours = (trainer_of(x, tmp_path, max_grad_norm=max_grad_norm) for x in (Trainer, documented("PhiTrainer")))
+def test_a_patched_trainer_takes_one_norm_a_step_and_none_with_torch(max_grad_norm, tmp_path):
+    stock, ours = (trainer_of(x, tmp_path, max_grad_norm=max_grad_norm) for x in (Trainer, patched()))
     with ExitStack() as stack:
         for name in ("torch._foreach_norm", "torch.linalg.vector_norm", "torch.norm"):
             stack.enter_context(mock.patch(name, side_effect=AssertionError("torch's norm")))
@@ -182,8 +180,8 @@ def with_loss_scaling(trainer):
     return trainer
 
 
-def test_the_recipe_unscales_and_skips_as_a_stock_trainer(tmp_path):
-    theirs, ours = (trained(with_loss_scaling(trainer_of(x, tmp_path))) for x in (Trainer, documented("PhiTrainer")))
+def test_a_patched_trainer_unscales_and_skips_as_a_stock_trainer(tmp_path):
+    theirs, ours = (trained(with_loss_scaling(trainer_of(x, tmp_path))) for x in (Trainer, patched()))
     assert_same_run(ours, theirs)
     tensors, norms, _ = ours
     assert tensors["transformer.wte.weight/step"] == STEPS - 1
@@ -192,18 +190,18 @@ def test_the_recipe_unscales_and_skips_as_a_stock_trainer(tmp_path):
 
 
 @pytest.mark.parametrize("hand_over", [as_instance, as_class])
-def test_the_recipe_clips_for_an_optimizer_that_is_handed_over(hand_over, tmp_path):
+def test_a_patched_trainer_clips_for_an_optimizer_that_is_handed_over(hand_over, tmp_path):
     theirs = trained(trainer_of(Trainer, tmp_path, partial(hand_over, torch_optimizer())))
-    ours = trained(trainer_of(documented("PhiTrainer"), tmp_path, partial(hand_over, partial(phi.optim.AdamW))))
+    ours = trained(trainer_of(patched(), tmp_path, partial(hand_over, partial(phi.optim.AdamW))))
     assert_same_run(ours, theirs)
 
 
-@pytest.mark.parametrize("name", ["PhiTrainer", "MuonTrainer"])
-def test_the_recipe_resumes(name, tmp_path):
-    unbroken = trained(trainer_of(documented(name), tmp_path / "unbroken"))
+@pytest.mark.parametrize("optimizer", [phi.optim.AdamW, phi.optim.Muon])
+def test_a_patched_trainer_resumes(optimizer, tmp_path):
+    unbroken = trained(trainer_of(patched(optimizer), tmp_path / "unbroken"))
     with phi.trace() as trace:
         checkpoint = str(tmp_path / "unbroken" / f"checkpoint-{HALFWAY}")
-        resumed = trained(trainer_of(documented(name), tmp_path / "resumed"), checkpoint)
+        resumed = trained(trainer_of(patched(optimizer), tmp_path / "resumed"), checkpoint)
     assert [event.op for event in trace.events].count("merged_norm") == STEPS - HALFWAY
     assert_same(resumed[0], unbroken[0])
     assert resumed[1:] == unbroken[1:]
@@ -227,12 +225,71 @@ class MuonAndAdamW(torch.optim.Optimizer):
             part.step()
 
 
-def test_the_muon_recipe_trains_as_torchs_muon_and_adamw(tmp_path):
+def test_muon_trains_as_torchs_muon_and_adamw(tmp_path):
     stock = trainer_of(Trainer, tmp_path, lambda model: {"optimizers": (MuonAndAdamW(model), None)})
     params, their_norms, their_rates = trained(stock)
-    tensors, norms, rates = trained(trainer_of(documented("MuonTrainer"), tmp_path))
+    tensors, norms, rates = trained(trainer_of(patched(phi.optim.Muon), tmp_path))
     assert {f"transformer.{name}.weight/exp_avg" for name in ("wte", "wpe", "ln_f")} < tensors.keys()
     assert sum(name.endswith("/momentum_buffer") for name in tensors) == 8
     assert_close({name: tensors[name] for name in params}, params, 3e-2)  # the iteration rounds to bfloat16
     assert norms == pytest.approx(their_norms, rel=1e-2)
     assert rates == their_rates
+
+
+def test_options_and_a_users_optimizer_reach_the_step(tmp_path):
+    @phi.optimizer(replace=True)
+    def Rolling(param, grad, velocity, *, lr, momentum=0.0):
+        velocity = momentum * velocity + grad
+        return {"param": param - lr * velocity, "velocity": velocity}
+
+    sgd = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": RATE, "momentum": 0.5})}
+    theirs = trained(trainer_of(Trainer, tmp_path, lambda model: sgd, weight_decay=0))
+    tensors, norms, rates = trained(trainer_of(patched(Rolling, momentum=0.5), tmp_path, weight_decay=0))
+    tensors = {name: tensors[name.replace("momentum_buffer", "velocity")] for name in theirs[0]}
+    assert_same_run((tensors, norms, rates), theirs)
+    with pytest.raises(phi.InvalidArgumentError, match="weight_decay is 0.1, but Rolling has none"):
+        trainer_of(patched(Rolling), tmp_path)
+
+
+def test_a_subclass_keeps_its_own_clipping(tmp_path):
+    class ByValue(Trainer):
+        def _clip_grad_norm(self, model):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 1e-3)
+
+    assert_same_run(*(trained(trainer_of(kind, tmp_path)) for kind in (patched(kind=ByValue), ByValue)))
+
+
+def test_a_second_patch_replaces_the_first(tmp_path):
+    trainer = trainer_of(patched(phi.optim.Lion), tmp_path)
+    phi.patch_trainer(trainer)
+    assert_same_run(trained(trainer), trained(trainer_of(Trainer, tmp_path)))
+
+
+def test_a_subclass_that_makes_torchs_optimizer_does_not_train_unclipped(tmp_path):
+    class WithSGD(Trainer):
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+            return self.optimizer
+
+    with pytest.raises(phi.UnsupportedError, match="its own optimizer, SGD"):
+        trainer_of(patched(kind=WithSGD), tmp_path).train()
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "settings", "message"),
+    [
+        (patched(), None, {"optim": "adafactor"}, "ask for optim='adafactor'"),
+        (patched(torch.optim.AdamW), None, {}, "expected a class from phi.optim"),
+        (patched(lr=0.1), None, {}, "give learning_rate to the TrainingArguments"),
+        (patched(weight_decay=0.1), None, {}, "give weight_decay to the TrainingArguments"),
+        (patched(master_weight=True), None, {}, "unexpected keyword argument 'master_weight'"),
+        (patched(), torch_optimizer(), {}, "AdamW, which is not phi's"),
+        (patched(), partial(phi.optim.AdamW, max_grad_norm=5), {}, "has max_grad_norm=5"),
+        (patched(master_weights=True), partial(phi.optim.AdamW), {}, "but not both"),
+        (patched(kind=lambda model, *_, **__: model), None, {}, "expected an instance of transformers.Trainer"),
+    ],
+)
+def test_a_setting_that_would_be_lost_is_refused(kind, given, settings, message, tmp_path):
+    for hand_over in (as_instance, as_class):
+        with pytest.raises(phi.InvalidArgumentError, match=f"(?s)patch_trainer: .*{message}"):
+            trainer_of(kind, tmp_path, partial(hand_over, given) if given else lambda model: {}, **settings)
