@@ -16,12 +16,14 @@ _WITH_ADAMS_SETTINGS = optim.Adam, optim.AdamW, optim.Adamax, optim.Lamb, optim.
 
 
 def patch_trainer(trainer: Any, optimizer: type[MergedOptimizer] | None = None, **options: Any) -> None:
-    """Make a Hugging Face `Trainer` step with one of phi's optimizers, by default `AdamW`, which also clips.
+    """Make a Hugging Face `Trainer` step and clip with one of phi's optimizers. The default is `AdamW`.
 
-    The rate, the weight decay, `max_grad_norm`, and Adam's betas and epsilon come from the `TrainingArguments`. The
-    `options` go to the optimizer. `Muon` takes the hidden matrices, and leaves the embeddings, the head and the vectors
-    to AdamW. If the trainer has been given one of phi's optimizers, that keeps its own settings, and takes over the
-    clipping. The model is not changed: call `phi.patch` on it before you make the trainer.
+    It does not change the model. Call `phi.patch` on the model before you create the trainer.
+
+    - The learning rate, weight decay, `max_grad_norm`, and Adam's betas and epsilon come from the `TrainingArguments`.
+    - `options` are passed on to the optimizer.
+    - With `Muon`, the embeddings, the head and all vectors are updated by AdamW.
+    - If the trainer was given one of phi's optimizers, that optimizer keeps its settings and takes over the clipping.
     """
     with naming("patch_trainer"):
         if not all(hasattr(trainer, name) for name in ("accelerator", "args", "get_optimizer_cls_and_kwargs")):
