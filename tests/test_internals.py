@@ -1,4 +1,4 @@
-"""Private interfaces stay in their places, and phi works without them. See docs/internals.md."""
+"""Private interfaces stay in their places, and phi works without them. See docs/reference/internals.md."""
 
 import ast
 import ctypes
@@ -15,13 +15,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import phi
 from phi.core import torch_internals
 from phi.core.memory import tensor_fields
+from phi.optim.torch_internals import step_is_observed
 from phi.registry.observe.compiles import triton_compiles
+from phi.registry.plan.torch_internals import tensor_matcher
 from tests.support import ROOT, python
 
 PLACES = {
     "private name": {
         "core/torch_internals.py",
+        "debug/torch_internals.py",
         "interop/torch_internals.py",
+        "optim/torch_internals.py",
+        "registry/plan/torch_internals.py",
         "core/memory/tensor_fields.py",
         "patching/internals.py",
         "patching/trainer_internals.py",
@@ -141,7 +146,7 @@ def test_a_lazy_sign_counts_where_torch_has_turned_its_key_off(lazy, first_seen)
 
 def test_inference_mode_keeps_its_matcher():
     with torch.inference_mode():
-        matches = torch_internals.tensor_matcher([torch.ones(2)])
+        matches = tensor_matcher([torch.ones(2)])
         assert (matches(torch.zeros(2)), matches(torch.zeros(3))) == (True, False)
 
 
@@ -158,7 +163,7 @@ def test_what_cannot_be_read_is_taken_to_be_on():
     assert not torch_internals.has_memory_budget()
     with mock.patch.dict(sys.modules, {config.__name__: SimpleNamespace()}):
         assert torch_internals.has_memory_budget()
-    assert torch_internals.step_is_observed(SimpleNamespace())
+    assert step_is_observed(SimpleNamespace())
 
 
 def test_c_functions_that_behave_otherwise_are_not_trusted():

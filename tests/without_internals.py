@@ -18,7 +18,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 PACKAGE = Path(__file__).parents[1] / "phi"
-NAMES = re.findall(r'_private\(\s*"([\w.]+)"', (PACKAGE / "core" / "torch_internals.py").read_text())
+FOLDERS = "core", "registry/plan", "debug"  # whose torch_internals.py try interfaces at import
+SOURCE = "".join((PACKAGE / folder / "torch_internals.py").read_text() for folder in FOLDERS)
+NAMES = re.findall(r'\bprivate\(\s*"([\w.]+)"', SOURCE)
 
 
 def does_nothing(*_, **__):
@@ -41,14 +43,16 @@ def hidden(name, how):
 
 
 def import_internals_blind(how):
-    for name in ("phi", "phi.core"):  # their own code would load all the rest
+    packages = "phi", "phi.core", "phi.registry", "phi.registry.plan", "phi.debug"
+    for name in packages:  # their own code would load all the rest
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [str(PACKAGE.parent.joinpath(*name.split(".")))]
     with ExitStack() as stack:
         for name in NAMES:
             stack.enter_context(hidden(name, how))
-        internals = importlib.import_module("phi.core.torch_internals")
-    del sys.modules["phi"], sys.modules["phi.core"]
+        internals, *_ = [importlib.import_module(f"phi.{each.replace('/', '.')}.torch_internals") for each in FOLDERS]
+    for name in packages:
+        del sys.modules[name]
     if how == "missing":
         del torch._C.__file__  # and so there is no replay, and no team of threads
     trusted = set(NAMES) - set(internals.unusable)

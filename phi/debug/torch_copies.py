@@ -11,15 +11,10 @@ import torch
 
 from phi.core.errors import InvalidArgumentError
 from phi.core.support.locks import fork_safe_lock
-from phi.core.torch_internals import (
-    backend_keys,
-    count_dispatch_modes,
-    dispatch_mode_type,
-    graph_break,
-    is_wrapper_type,
-)
+from phi.core.torch_internals import count_dispatch_modes, graph_break, is_wrapper_type
 from phi.debug.step.steps import OPS_IN_UNSEEN_WORK, Steps
 from phi.debug.step.window import Work
+from phi.debug.torch_internals import backend_keys, dispatch_mode_type
 from phi.debug.watching import casts, moves, unseen
 from phi.debug.watching.ops import Part, Traits, is_plain, tensors_in, traits_of
 from phi.debug.watching.owners import Owners

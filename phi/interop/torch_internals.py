@@ -1,6 +1,6 @@
-"""The private interfaces of torch that only tracers, subclasses and torch.func need. docs/internals.md lists them.
+"""The private interfaces of torch that only tracers, subclasses and torch.func need.
 
-Each is looked up when it is used, so a torch that lacks one still runs every plain call.
+Each is looked up when it is used, so a torch that lacks one still runs every plain call. That use then raises.
 """
 
 import sys

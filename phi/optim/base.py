@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from phi.core.errors import InvalidArgumentError, naming
-from phi.core.torch_internals import graph_break, leave_unscaling_to_the_scaler, step_is_observed
+from phi.core.torch_internals import graph_break
 from phi.optim.define.rule import Rule
 from phi.optim.options import (
     GLOBAL_OPTIONS,
@@ -32,6 +32,7 @@ from phi.optim.step.cohorts import check_options
 from phi.optim.step.guards import Guards
 from phi.optim.step.in_backward import stepping_in_backward
 from phi.optim.step.stepping import Stepper
+from phi.optim.torch_internals import leave_unscaling_to_the_scaler, step_is_observed
 from phi.registry.define.source import caller
 
 # The first would make all of its state beside the params, and the second takes only two dimensions.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from phi.core.errors import InvalidArgumentError
-from phi.core.torch_internals import FlatShard, flat_handle_type, flat_shards
+from phi.optim.torch_internals import FlatShard, flat_handle_type, flat_shards
 from phi.optim.views import sharding_of
 
 NormGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | Literal[False] | None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from phi.core.torch_internals import count_dispatch_modes, graph_break, is_recording_a_graph, is_watched, tensor_matcher
+from phi.core.torch_internals import count_dispatch_modes, graph_break, is_recording_a_graph, is_watched
 from phi.registry import hooks
 from phi.registry.define.definition import Definition
 from phi.registry.execute.generic import generalise
@@ -17,6 +17,7 @@ from phi.registry.hooks import MISS
 from phi.registry.observe.recorder import Recording, recorder
 from phi.registry.plan.cache import Shelves, cache
 from phi.registry.plan.form import CallForm, form_of
+from phi.registry.plan.torch_internals import tensor_matcher
 
 # How many plans are tried by shortcut for calls that share a form, attributes and the first tensor's dims.
 _RECENT_PLANS = 4

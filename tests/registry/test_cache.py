@@ -11,7 +11,7 @@ import torch
 from pydantic import AfterValidator, Field
 
 import phi
-from phi.core.torch_internals import tensor_matcher
+from phi.registry.plan.torch_internals import tensor_matcher
 from tests.support import add_axpy_kernel, copies
 
 

@@ -4,8 +4,9 @@ import threading
 
 import torch
 
-from phi.core.torch_internals import is_capturing, running_node
+from phi.core.torch_internals import is_capturing
 from phi.debug.step.window import Window
+from phi.debug.torch_internals import running_node
 from phi.debug.watching.sites import Found
 
 # The last of these that is taken is reported: the first steps compile, tune and allocate.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from phi.core.torch_internals import running_node
+from phi.debug.torch_internals import running_node
 from phi.debug.watching.moves import Move
 from phi.interop.torch_internals import callers_autocast
 

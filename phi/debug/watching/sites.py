@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from phi import optim
-from phi.core.torch_internals import is_wrapper_type, newest_node_number, number_of, running_node
+from phi.core.torch_internals import is_wrapper_type
+from phi.debug.torch_internals import newest_node_number, number_of, running_node
 from phi.debug.watching.ops import tensors_in
 from phi.debug.watching.owners import CLIPPING, ITS_CALLER, NOBODY, PHIS_OPTIMIZER, SHARDING, Owner, Owners
 from phi.registry.define.source import is_library_code

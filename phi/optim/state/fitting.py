@@ -11,12 +11,13 @@ from phi.core.dtensor import local_of
 from phi.core.errors import InvalidArgumentError
 from phi.core.memory.backing import check_backed
 from phi.core.memory.pinned import is_pinned, pinned_like
-from phi.core.torch_internals import is_wrapper_type, sharded_like
+from phi.core.torch_internals import is_wrapper_type
 from phi.ops.parts.merged_schema import STEP_TYPES
 from phi.optim.define.rule import CODES, MASTER, MASTER_BITS, STEP, Rule
 from phi.optim.options import Group, offloads
 from phi.optim.state import recoding
 from phi.optim.state.keys import State, has_codes, holds, is_one_number, keys_for, lists_of, small_keys
+from phi.optim.torch_internals import sharded_like
 from phi.optim.views import is_wrapped, sharding_of
 
 _STEP_TYPES = [dtype.torch_dtype for dtype in STEP_TYPES]

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from phi.core.errors import UnsupportedError
-from phi.core.torch_internals import as_a_step, current_stream, graph_break, has_own_pre_hooks
+from phi.core.torch_internals import current_stream, graph_break
 from phi.optim.ranks import has_ranks
 from phi.optim.step.guards import NO_GUARDS
 from phi.optim.step.stepping import Stepper
+from phi.optim.torch_internals import as_a_step, has_own_pre_hooks
 from phi.optim.views import sharding_of, storage_of
 from phi.registry.define.source import caller
 

@@ -15,7 +15,6 @@ from phi.core.meta import TensorMeta, meta_per_size
 from phi.core.sizes import NeedsFixedSizes, Size, Sizing, per_size, sizing_plans
 from phi.core.strides import Dims
 from phi.core.support.printed_code import define_function
-from phi.core.torch_internals import matcher_maker
 from phi.registry.define.prepared import prepared
 from phi.registry.execute.executor import Executor
 from phi.registry.execute.invocation import invocation_of
@@ -24,6 +23,7 @@ from phi.registry.plan.cache import Shelves
 from phi.registry.plan.call import Call, Operand, describe
 from phi.registry.plan.planner import make_plan
 from phi.registry.plan.route import Plan
+from phi.registry.plan.torch_internals import matcher_maker
 
 Instantiate = Callable[[tuple[Any, ...]], Shortcut | None]
 """From a call's values."""

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from phi.core.support.picking import picker
-from phi.core.torch_internals import PROFILER_IS_ON, current_gpu, is_watched, profiler_state, tensor_matcher
+from phi.core.torch_internals import PROFILER_IS_ON, current_gpu, is_watched, profiler_state
 from phi.registry.execute.staging import Staged
 from phi.registry.observe.recorder import Recording, recorder
 from phi.registry.plan.cache import cache
 from phi.registry.plan.form import PLAIN_TYPES
+from phi.registry.plan.torch_internals import tensor_matcher
 
 
 class Repeat:

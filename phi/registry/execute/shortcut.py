@@ -17,7 +17,6 @@ import torch
 from phi.core.support.printed_code import define_function
 from phi.core.torch_internals import (
     PROFILER_IS_ON,
-    Matcher,
     current_gpu,
     forward_ad_may_be_on,
     increment_versions,
@@ -27,6 +26,7 @@ from phi.registry.execute.executor import Executor
 from phi.registry.execute.guards import LACKS_MEMORY
 from phi.registry.hooks import MISS
 from phi.registry.observe.recorder import recorder
+from phi.registry.plan.torch_internals import Matcher
 
 Shortcut = Callable[[tuple[Any, ...], tuple[Any, ...]], Any]
 """From a call's values and checked numbers to its result; or to MISS, with nothing done, if it has another plan."""

@@ -12,7 +12,7 @@ from phi.core.errors import naming
 from phi.core.flags import current_flags
 from phi.core.memory.foreign import Foreign
 from phi.core.tensor_list import TensorList
-from phi.core.torch_internals import count_dispatch_modes, is_wrapper_type, tensor_matcher
+from phi.core.torch_internals import count_dispatch_modes, is_wrapper_type
 from phi.registry.define.prepared import Addresses, Mask
 from phi.registry.execute.executor import Executor
 from phi.registry.observe.recorder import Recording
@@ -20,6 +20,7 @@ from phi.registry.plan.cache import Shelves
 from phi.registry.plan.call import Operand, describe
 from phi.registry.plan.form import CallForm
 from phi.registry.plan.planner import make_plan
+from phi.registry.plan.torch_internals import tensor_matcher
 
 # How many plans are tried by matcher for calls that share a form, attributes, and their lists' lengths.
 _RECENT_PLANS = 8

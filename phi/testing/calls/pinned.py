@@ -9,7 +9,6 @@ import torch
 from phi.core.errors import naming
 from phi.core.flags import Flags
 from phi.core.meta import TensorMeta
-from phi.core.torch_internals import tensor_matcher
 from phi.registry.define.kernel import Kernel
 from phi.registry.execute.executor import Executor
 from phi.registry.execute.guards import check_numbers
@@ -22,6 +21,7 @@ from phi.registry.plan.call import Call, describe
 from phi.registry.plan.form import CallForm, form_of
 from phi.registry.plan.planner import make_plan
 from phi.registry.plan.route import Plan
+from phi.registry.plan.torch_internals import tensor_matcher
 from phi.testing.calls.samples import Arguments
 
 _FLAGS = Flags(enable_api_kernel_fallback=False)
