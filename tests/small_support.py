@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tests.optim_support import params_of
+from tests.optim_support import params_of, widened
 
 CODED = {"moment_dtype": torch.int8}
 COMPACT = {"master_weights": "compact"}
@@ -40,7 +40,7 @@ def decoded(codes, scales):
 
 def in_floats(param, state):
     """The state under the rule's names, in float64. The param is its master, if it has one."""
-    floats = {"param": state.get("master_param", param).detach().cpu().double()}
+    floats = {"param": widened(state.get("master_param", param))}
     for key, value in state.items():
         name = key.removesuffix("_codes")
         if key == "master_bits":
@@ -49,7 +49,7 @@ def in_floats(param, state):
         elif name != key:
             floats[name] = decoded(value, state[f"{name}_scales"])
         elif not key.endswith("_scales") and key != "master_param":
-            floats[key] = value.cpu().double()
+            floats[key] = widened(value)
     return floats
 
 

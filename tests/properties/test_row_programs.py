@@ -1,9 +1,6 @@
-"""Seeded random functions over rows, and the layers, on random views, against autograd in float64.
+"""Random functions over rows, and the layers, on random views, against autograd in float64."""
 
-With FUZZ_SEED they take other seeds.
-"""
-
-import os
+import math
 import random
 from contextlib import nullcontext
 
@@ -11,90 +8,120 @@ import pytest
 import torch
 
 import phi
-from phi import functor as fn
 from tests.layer_support import LAYERS, as_tuple, assert_matches
+from tests.properties.fuzzing import FIRST, seeds_of_its_own
+from tests.properties.programs import ALONG_ROWS, InTorch, Program, assert_within, with_spread
+from tests.support import EMULATED, FLOATS, same_bits
 from tests.view_support import GUARD, as_if_large, broadcastable, guards_are_intact, random_view
 
-FIRST = int(os.environ.get("FUZZ_SEED") or 0)
+NARROW = 1, 2, 3, 7, 8, 16, 33, 70, 144
+WIDE = 255, 1000, 1024, 1025, 4099, 8192, 16384, 16385, 32768, 32776, 50257, 131072  # around what fits on a chip
+SIGNATURE = "x, y, scale: phi.PerRow, label: phi.PerRow, start: phi.Prefix, bias=None, *, alpha=0.5, flip=False"
 
 
-def _swapped(x, distance):
-    partners = torch.arange(x.shape[-1])
-    partners = torch.where(partners // distance % 2 == 0, partners + distance, partners - distance)
-    return torch.where(partners < x.shape[-1], x[..., partners.clamp(max=x.shape[-1] - 1)], 0)
+def draw_program(rng):
+    """Also returns whether each result varies along the row."""
+    program = Program(rng, {"scale": False, "start": True, "y": True, "x": True}, ALONG_ROWS)
+    program.let("y * alpha if bias is None else y + bias", True)
+    program.let("x - scale if flip else x + start * scale", True)
+    program.grow(rng.randint(2, 9))
+    results = {"out": program.let(f"{program.last} * x + {program.pick()}", True)}
+    for name in ("second", "third")[: rng.randint(0, 2)]:
+        results[name] = rng.choice((program.pick, program.reduce, program.reduce))()
+    results = dict(rng.sample(list(results.items()), len(results)))
+    program.returns(results)
+    return program, [program.varies[value] for value in results.values()]
 
 
-def _along(name):
-    return lambda x, y, full, _: getattr(x + full, name)(-1, keepdim=True) * y
+def draw_dims(rng, is_as_if_large):
+    width = rng.choice(NARROW if is_as_if_large or rng.random() < 0.6 else WIDE)
+    most = 3000 if is_as_if_large or (EMULATED and width in NARROW) else 150_000
+    while True:
+        rows = [0 if rng.random() < 0.01 else rng.choice((1, 2, 3, 5, 17, 300)) for _ in range(rng.randint(0, 3))]
+        if math.prod(rows) * width <= most:
+            return (*rows, width)
 
 
-STEPS = [
-    (lambda x, y, _: x * y, lambda x, y, *_: x * y),
-    (lambda x, y, _: x - fn.tanh(y), lambda x, y, *_: x - y.tanh()),
-    (lambda x, y, _: x / (2 + y * y), lambda x, y, *_: x / (2 + y * y)),
-    (lambda x, y, _: fn.where(y > 0.1, x, fn.sigmoid(x)), lambda x, y, *_: torch.where(y > 0.1, x, x.sigmoid())),
-    (lambda x, y, _: fn.exp(x - fn.logsumexp(x)) + y, lambda x, y, full, _: (x + full).softmax(-1) + y),
-    (lambda x, y, _: fn.sum(x) / fn.width() + y, lambda x, y, full, _: (x + full).mean(-1, keepdim=True) + y),
-    (lambda x, y, distance: fn.swap(x, distance) - y, lambda x, y, full, distance: _swapped(x + full, distance) - y),
-    (
-        lambda x, y, _: fn.where(fn.column() < 3, x, y / (1 + fn.column())),
-        lambda x, y, full, _: torch.where((at := torch.arange(len(full))) < 3, x, y / (1 + at)),
-    ),
-    *[(lambda x, y, _, name=name: getattr(fn, name)(x) * y, _along(name)) for name in ("mean", "amax", "amin")],
-]
+def draw_inputs(rng, dims, device):
+    """Views by name, their storages, and the call's dtype."""
+    dtype, rows = rng.choice((*FLOATS, torch.float32)), dims[:-1]
+    shapes = {"x": dims, "y": broadcastable(rng, dims), "scale": broadcastable(rng, rows)}
+    shapes["start"] = (*broadcastable(rng, rows), rng.randint(0, dims[-1]))
+    shapes |= {"bias": rng.choice((dims[-1:], broadcastable(rng, dims)))} if rng.random() < 0.5 else {}
+    views, storages, promoted = {}, [], dtype
+    for name, shape in shapes.items():
+        own = rng.choice(FLOATS[:1] + FLOATS[2:]) if name != "x" and shape and rng.random() < 0.15 else dtype
+        views[name], storage = random_view(rng, shape, own, device)
+        storages.append(storage)
+        promoted = promoted if name == "scale" else torch.promote_types(promoted, own)
+    views["label"] = torch.randint(dims[-1], broadcastable(rng, rows), dtype=rng.choice((torch.int32, torch.int64)))
+    return views | {"label": views["label"].to(device)}, storages, promoted
 
 
-def program(seed, which, known, *more):
-    rng, known = random.Random(seed), list(known)
-    distance = rng.choice((1, 2, 5, 16))
-    for _ in range(rng.randint(2, 6)):
-        known.append(rng.choice(STEPS)[which](known[-1], rng.choice(known), *more, distance))
-    return known[-1] * known[0] + known[1] * known[2] + known[3]
+def in_autograd(function, tensors, upstream):
+    """The results, and the gradients of `tensors`. One that nothing depends on is 0."""
+    results = as_tuple(function(*(leaves := [each.detach().requires_grad_() for each in tensors])))
+    used = [pair for pair in zip(results, upstream, strict=True) if pair[0].requires_grad and pair[1] is not None]
+    if not used:
+        return [*results, *map(torch.zeros_like, leaves)]
+    outputs, given = zip(*used, strict=True)
+    return [*results, *torch.autograd.grad(outputs, leaves, given, materialize_grads=True)]
 
 
-def run(seed, device, opaque=False):
-    rng = random.Random(seed)
-    dims = (*(rng.choice((1, 2, 3, 5)) for _ in range(rng.randint(0, 3))), rng.choice((1, 2, 7, 8, 16, 33, 70, 144)))
-    shorter = rng.randint(0, dims[-1])
-
-    @phi.rowwise(grad=True)
-    def drawn(x, y, scale: phi.PerRow, start: phi.Prefix):
-        out = program(seed, 0, (y, scale, start, x))
-        return {"out": out, "total": fn.sum(out * y)}
-
-    def expected(x, y, scale, start):
-        padded, full = torch.nn.functional.pad(start, (0, dims[-1] - shorter)), torch.zeros(dims[-1]).double()
-        out = program(seed, 1, (y, scale[..., None], padded, x), full)
-        return out, (out * y).sum(-1)
-
-    shapes = dims, broadcastable(rng, dims), broadcastable(rng, dims[:-1]), (*broadcastable(rng, dims[:-1]), shorter)
-    # An expanded row would have ties, which the last bits of two libraries' functions could break differently.
-    views = [random_view(rng, each, torch.float64, device, expanded=bool(at)) for at, each in enumerate(shapes)]
-    upstream = [random_view(rng, each, torch.float64, device)[0] for each in (dims, dims[:-1])]
-    before, found = [storage.clone() for _, storage in views], []
-    with as_if_large() if seed % 2 else nullcontext(), phi.flags(forbid_copies=True):
-        for function, place in ((drawn, device), (expected, "cpu")):
-            tensors, given = ([each.to(place) for each in group] for group in ([x for x, _ in views], upstream))
-            if opaque:
-                results, pull = torch.func.vjp(lambda *each, f=function: as_tuple(f(*each)), *tensors)
-                found.append([each.cpu() for each in (*results, *pull(tuple(given)))])
-            else:
-                results = function(*(leaves := [each.detach().requires_grad_() for each in tensors]))
-                found.append([each.cpu() for each in (*results, *torch.autograd.grad(results, leaves, given))])
-        torch.testing.assert_close(*found, atol=1e-9, rtol=1e-9)
-    assert all(torch.equal(storage, copy) for (_, storage), copy in zip(views, before, strict=True))
+def in_vjp(function, tensors, upstream):
+    """Under `torch.func` the function runs in torch's ops."""
+    results, pull = torch.func.vjp(lambda *each: as_tuple(function(*each)), *tensors)
+    given = (torch.zeros_like(x) if each is None else each for x, each in zip(results, upstream, strict=True))
+    return [*results, *pull(tuple(given))]
 
 
-@pytest.mark.usefixtures("restored_registry")
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.slow] * (x > 1)) for x in range(14)])
-def test_on_every_kernel(seed, device):
-    run(FIRST + seed + 100 * len(phi.get_flags()["cpu_isa"]), device)
+def check(seed, device, differentiate=in_autograd):
+    rng, is_as_if_large = random.Random(seed), seed % 3 == 1
+    torch.manual_seed(seed)
+    (program, varying), dims = draw_program(rng), draw_dims(rng, is_as_if_large)
+    inputs, storages, dtype = draw_inputs(rng, dims, device)
+    attributes, recomputes = {"alpha": rng.uniform(-2, 2), "flip": rng.random() < 0.5}, rng.random() < 0.3
+    wanted = [name for name in inputs if name == "x" or (name != "label" and rng.random() < 0.75)]
+    compute_type = torch.promote_types(dtype, torch.float32)
+    kinds = [(dims, dtype) if varies else (dims[:-1], compute_type) for varies in varying]
+    upstream = [None if at and rng.random() < 0.2 else random_view(rng, *x, device)[0] for at, x in enumerate(kinds)]
+    plain = program.function("drawn", SIGNATURE, InTorch(dims))
+
+    def expected(*leaves):
+        given = {name: x.cpu().double() for name, x in inputs.items()} | dict(zip(wanted, leaves, strict=True))
+        given["start"] = torch.nn.functional.pad(given["start"], (0, dims[-1] - given["start"].shape[-1]))
+        given |= {name: given[name][..., None] for name in ("scale", "label")}
+        results = zip(plain(**given, **attributes).values(), varying, strict=True)
+        return tuple(x.expand(dims) if varies else x.expand(*dims[:-1], 1)[..., 0] for x, varies in results)
+
+    def ours(*leaves):
+        return op(**inputs | dict(zip(wanted, leaves, strict=True)), **attributes)
+
+    leaves, before = [inputs[name] for name in wanted], [storage.clone() for storage in storages]
+    wide = [[None if x is None else x.cpu().double() for x in group] for group in (leaves, upstream)]
+    described = {name: (x.dtype, tuple(x.shape), x.stride()) for name, x in inputs.items()}
+    with program.shown_on_failure(described, attributes, f"{wanted=} {recomputes=} {is_as_if_large=}"):
+        op = phi.rowwise(grad=True, recomputes=recomputes)(program.function("drawn", SIGNATURE))
+        try:
+            with as_if_large() if is_as_if_large else nullcontext(), phi.flags(forbid_copies=True):
+                found = differentiate(ours, leaves, upstream)
+        finally:
+            phi.unregister(op)
+        assert [(x.shape, x.dtype) for x in found] == kinds + [(x.shape, x.dtype) for x in leaves]
+        references = with_spread(lambda: in_autograd(expected, *wide), compute_type)
+        for name, got, (exact, spread) in zip([*range(len(kinds)), *wanted], found, references, strict=True):
+            assert_within(got, exact, spread, name)
+        assert all(map(same_bits, storages, before))
 
 
-@pytest.mark.usefixtures("restored_registry")
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.slow] * (x > 1)) for x in range(14)])
-def test_in_torchs_ops(seed):
-    run(FIRST + seed, "cpu", opaque=True)
+@pytest.mark.slow
+def test_on_every_kernel(device, fuzz, request):
+    fuzz(lambda seed: check(seed, device), seeds_of_its_own(request.node, 5))
+
+
+@pytest.mark.slow
+def test_in_torchs_ops(fuzz, request):
+    fuzz(lambda seed: check(seed, "cpu", in_vjp), seeds_of_its_own(request.node, 5))
 
 
 @pytest.mark.usefixtures("restored_registry")
@@ -113,7 +140,7 @@ def test_in_place_nothing_beside_the_view_is_written(seed, place):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_on_views(name, place):
-    rng, layer = random.Random(f"{FIRST} {name}"), LAYERS[name]
+    rng, layer = random.Random(f"{FIRST or 0} {name}"), LAYERS[name]
     rows, width = rng.choice((1, 3, 20)), rng.choice((6, 16, 70, 144))
     dims = [(rows, width) if kind == "x" else (width,) for kind in layer.inputs]
     with as_if_large() if rng.random() < 0.5 else nullcontext(), phi.flags(forbid_copies=True):
