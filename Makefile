@@ -15,8 +15,8 @@ SANITIZER := compute-sanitizer --error-exitcode 1 --launch-timeout 100 --show-ba
 
 .PHONY: demo test test-slow fuzz test-gpu sanitize check integration lint docs bench install-check
 
-demo: $(READY)  ## Train a small transformer through phi.run("adamw_")
-	$(BIN)/python examples/train_transformer.py
+demo: $(READY)  ## Train one model with and without phi, and compare time, memory and loss
+	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)  ## The quick tests, then the GPU kernels again in Triton's interpreter
 	$(PYTEST) -m "not slow"

@@ -1,13 +1,13 @@
 """The import, the demo, the benchmark and the docs."""
 
 import doctest
+import math
 import re
 
 import pytest
 import torch
 
 import phi
-from examples import fused_mlp
 from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
 from tools import reference
 from tools.bench import optimizers, report, targets
@@ -35,7 +35,7 @@ for cap in ("off", "auto"):
 
 
 @pytest.mark.slow
-def test_demo_learns_and_follows_torch():
+def test_the_small_transformer_learns_and_follows_torch():
     output = python(ROOT / "examples" / "train_transformer.py", "--steps", 40).stdout
     assert f"Kernel: adamw_{'triton' if torch.cuda.is_available() else HOST_ISAS[0]}" in output
     first, last = map(float, re.search(r"Loss: (\S+) at the start, (\S+) ", output).groups())
@@ -43,11 +43,19 @@ def test_demo_learns_and_follows_torch():
     assert float(re.search(r"Largest difference.*: (\S+)", output).group(1)) < 1e-5
 
 
-def test_the_fused_mlp_is_the_same_model_in_less_memory(capsys):
-    fused_mlp.compare(phi.Place("gpu" if torch.cuda.is_available() else "cpu").device, 2, 1, 4, 64, 64)
-    difference, before, after = map(float, re.findall(r"(?<=dropout: )\S+|\S+(?= MiB)", capsys.readouterr().out))
-    assert difference < 1e-4
-    assert 0 < after < before
+@pytest.mark.slow
+def test_the_demo_trains_the_same_model_in_less_memory():
+    options = "--layers=1", "--batch=4", "--context=256", "--steps=3", "--vocabulary=16384"
+    output = python(ROOT / "examples" / "demo.py", *options).stdout
+    assert all(f": {op}" in output for op in ("rms_norm", "rope", "swiglu", "linear_cross_entropy"))
+    rows = {title: re.search(f"{title}.*", output)[0] for title in ("time of a step", "peak memory", "first", "last")}
+    times, peaks, first, last = ([float(x) for x in re.findall(r"[\d.]+", row)] for row in rows.values())
+    assert min(times) > 0
+    assert peaks[0] > 2 * 64  # MiB: the logits in float32, and their gradient
+    assert peaks[0] > peaks[1] > 3 * 8  # the embedding, and its moments
+    assert first[0] == pytest.approx(math.log(16384), abs=0.5)
+    assert last[1] < first[1]
+    assert float(re.search(r"Largest relative.*: (\S+)", output)[1]) < (1e-2 if torch.cuda.is_available() else 1e-5)
 
 
 def benchmark(device, path, *options):

@@ -11,7 +11,9 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-DEMO = ROOT / "examples" / "train_transformer.py"
+DEMO = ROOT / "examples" / "demo.py"
+SMALL_SCRIPT = ROOT / "examples" / "train_transformer.py"
+TINY = "--vocabulary=64", "--layers=1", "--batch=1", "--context=4", "--steps=3", "--device=cpu"
 PLUGIN = ROOT / "examples" / "plugin"
 
 
@@ -39,13 +41,15 @@ class Site:
 
 
 def check_demo(site: Site) -> None:
-    shutil.copy(DEMO, site.folder)
+    for script in (DEMO, SMALL_SCRIPT):
+        shutil.copy(script, site.folder)
     package = Path(site.python("-c", "import phi; print(phi.__file__)").strip()).parent
     if package != site.packages / "phi" or not (package / "py.typed").exists():
         sys.exit(f"expected a typed package in {site.packages}, but imported {package}")
-    site.phi("trace", "--save", "trace.html", DEMO.name, "--steps", "3")  # the page needs its style and script
+    site.python(DEMO.name, *TINY)
+    site.phi("trace", "--save", "trace.html", SMALL_SCRIPT.name, "--steps", "3")  # the page needs its style and script
     if sys.platform == "linux":  # the Triton source must have been packaged, too
-        site.python(DEMO.name, "--steps", "1", "--width", "16", "--device", "cpu", FLAGS_emulate_gpu="1")
+        site.python(SMALL_SCRIPT.name, "--steps", "1", "--width", "16", "--device", "cpu", FLAGS_emulate_gpu="1")
     print(f"The demo runs {site.folder.name}")
 
 

@@ -1,4 +1,4 @@
-"""examples/finetune_distilgpt2.py, with no download."""
+"""examples/finetune.py, with no download."""
 
 import http.server
 import math
@@ -11,10 +11,11 @@ import tokenizers
 import transformers
 from PIL import Image
 
-from examples import finetune_distilgpt2
+from examples import finetune
+from tests.integration.training import DEVICE
 from tests.support import ROOT, fresh_python
 
-TINY_RUN = ("--steps", 4, "--batch", 1, "--context", 16)
+TINY_RUN = ("--steps", 6, "--batch", 1, "--context", 16)
 WORDS = ["the", "quick", "brown", "fox", "jumps"]
 
 
@@ -51,20 +52,25 @@ def run_on_tiny_model(tmp_path, monkeypatch):
 
     def run(*arguments):
         arguments = ("--model", "tiny", "--text", "text.txt", *TINY_RUN, *arguments)
-        monkeypatch.setattr(sys, "argv", ["finetune_distilgpt2.py", *map(str, arguments)])
-        finetune_distilgpt2.main()
+        monkeypatch.setattr(sys, "argv", ["finetune.py", *map(str, arguments)])
+        finetune.main()
 
     return run
 
 
 def run_without_cache(folder, **variables):
     caches = dict.fromkeys(("HF_HOME", "HF_HUB_CACHE"), str(folder / "cache"))
-    script = ROOT / "examples" / "finetune_distilgpt2.py"
-    return fresh_python(script, *TINY_RUN, "--output", folder / "plot.png", **caches, **variables).stdout
+    script = ROOT / "examples" / "finetune.py"
+    return fresh_python(
+        script, *TINY_RUN, "--context", 64, "--output", folder / "plot.png", **caches, **variables
+    ).stdout
 
 
-def largest_difference(output):
-    return float(re.search(r"Largest difference.*: (\S+)", output).group(1))
+def runs_in(output):
+    """The first loss, the last, and the peak of each."""
+    runs = re.findall(r"(.+): loss (\S+) at the start, (\S+) at the end; median step \S+ ms; peak (\S+) GiB", output)
+    assert [name for name, *_ in runs] == ["torch", "phi", *["phi in a CUDA graph"] * (DEVICE != "cpu")]
+    return [tuple(map(float, figures)) for _, *figures in runs]
 
 
 def title_of(path):
@@ -73,27 +79,20 @@ def title_of(path):
         return image.info["Title"]
 
 
-def test_offline_it_trains_random_weights_and_says_so(tmp_path):
-    output = run_without_cache(tmp_path, HF_HUB_OFFLINE="1")
-    assert "Could not download distilbert/distilgpt2" in output
-    assert "RANDOM WEIGHTS" in output
-    assert "RANDOM WEIGHTS" in title_of(tmp_path / "plot.png")
-    assert "81,912,576 weights" in output  # as many as distilgpt2 has
-
-    runs = re.findall(r"(\S+): loss (\S+) at the start, (\S+) at the end; median step (\S+) ms", output)
-    assert [name for name, *_ in runs] == ["phi.optim.AdamW", "torch.optim.AdamW(fused=True)"]
-    for first, last, milliseconds in (map(float, figures) for _, *figures in runs):
-        assert first == pytest.approx(math.log(50257), abs=1)
-        assert last < first - 0.5
-        assert milliseconds > 0
-    assert largest_difference(output) < 1e-3
-
-
-def test_a_failed_download_is_not_retried(tmp_path, failing_hub):
+def test_without_a_hub_it_asks_once_then_trains_random_weights_and_says_so(tmp_path, failing_hub):
     address, requests = failing_hub
     output = run_without_cache(tmp_path, HF_ENDPOINT=address, HF_HUB_OFFLINE="0", no_proxy="127.0.0.1")
-    assert "RANDOM WEIGHTS" in output
-    assert len([path for path in requests if "distilgpt2" in path]) == 1
+    assert len([path for path in requests if "SmolLM2" in path]) == 1
+    assert "Could not download HuggingFaceTB/SmolLM2-135M" in output
+    assert "134,515,008 weights" in output  # as many as SmolLM2-135M has
+    assert "RANDOM WEIGHTS" in title_of(tmp_path / "plot.png")
+
+    runs = runs_in(output)
+    for first, last, _ in runs:
+        assert first == pytest.approx(math.log(49_152), abs=1)
+        assert last == pytest.approx(runs[0][1], rel=1e-2)
+        assert last < first - 0.5
+    assert 0.5 < runs[1][2] <= runs[0][2]
 
 
 def test_it_takes_a_folder_and_a_text(run_on_tiny_model, tmp_path, capsys):
@@ -101,15 +100,16 @@ def test_it_takes_a_folder_and_a_text(run_on_tiny_model, tmp_path, capsys):
     output = capsys.readouterr().out
     assert "50 tokens of text" in output
     assert "RANDOM" not in output
-    assert largest_difference(output) < 1e-5
-    assert title_of(tmp_path / "build" / "finetune_distilgpt2.png").startswith("tiny, pretrained")
+    plain, patched, *_ = runs_in(output)
+    assert patched[:2] == pytest.approx(plain[:2], abs=2e-4 if DEVICE == "cpu" else 2e-2)
+    assert title_of(tmp_path / "build" / "finetune.png").startswith("tiny, pretrained")
 
 
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [
-        ("--steps", 0, "must be at least 2"),
-        ("--batch", 0, "--batch at least 1"),
+        ("--steps", 0, "--steps must be at least 5"),
+        ("--batch", 0, "and --batch 1"),
         ("--context", 65, "the model takes at most 64 tokens"),
         ("--context", 51, "the text has only 50 tokens"),
         ("--text", "absent.txt", "--text absent.txt cannot be read"),
