@@ -98,16 +98,19 @@ def peak_bytes(kind: type[Run], initial: nn.Module, batches: Tensor) -> int:
         for tokens in batches[: kind.warm_up]:
             run.train_on(tokens)
 
-    while gc.collect():  # or what an earlier run has left would be freed during this one
-        pass
+    gc.collect()  # or what an earlier run has left would be freed during this one
     if batches.is_cuda:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs that it starts and stops
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
-        work()
+    gc.disable()  # the profiler warns if it sees the end of a tensor from another thread, where `patch` tries layers
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+            work()
+    finally:
+        gc.enable()
     events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return int(max(itertools.accumulate(event.nbytes() for event in events)))
 
