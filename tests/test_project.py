@@ -145,7 +145,7 @@ def test_examples_in_the_docs_run(page, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.no_sanitizer("it runs in a fork, and hangs under the sanitizer")
 def test_the_guides_triton_kernel_runs(tmp_path):
-    done = run_page(ROOT / "docs" / "writing-a-kernel.md", tmp_path, FLAGS_emulate_gpu=str(EMULATED))
+    done = run_page(ROOT / "docs" / "writing-by-hand.md", tmp_path, FLAGS_emulate_gpu=str(EMULATED))
     assert "was not checked" not in done.stderr
 
 
