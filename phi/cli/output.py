@@ -80,9 +80,9 @@ def progress_bar(title: str, total: int | None = None) -> Iterator[Callable[[int
     console = Console(stderr=True)
     if not console.is_terminal:
         note(f"{title} ...")
+        yield lambda *_: None  # a disabled bar of an older rich prints an empty line
+        return
     parts = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(
-        *parts, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=2
-    ) as bar:
+    with Progress(*parts, console=console, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(title, total=total)
         yield lambda done, of: bar.update(task, completed=done, total=of)

@@ -38,8 +38,10 @@ class DataType(StrEnum):
         name = str(value).strip().lower()
         for library in ("torch.", "numpy.", "np.", "paddle."):
             name = name.removeprefix(library)
-        if isinstance(value, np.dtype | type):
-            with contextlib.suppress(TypeError):  # an abstract type, such as np.floating
+        # An older NumPy takes an abstract type, such as np.floating, for its widest member.
+        is_abstract = isinstance(value, type) and issubclass(value, np.generic) and value not in np.sctypeDict.values()
+        if isinstance(value, np.dtype | type) and not is_abstract:
+            with contextlib.suppress(TypeError):
                 name = np.dtype(value).name
         found = cls.__members__.get(_SHORT_NAMES.get(name, name).upper())
         if found is None:

@@ -11,7 +11,13 @@ class Exporter:
     """Speaks DLPack and nothing else."""
 
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 def test_describes_a_view():
@@ -61,7 +67,7 @@ def test_knows_the_gpu(gpu):
         (np.zeros(3)[::-1], "negative strides"),
         (Exporter(np.zeros(3)[::-1]), "negative strides"),
         (np.broadcast_to(0.0, 3), "read-only"),
-        (Exporter(np.broadcast_to(0.0, 3)), "read-only"),
+        (Exporter(np.broadcast_to(0.0, 3)), "read-?only"),  # NumPy 2.0 itself refuses to export it
         (np.zeros(3, ">f4"), "byte order"),
         (np.array(["a"]), "unknown dtype"),
         (np.ma.masked_array([1.0]), "mask"),

@@ -183,7 +183,7 @@ def test_the_error_stands_beside_the_references(kernel_of):
 def test_an_op_whose_shape_inference_fails_under_torch_compile_is_caught(define_op, is_right):
     @define_op()
     def doubled(x: phi.TensorMeta):
-        if not is_right and torch.compiler.is_compiling():
+        if not is_right and torch._guards.CompileContext.try_get():
             return phi.TensorMeta(x.dims[::-1], x.dtype)
         return x
 
