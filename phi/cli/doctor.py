@@ -129,7 +129,7 @@ def _hints(has_triton: bool) -> Iterator[str]:
     elif not has_triton:
         yield "the GPU kernels need Triton, which is missing; torch's builds for GPUs bring it on Linux"
     if has_triton and not EMULATE_GPU and (missing := missing_build_tool()):
-        yield f"on a GPU, {missing}"
+        yield f"for Triton kernels that are written by hand, and on AMD's GPUs, {missing}"
     names = [kernel.name for kernel in phi.list_kernels()]
     for pattern in current_flags().disabled_kernels:
         if not any(fnmatchcase(name, pattern) for name in names):

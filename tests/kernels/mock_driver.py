@@ -21,7 +21,7 @@ from triton.backends.nvidia import driver as nvidia
 from phi.kernels.gpu.loop_spec import Extents, LoopPass
 from phi.kernels.gpu.loops import cuda_driver, launchers
 from phi.kernels.gpu.loops.compiler import compile_loop
-from phi.kernels.gpu.loops.triton_internals import load_binary, target_named
+from phi.kernels.gpu.loops.triton_internals import target_named
 from phi.kernels.lowering.tiling import leaves
 from tests.kernels import compile_ahead
 
@@ -68,7 +68,8 @@ def load_mock(folder):
 
 
 def both_launches(driver, spec):
-    load_binary(binary := compile_loop(spec))
+    binary = compile_loop(spec)
+    cuda_driver.load_directly(binary, spec, 0)
     positions = itertools.count()
     groups = {name: tuple(next(positions) for _ in group) for name, group in spec.pointer_groups.items()}
     addresses = tuple((1 << 44) + 256 * at for at in range(next(positions)))

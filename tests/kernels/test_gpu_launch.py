@@ -309,6 +309,14 @@ with phi.flags(disabled_kernels="*_triton"):
 )
 def test_a_triton_that_cannot_run_says_why_and_what_else_works(variables, cause, tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
+    variables = variables | {"TRITON_STORE_BINARY_ONLY": "1"}  # without its PTX, a binary is left to Triton's launch
     message, result = fresh_python("-c", FIRST_CALL, TRITON_CACHE_DIR=str(tmp_path), **variables).stdout.splitlines()
     assert cause in message
     assert result == str([2.0] * 4)
+
+
+@pytest.mark.cuda
+@pytest.mark.no_sanitizer("it runs in another process")
+def test_no_c_compiler_is_needed(tmp_path):
+    done = fresh_python("-c", FIRST_CALL, TRITON_CACHE_DIR=str(tmp_path), CC="false")
+    assert done.stdout.splitlines() == [str([4.0] * 4)]

@@ -1,4 +1,6 @@
-"""Launch compiled kernels through the CUDA driver, which skips Triton's argument handling.
+"""Load and launch compiled kernels through the CUDA driver, which skips Triton's argument handling.
+
+Triton 3.6 would build a launcher in C for each kernel, which takes as long as compiling the kernel does.
 
 A plan packs its arguments once, and each call is one `cuLaunchKernelEx` through ctypes. Triton launches any binary
 whose parameter list is not the expected one. Triton's launch hooks do not see direct launches. `torch.profiler` does.
@@ -15,7 +17,7 @@ import torch
 
 from phi.core.torch_internals import current_stream
 from phi.kernels.gpu.loop_spec import Extents, Frame, LoopPass, LoopSpec, SizedLaunch
-from phi.kernels.gpu.loops.triton_internals import driver_function, plain_kernel
+from phi.kernels.gpu.loops.triton_internals import plain_kernel
 from phi.kernels.lowering.tiling import leaves
 
 # Triton ends each kernel's parameters with pointers to scratch memory, which are null where it needs none.
@@ -24,6 +26,9 @@ _SLOT_BYTES = 8
 # One CUlaunchAttribute: PROGRAMMATIC_STREAM_SERIALIZATION, padding, and a value of 64 bytes. See `overlap.py`.
 _MAY_START_EARLY = (ctypes.c_int * 18)(6, 0, 1)
 _CAPTURES_EARLY_STARTS_FROM = 12030  # the driver's version
+_SHARED_WITHOUT_ASKING = 48 << 10  # bytes
+_MOST_DYNAMIC_SHARED, _PREFER_SHARED = 8, 1  # a CUfunction_attribute, and a CUfunc_cache
+_functions: dict[Any, int] = {}  # the CUfunction of each binary that was loaded here
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -76,7 +81,6 @@ def _ensure_context(gpu: int) -> None:
         driver.cuCtxSetCurrent(context)
 
 
-@functools.cache
 def has_plain_parameters(binary: Any, spec: LoopSpec) -> bool:
     """Whether the binary takes just: the pointers, the float64 numbers, the integers, and unused scratch pointers."""
     if (kernel := plain_kernel(binary)) is None:
@@ -84,6 +88,23 @@ def has_plain_parameters(binary: Any, spec: LoopSpec) -> bool:
     pointers = sum(map(len, spec.pointer_groups.values()))
     expected = ["u64"] * pointers + ["f64"] * spec.numbers + [f"u{name[1:]}" for name in leaves(spec.geometry)]
     return any(kernel.parameters == expected + ["u64"] * scratch for scratch in range(_MAX_SCRATCH_POINTERS + 1))
+
+
+def load_directly(binary: Any, spec: LoopSpec, gpu: int) -> bool:
+    """Onto the current GPU. False if the binary is left to Triton, which also gives the cause of any failure."""
+    kernel = plain_kernel(binary)
+    if kernel is None or not has_plain_parameters(binary, spec) or _launch_kernel_ex() is None:
+        return False
+    _ensure_context(gpu)
+    driver, module, function = _driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    failed = driver.cuModuleLoadData(ctypes.byref(module), kernel.image)
+    failed = failed or driver.cuModuleGetFunction(ctypes.byref(function), module, kernel.name.encode())
+    if kernel.shared_bytes > _SHARED_WITHOUT_ASKING:
+        failed = failed or driver.cuFuncSetCacheConfig(function, _PREFER_SHARED)
+        failed = failed or driver.cuFuncSetAttribute(function, _MOST_DYNAMIC_SHARED, kernel.shared_bytes)
+    if function.value and not failed:
+        _functions[binary] = function.value
+    return binary in _functions
 
 
 def direct_launch(
@@ -95,12 +116,9 @@ def direct_launch(
     number_count: int,
 ) -> SizedLaunch | None:
     """None if a binary needs Triton's own launch. `through_triton` also takes the pass to start from."""
-    launch_kernel = _launch_kernel_ex()
-    if launch_kernel is None or not all(
-        driver_function(binary) and has_plain_parameters(binary, work.spec)
-        for work, binary in zip(passes, binaries, strict=True)
-    ):
+    if not all(binary in _functions for binary in binaries):
         return None
+    launch_kernel = _launch_kernel_ex()
     pack = struct.Struct(f"={address_count}Q{number_count}d").pack_into
     frames = _Frames()
 
@@ -170,7 +188,7 @@ def _new_frame(
         used += [*range(start, start + count), *[null] * _MAX_SCRATCH_POINTERS]
         start += count
         parameters = (ctypes.c_void_p * len(used))(*(ctypes.addressof(slots) + _SLOT_BYTES * at for at in used))
-        kernel, function = plain_kernel(binary), ctypes.c_void_p.from_param(driver_function(binary))
+        kernel, function = plain_kernel(binary), ctypes.c_void_p.from_param(_functions[binary])
         assert kernel is not None
         config = _LaunchConfig(0, (1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
         if kernel.waits and _driver_version() >= _CAPTURES_EARLY_STARTS_FROM:

@@ -15,7 +15,7 @@ from phi.kernels.gpu.lists.spec import Members
 from phi.kernels.gpu.loop_spec import Extents, LoopPass, LoopSpec, SizedLaunch
 from phi.kernels.gpu.loops.compiler import compile_loop, functor_of, loop_of
 from phi.kernels.gpu.loops.conversions import INTERPRETED
-from phi.kernels.gpu.loops.cuda_driver import direct_launch
+from phi.kernels.gpu.loops.cuda_driver import direct_launch, load_directly
 from phi.kernels.gpu.loops.disk_cache import tolerant_cache
 from phi.kernels.gpu.loops.overlap import NEVER
 from phi.kernels.gpu.loops.triton_internals import WITHOUT_TRITON, is_interpreting, lack_of_resources, load_binary
@@ -67,17 +67,28 @@ def _binary(spec: LoopSpec, gpu: int) -> Any:
     noted = compiling("a loop with Triton", family, {"GPU": str(gpu), **spec.traits})
     with noted, torch.cuda.device(gpu), tolerant_cache():
         try:
-            load_binary(binary := compile_loop(spec))
+            return _loaded(spec, gpu)
         except lack_of_resources():  # views in different layouts take shared memory too
             if not isinstance(spec.shape, Rows):
                 raise
-            load_binary(binary := compile_loop(spec._replace(shape=spec.shape.in_one_stage())))
+            return _loaded(spec._replace(shape=spec.shape.in_one_stage()), gpu)
+
+
+def _loaded(spec: LoopSpec, gpu: int) -> Any:
+    binary = compile_loop(spec)
+    return binary if load_directly(binary, spec, gpu) else _in_triton(binary)
+
+
+@functools.cache
+def _in_triton(binary: Any) -> Any:
+    with tolerant_cache():
+        load_binary(binary)
     return binary
 
 
 def _launch_through_triton(binary: Any, work: LoopPass, addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:
     groups = (tuple(addresses[position] for position in group) for group in work.groups.values())
-    binary[work.blocks, 1, 1](*groups, *_other_arguments(work, numbers))
+    _in_triton(binary)[work.blocks, 1, 1](*groups, *_other_arguments(work, numbers))
 
 
 def _interpret(work: LoopPass, addresses: tuple[int, ...], numbers: tuple[Any, ...]) -> None:

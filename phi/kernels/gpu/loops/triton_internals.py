@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import torch
 import triton
 
 from phi.core.errors import UnsupportedError
@@ -66,6 +67,8 @@ def target_named(name: str) -> Any:
 @_without_fallback()
 @_building_in_c()
 def current_target() -> Any:
+    if torch.version.cuda and torch.cuda.is_initialized():  # Triton's own driver must first be built in C
+        return target_named("sm_{}{}".format(*torch.cuda.get_device_capability()))
     return triton.runtime.driver.active.get_current_target()
 
 
@@ -122,15 +125,11 @@ def lack_of_resources() -> tuple[type[Exception], ...]:
     return (kind,) if kind else ()
 
 
-def driver_function(binary: Any) -> int | None:
-    """The CUfunction of a loaded binary."""
-    function = getattr(binary, "function", None)
-    return function if type(function) is int and function else None
-
-
 class PlainKernel(NamedTuple):
     """A kernel for NVIDIA's driver that needs no scratch memory and no launch attributes."""
 
+    image: bytes  # the cubin
+    name: str
     parameters: list[str]  # PTX types, such as "u64"
     threads: int
     shared_bytes: int
@@ -145,9 +144,10 @@ def plain_kernel(binary: Any) -> PlainKernel | None:
         if metadata.num_ctas != 1 or any(getattr(metadata, name, 0) for name in _LAUNCH_EXTRAS):
             return None
         ptx = binary.asm["ptx"]
-        if entry := re.search(r"\.entry \w+\((.*?)\)[^{]*?\.reqntid (\d+)", ptx, re.DOTALL):
-            parameters = re.findall(r"\.param \.(\w+)", entry[1])
-            return PlainKernel(parameters, int(entry[2]), int(metadata.shared), "griddepcontrol.wait" in ptx)
+        if entry := re.search(r"\.entry (\w+)\((.*?)\)[^{]*?\.reqntid (\d+)", ptx, re.DOTALL):
+            parameters = re.findall(r"\.param \.(\w+)", entry[2])
+            sizes = int(entry[3]), int(metadata.shared)
+            return PlainKernel(binary.asm["cubin"], entry[1], parameters, *sizes, "griddepcontrol.wait" in ptx)
     return None
 
 
