@@ -45,6 +45,11 @@ def plain_weights(linears: Iterable[Any]) -> list[Any] | None:
     return found
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. A module's own lookup takes a microsecond for each."""
+    return module._modules
+
+
 def has_own_loss_function(model: torch.nn.Module) -> bool:
     return hasattr(model, "_loss_function")
 

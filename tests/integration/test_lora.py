@@ -46,7 +46,7 @@ def results(model, x, call=lambda model, x: model(x)):
 
 
 def runs_on_phi(model, x):
-    return "LowRank" in model(x).grad_fn.name()
+    return "LowRank" in type(model(x).grad_fn).__name__
 
 
 def errors(found, exact):
@@ -198,3 +198,9 @@ def test_a_layer_that_does_more_is_left_alone(more):
 
     layer_of(model := adapted(widths=(24, 24))).__class__ = Other
     assert phi.patch(model).patched == []
+
+
+@pytest.mark.parametrize("widths", [(1, 1), (1, 5), (5, 1)], ids=str)
+def test_layers_of_one_feature(widths):
+    found, expected = (results(model, rows(BF16, (3, widths[0]))) for model in pair(BF16, widths=widths))
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0.02)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from phi.nn.arguments import after_autocast, autocast_of
-from phi.patching.internals import is_intercepted, is_plain_call, plain_weights
+from phi.nn.arguments import FLOATS, after_autocast, autocast_of
+from phi.patching.internals import children_of, is_intercepted, is_plain_call, plain_weights
 from phi.patching.layers.low_rank import can_multiply, linear_with_adapter
 from phi.patching.proving.guard import Guard
-from phi.patching.proving.probe import Draws, Probe, has_loops
+from phi.patching.proving.probe import Draws, Probe
 from phi.patching.proving.stand_in import Stubs, proved, stand_in
 from phi.patching.proving.watch import Watch
 from phi.patching.swap import Proofs, Refusal
@@ -45,36 +45,42 @@ class Adapted:
         self._proofs = proofs
 
     def __call__(self, module: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not is_plain_call(x) or not has_loops(x.dtype, x.device):
+        if args or kwargs or not is_plain_call(x) or x.dtype not in FLOATS:
             return NotImplemented
         try:
             scale, dropout, tensors = self.parts(module)
         except Refusal:
             return NotImplemented
         weight, _, down, up = tensors
-        dtype, dtypes = after_autocast(x), [after_autocast(each) for each in (weight, down, up)]
+        is_cast = autocast_of(x) is not None
+        dtype, *dtypes = (after_autocast(each) if is_cast else each.dtype for each in (x, weight, down, up))
         if dtypes[0] is not dtype or dtypes[1] is not dtypes[2] or not can_multiply(dtype, dtypes[1]):
+            return NotImplemented
+        if not (down.is_contiguous() and up.is_contiguous()):
             return NotImplemented
         if x.shape[-1] != weight.shape[1] or not (x.device == weight.device == down.device == up.device):
             return NotImplemented
-        dropped = dropout(x)
+        dropped = dropout(x) if type(dropout) is torch.nn.Dropout else x
         tensors = x, None if dropped is x else dropped, *tensors
-        if autocast_of(x):
+        if is_cast:
             tensors = [None if each is None else each.to(dtype) for each in tensors]
         return linear_with_adapter(scale, *tensors)
 
     def parts(self, module: Any) -> tuple[float, Module, Any]:
         """The scale, the dropout, and the base's weight and bias with the adapter's two matrices."""
-        children = [getattr(module, name) for name in _PARTS]
-        names = tuple(tuple(each) for each in children)
+        own = children_of(module)
+        children = [children_of(own[name]) for name in _PARTS]
+        names = tuple(map(tuple, children))
         adapter, scale = proved(self._proofs, ("lora", names), module, partial(_prove, module, names), _MOST_STATES)
         dropout, down, up = (each[adapter] for each in children)
-        if type(dropout) not in (torch.nn.Dropout, torch.nn.Identity) or is_intercepted(dropout):
-            raise Refusal("its dropout is not torch's, or has hooks")
-        match plain_weights((getattr(module, _BASE), down, up)):
-            case [weight, bias, down, None, up, None] if not weight.requires_grad and not getattr(
-                dropout, "inplace", 0
-            ):
+        if (
+            type(dropout) not in (torch.nn.Dropout, torch.nn.Identity)
+            or is_intercepted(dropout)
+            or vars(dropout).get("inplace")
+        ):
+            raise Refusal("its dropout is not torch's, works in place, or has hooks")
+        match plain_weights((own.get(_BASE), down, up)):
+            case [weight, bias, down, None, up, None] if not weight.requires_grad:
                 return scale, dropout, (weight, bias, down, up)
         raise Refusal("it is not a frozen torch.nn.Linear and two more without a bias, all plain and without hooks")
 

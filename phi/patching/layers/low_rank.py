@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 
+from phi.core.torch_internals import autocast_is_on
 from phi.interop.autograd import without_functorch
 from phi.nn.arguments import autocast_of, flattened, under_autocast
 from phi.registry.run import run
 
 Tensor = torch.Tensor
+_PIECE = "phi::bfloat16_piece"
 # Which pieces are low. Paired off, they give high * high + high * low + low * high.
 _OF_A_WEIGHT, _OF_A_HIDDEN = (0, 0, 1), (0, 1, 0)
 
@@ -32,26 +34,29 @@ def _selector(are_low: tuple[int, ...], device: torch.device, rank: int) -> Tens
         return torch.tensor(are_low, dtype=torch.float32, device=device).view(3, *[1] * (rank - 1))
 
 
-def _pieces(are_low: tuple[int, ...], axis: int, *terms: Tensor, scale: float = 1.0) -> Tensor:
-    """Of a matrix, or of the sum of two. The result is three times as long on that axis."""
-    first, *others = (term.unsqueeze(axis) for term in terms)
-    pieces: Tensor = run("phi::bfloat16_piece", first, _selector(are_low, first.device, 3 - axis), *others, scale=scale)
-    return flattened(pieces, axis, axis + 1)
+def _in_pieces(down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """With three times the rank."""
+    (rank, inputs), outputs, device = down.shape, up.shape[0], down.device
+    down = run(_PIECE, down, _selector(_OF_A_WEIGHT, device, 3))
+    up = run(_PIECE, up.unsqueeze(1), _selector(_OF_A_WEIGHT, device, 2))
+    return down.view(3 * rank, inputs), up.view(outputs, 3 * rank)
 
 
 def _in_float32(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.mm(left, right, out_dtype=torch.float32)
-    return torch.mm(
-        *(run("phi::cast", each, dtype=torch.float32) for each in (left, right))
-    )  # a CPU has no such product
+    left, right = (run("phi::cast", each, dtype=torch.float32) for each in (left, right))  # a CPU has no such product
+    return left.mm(right)
 
 
 def _hidden(rows: Tensor, matrix: Tensor, scale: float, is_cut: bool) -> Tensor:
     """`scale * rows @ matrix`, which is as narrow as the rank."""
     if not is_cut:
         return rows.mm(matrix) if scale == 1 else rows.mm(matrix) * scale
-    return _pieces(_OF_A_HIDDEN, 1, *_in_float32(rows, matrix[:, matrix.shape[1] // 3 :]).chunk(2, 1), scale=scale)
+    tokens, rank = rows.shape[0], matrix.shape[1] // 3
+    high, low = _in_float32(rows, matrix.narrow(1, rank, 2 * rank)).view(tokens, 2, 1, rank).unbind(1)
+    pieces: Tensor = run(_PIECE, high, _selector(_OF_A_HIDDEN, rows.device, 2), low, scale=scale)
+    return pieces.view(tokens, 3 * rank)
 
 
 def _over_tokens(left: Tensor, right: Tensor, cut_axis: int | None) -> Tensor:
@@ -59,7 +64,7 @@ def _over_tokens(left: Tensor, right: Tensor, cut_axis: int | None) -> Tensor:
     if cut_axis is None:
         return left.t().mm(right)
     factors = [left, right]
-    factors[cut_axis] = factors[cut_axis][:, : factors[cut_axis].shape[1] // 3 * 2]
+    factors[cut_axis] = factors[cut_axis].narrow(1, 0, factors[cut_axis].shape[1] // 3 * 2)
     return torch.add(*_in_float32(factors[0].t(), factors[1]).chunk(2, cut_axis))
 
 
@@ -72,7 +77,7 @@ class _LowRank(torch.autograd.Function):
     ) -> Any:
         (down, up), taken, is_cut = adapter, x if dropped is None else dropped, adapter[0].dtype is not x.dtype
         if is_cut:
-            down, up = _pieces(_OF_A_WEIGHT, 0, down), _pieces(_OF_A_WEIGHT, 1, up)
+            down, up = _in_pieces(down, up)
         hidden = _hidden(taken.flatten(0, -2), down.t(), scale, is_cut)
         out = x.new_empty(*x.shape[:-1], weight.shape[0])  # and no view, which nobody could change in place
         rows = out.flatten(0, -2)
@@ -84,12 +89,15 @@ class _LowRank(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dout: Tensor) -> Any:
-        if autocast_of(dout):
+        if autocast_is_on() and autocast_of(dout):
             with under_autocast(dout.device, None):
                 return _LowRank.backward(context, dout)
         (taken, weight, *adapter, down, up, hidden), (scale, takes_x, is_cut) = context.saved_tensors, context.call
         _, needs_x, needs_dropped, _, needs_bias, needs_down, needs_up = context.needs_input_grad
-        rows, dout = taken.flatten(0, -2), flattened(dout, 0, dout.ndim - 2)
+        rows, dout = (
+            taken.flatten(0, -2),
+            dout.flatten(0, -2) if dout.is_contiguous() else flattened(dout, 0, dout.ndim - 2),
+        )
         wide = dout
         if torch.is_grad_enabled():  # a second derivative needs their history
             (down, up), is_cut = adapter, False
