@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from phi.cli.output import AsJson, note, others_print_to_stderr, show_text
 from phi.cli.scripts import find_script, run_to_its_end
 from phi.core.errors import InvalidArgumentError
+from phi.core.support.paths import writable
 from phi.debug.reports import comparison
 from phi.debug.summary import ROWS
 from phi.debug.trace import MAX_EVENTS, checked_path, trace
@@ -56,7 +57,7 @@ def command(
       phi trace --compare before.json after.json
       phi trace -m pytest tests/test_model.py
     """
-    targets = [_writable(path) for path in save or ()]
+    targets = [writable(checked_path(path), "save a trace as") for path in save or ()]
     if compare:
         return _compare([script, *(arguments or ())], targets, rows, as_json)
     found = find_script(script, is_module)
@@ -92,21 +93,6 @@ def _compare(names: list[str], targets: list[Path], rows: int, as_json: bool) ->
     changes = comparison.compare(before, after, (names[0], names[1]))
     show_text(changes.model_dump_json(indent=1) if as_json else changes.text(rows))
     for target in targets:
+        target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(changes.page(), encoding="utf-8", errors="backslashreplace")
         note(f"phi: wrote {target}")
-
-
-def _writable(path: Path) -> Path:
-    """Found out now, and not after a long run. It is absolute, since the script may change the working folder."""
-    target = checked_path(path).resolve()
-    if target.is_dir():
-        raise InvalidArgumentError(f"cannot save a trace as {target}, which is a folder")
-    is_new = not target.exists()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.open("a").close()
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot save a trace as {target}: {error.strerror}") from None
-    if is_new:
-        target.unlink()
-    return target

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from phi.core.memory.iteration import Loop, plan_iteration
+from phi.core.memory.iteration import plan_iteration
 from phi.core.strides import broadcast_strides
 from tests.view_support import broadcastable, random_dims, random_view
 
@@ -22,22 +22,23 @@ NHWC = (0, 2, 3, 1)
 
 
 @pytest.mark.parametrize(
-    ("tensors", "loop", "sizes"),
+    ("tensors", "walk", "sizes"),
     [
-        ([empty(), empty(1, 1)], Loop.FLAT, ()),
-        ([empty(2, 1, 3, 4), empty(2, 1, 3, 4)], Loop.FLAT, (24,)),
-        ([empty(2, 3, 4, 5, order=NHWC)] * 2, Loop.FLAT, (120,)),
-        ([empty(2, 3, 4), empty(4)], Loop.ROWS, (4, 6)),
-        ([empty(6, 4), empty(6, 1)], Loop.ROWS, (4, 6)),
-        ([empty(6, 4), empty(6, 8)[:, ::2]], Loop.ROWS, (24,)),
-        ([empty(6, 4), empty(6, 5)[:, :4]], Loop.ROWS, (4, 6)),
-        ([empty(6, 4), empty(4, 6).T], Loop.TILES, (4, 6)),
-        ([empty(2, 3, 4, 5), empty(2, 3, 4, 5, order=NHWC)], Loop.TILES, (20, 3, 2)),
-        ([empty(3, 1, 1), empty(2, 3, 4, 5, order=NHWC)], Loop.ROWS, (3, 40)),
+        ([empty(), empty(1, 1)], "flat", ()),
+        ([empty(2, 1, 3, 4), empty(2, 1, 3, 4)], "flat", (24,)),
+        ([empty(2, 3, 4, 5, order=NHWC)] * 2, "flat", (120,)),
+        ([empty(2, 3, 4), empty(4)], "in one order", (4, 6)),
+        ([empty(6, 4), empty(6, 1)], "in one order", (4, 6)),
+        ([empty(6, 4), empty(6, 8)[:, ::2]], "in one order", (24,)),
+        ([empty(6, 4), empty(6, 5)[:, :4]], "in one order", (4, 6)),
+        ([empty(6, 4), empty(4, 6).T], "transposed", (4, 6)),
+        ([empty(2, 3, 4, 5), empty(2, 3, 4, 5, order=NHWC)], "transposed", (20, 3, 2)),
+        ([empty(3, 1, 1), empty(2, 3, 4, 5, order=NHWC)], "in one order", (3, 40)),
     ],
 )
-def test_picks_the_simplest_loop(tensors, loop, sizes):
-    assert (plan(*tensors).loop, plan(*tensors).sizes) == (loop, sizes)
+def test_finds_the_simplest_walk(tensors, walk, sizes):
+    found = plan(*tensors)
+    assert (found.is_flat, bool(found.crossing), found.sizes) == (walk == "flat", walk == "transposed", sizes)
 
 
 def test_64_bit_indices_only_when_needed():

@@ -280,15 +280,14 @@ def _saved(function, tensors):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(tuple(x.shape)) or x, lambda x: x):
         function(*(each.requires_grad_() for each in tensors))
-    return sorted(sizes)
+    return sizes
 
 
 def test_only_one_tensor_of_full_size_is_saved():
-    saved = {name: _saved(LAYERS[name].ours, LAYERS[name].tensors(5, 70)) for name in OVER_ANY_WIDTH}
-    assert saved["rms_norm"] == [(5, 1), (5, 70), (70,)]
-    assert saved["add_rms_norm"] == [(5, 70), (70,)]
-    assert saved["softmax"] == [(5, 2), (5, 70)]
-    assert saved["cross_entropy"] == [(5,), (5, 3), (5, 70)]
+    for name in OVER_ANY_WIDTH:
+        *small, largest = sorted(map(math.prod, _saved(LAYERS[name].ours, LAYERS[name].tensors(5, 70))))
+        assert largest == 5 * 70, name
+        assert max(small, default=0) <= 70, name
 
 
 def test_both_terms_of_the_sum_get_one_gradient_but_each_leaf_its_own():

@@ -5,10 +5,6 @@ import pytest
 import torch
 
 import phi
-from phi.core.dtype import DataType
-from phi.functor import Functor, Input
-from phi.kernels.cpu.numpy_function import numpy_function
-from phi.ops.adam import _step_number
 from tests.adam_support import adam_arguments, expected_step, fresh_arguments, wide
 from tests.support import FLOATS, on_host, same_bits
 
@@ -27,18 +23,19 @@ def power_after(beta, steps):
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.9999), (0.99, 0.5), (0.9, 0.9), (0.0, 0.0)], ids=str)
-def test_step_number_is_recovered_for_10000_steps(betas):
-    def body(beta1, beta1_pow, beta2, beta2_pow):
-        return {"t": _step_number(beta1, beta1_pow, beta2, beta2_pow)}
+def test_powers_that_drift_for_10000_steps_give_the_bits_of_exact_ones(betas):
+    start = adam_arguments((30,), "cpu", beta1=betas[0], beta2=betas[1], learning_rate=1.0)
+    start["param"].zero_()
 
-    stored = {"beta1": "float64", "beta2": "float64", "beta1_pow": "float32", "beta2_pow": "float32"}
-    program = Functor(body).trace(DataType.FLOAT32, {k: Input(DataType(v), False) for k, v in stored.items()})
-    powers = [float(np.float32(beta)) for beta in betas]
+    def stepped(powers):
+        start["beta1_pow"].fill_(powers[0]), start["beta2_pow"].fill_(powers[1])
+        return phi.run("adamw", **start).param_out
+
+    powers = [1.0, 1.0]
     for step in range(1, 10_001):
-        values = {"beta1": betas[0], "beta2": betas[1], "beta1_pow": powers[0], "beta2_pow": powers[1]}
-        _, (t,) = numpy_function(program)([values[name] for name in program.inputs])
-        assert t == (step if max(powers) >= 2**-126 else np.inf)
         powers = [float(np.float32(beta * power)) for beta, power in zip(betas, powers, strict=True)]
+        if step < 200 or step % 25 == 0:
+            assert torch.equal(stepped(powers), stepped([beta**step for beta in betas])), step
 
 
 @pytest.mark.parametrize("step", [1, 7, 900, 10_000])

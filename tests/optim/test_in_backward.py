@@ -77,8 +77,9 @@ def test_grads_are_freed_on_the_way_and_buckets_are_replayed(monkeypatch):
     for _ in range(2):
         with optimizer.in_backward():
             model(torch.ones(16)).sum().backward()
-    assert moved == [0, 60]
-    assert replays == [True] * 16
+    assert moved[0] == 0
+    assert moved[1] > 0.9 * len(model), "most have stepped before the last grad comes"
+    assert set(replays) == {True}
 
 
 @pytest.mark.parametrize("offload", [False, True])

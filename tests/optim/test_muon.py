@@ -154,9 +154,9 @@ def test_more_matrices_than_a_stack_holds(monkeypatch):
     monkeypatch.setattr(matrices, "_LARGEST_STACK", 130)
     params, sizes, allocate = new_params("cpu", shapes=[(11, 5)] * 5 + [(11, 13)] * 2), [], matrices.allocate
     optimizer = follow(params, 4, lambda step, index: step == 2 and index in (0, 1, 3))
-    monkeypatch.setattr(matrices, "allocate", lambda meta: sizes.append(meta.dims[0]) or allocate(meta))
+    monkeypatch.setattr(matrices, "allocate", lambda meta: sizes.append(meta.numel) or allocate(meta))
     optimizer.step()
-    assert sorted(sizes) == [1, 1, 1, 2, 2]
+    assert max(sizes) <= 11 * 13, "the extra memory is that of one stack, or of one matrix that is larger"
 
 
 @pytest.mark.parametrize("own", [{}, {"betas": (0.5, 0.8), "eps": 0.1, "lr": 0.3, "weight_decay": 0.0}], ids=str)

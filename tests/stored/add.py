@@ -1,4 +1,7 @@
-"""Write the stored files that are not there yet: `python -m tests.stored.add`. It never replaces one."""
+"""The recipe of each stored file, which is the only record of how it was made.
+
+When a format grows, add a recipe and run `python -m tests.stored.add`. That writes only the files that are missing.
+"""
 
 import copy
 from pathlib import Path
@@ -115,7 +118,6 @@ if __name__ == "__main__":
     _add("whole_objects", whole_objects)
     _add("patched_model", patched_model)
     _add("trace", trace)
-    with mock.patch(
-        "phi.registry.define.kernel.source_of", return_value="phi/ops/add.py:1"
-    ):  # and no path of a checkout
+    # The plan must hold no path of a checkout.
+    with mock.patch("phi.registry.define.kernel.source_of", return_value="phi/ops/add.py:1"):
         _add("plan", plan)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from enum import StrEnum
 from typing import NamedTuple
 
 from phi.core.memory.footprint import Footprint
@@ -12,12 +11,6 @@ from phi.core.strides import Dims, memory_order
 _ENOUGH_REUSE = 32
 # Leaves room for the masked end of a last tile.
 _LARGEST_NARROW_INDEX = 2**31 - 2**16
-
-
-class Loop(StrEnum):
-    FLAT = "flat"  # one run, with no gaps in any operand
-    ROWS = "rows"  # the operands agree on the fastest dimension
-    TILES = "tiles"  # they do not
 
 
 class Iteration(NamedTuple):
@@ -33,10 +26,9 @@ class Iteration(NamedTuple):
         return math.prod(self.sizes)
 
     @property
-    def loop(self) -> Loop:
-        if all(strides in ((), (1,)) for strides in self.strides):
-            return Loop.FLAT
-        return Loop.TILES if self.crossing else Loop.ROWS
+    def is_flat(self) -> bool:
+        """It is one run, with no gaps in any operand."""
+        return all(strides in ((), (1,)) for strides in self.strides)
 
     @property
     def needs_64_bits(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from phi.compiler.graph import Graph, Level, Node
 from phi.core.dtype import DataType
-from phi.core.memory.iteration import Iteration, Loop, own_sizes, plan_iteration
+from phi.core.memory.iteration import Iteration, own_sizes, plan_iteration
 from phi.core.strides import Dims, broadcast_strides
 from phi.kernels.lowering.philox import Draws
 from phi.kernels.lowering.scratch_memory import ScratchMemory
@@ -79,7 +79,7 @@ def is_flat(program: Graph, binding: Binding) -> bool:
 
 
 def _fits_flat_loop(iteration: Iteration, inputs: Streams) -> bool:
-    return iteration.loop is Loop.FLAT and not has_draws(inputs.values())
+    return iteration.is_flat and not has_draws(inputs.values())
 
 
 def has_draws(inputs: Iterable[Stream]) -> bool:

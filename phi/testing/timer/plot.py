@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from phi.core.errors import InvalidArgumentError, UnsupportedError
+from phi.core.support.paths import writable
 from phi.debug.text import visible
 from phi.testing.timer.bench_report import INTERPRETED
 from phi.testing.timer.sweep_report import Sweep
@@ -19,13 +20,7 @@ def plot_path(path: str | os.PathLike[str]) -> Path:
     """Raises if no plot could be written there. It writes nothing itself."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in _SUFFIXES:
         raise InvalidArgumentError(f"cannot write a plot to {str(path)!r:.200}; end the name in .png, .svg or .pdf")
-    target = Path(path).expanduser().absolute()
-    nearest = next(each for each in (target, *target.parents) if each.exists())
-    if nearest.is_dir() == (nearest == target):
-        kind = "a folder" if nearest.is_dir() else "not a folder"
-        raise InvalidArgumentError(f"cannot write a plot to {path}: {nearest} is {kind}")
-    if not os.access(nearest, os.W_OK):
-        raise InvalidArgumentError(f"cannot write a plot to {path}: {nearest} is not writable")
+    target = writable(path, "write a plot to")
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
