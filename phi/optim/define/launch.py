@@ -10,7 +10,7 @@ import torch
 from phi.core.memory.allocation import allocator
 from phi.functor.tracing import Functor
 from phi.kernels.define.lists import ListLoops, prepare_reduction
-from phi.ops.merged_norm import norm_math, norm_meta
+from phi.ops.merged.norm import norm_math, norm_meta
 from phi.registry.define.prepared import Addresses, Binding, ListLaunch, Slot
 
 Prepare = Callable[[Functor, ListLoops, Binding], ListLaunch]

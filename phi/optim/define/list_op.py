@@ -17,7 +17,7 @@ from phi.kernels.define.from_function import register_generated
 from phi.kernels.define.inference import declared
 from phi.kernels.define.lists import prepare_members, register_over_lists
 from phi.kernels.define.matrices import prepare_matrices
-from phi.ops.merged_norm import norm_meta
+from phi.ops.merged.norm import norm_meta
 from phi.ops.parts.merged_schema import GradScale, Norm, Seeds, Tensors, check_lists, check_scalars, check_skip
 from phi.optim.define.functor import Arguments, functor_of
 from phi.optim.define.launch import prepare_step

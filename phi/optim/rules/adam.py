@@ -8,7 +8,7 @@ from phi import functor as fn
 from phi.core.dtype import DataType
 from phi.functor import Value
 from phi.ops.adam import adam_update
-from phi.ops.merged_adam import merged_adam, merged_adamw
+from phi.ops.merged.adam import merged_adam, merged_adamw
 from phi.ops.parts.optimizer_math import with_decay
 from phi.optim.define.decorator import optimizer, signature_of, taking
 from phi.optim.define.markers import FirstMoment, SecondMoment, State

@@ -4,7 +4,7 @@ import torch
 
 from phi import functor as fn
 from phi.functor import Value
-from phi.ops.merged_radam import merged_radam
+from phi.ops.merged.radam import merged_radam
 from phi.ops.parts.optimizer_math import with_decay
 from phi.ops.radam import radam_update
 from phi.optim.define.decorator import optimizer

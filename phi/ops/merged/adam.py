@@ -4,7 +4,7 @@ The math and the kernels come of the rule in `optim/rules/adam.py`.
 """
 
 from phi.core.meta import TensorMeta
-from phi.ops.merged_norm import norm_meta
+from phi.ops.merged.norm import norm_meta
 from phi.ops.parts.merged_schema import Decay, GradScale, Norm, Seeds, Tensors, check_lists, check_scalars, check_skip
 from phi.ops.parts.optimizer_schema import Beta, NotNegative, Power, Rate, check_needed
 from phi.registry.define.op import UNCHANGED, Inferred

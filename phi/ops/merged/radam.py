@@ -4,7 +4,7 @@ The math and the kernels come of the rule in `optim/rules/radam.py`.
 """
 
 from phi.core.meta import TensorMeta
-from phi.ops.merged_adam import merged_adam
+from phi.ops.merged.adam import merged_adam
 from phi.ops.parts.merged_schema import Decay, GradScale, Norm, Seeds, Tensors
 from phi.ops.parts.optimizer_schema import Beta, NotNegative, Power, Rate
 from phi.registry.define.op import Inferred
