@@ -26,7 +26,7 @@ test-slow: $(INTEGRATION_READY)  ## Other instruction sets, long sweeps, and who
 	$(PYTEST) -m slow
 	FLAGS_emulate_gpu=1 $(PYTEST) -m slow
 
-fuzz: $(READY)  ## Random cases of every op for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
+fuzz: $(READY)  ## Random ops, row functions, rules and state formats for FUZZ_SECONDS, from FUZZ_SEED on. Each worker takes seeds of its own
 	FUZZ_SEED=$(FUZZ_SEED) FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --dist each tests/properties $(ARGS)
 
 test-gpu: $(READY)  ## The tests that run on a real GPU
@@ -48,7 +48,8 @@ lint: $(INTEGRATION_READY)  ## ruff, mypy and import-linter. mypy reads what the
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(READY)  ## Rewrite the generated pages of docs/reference from the code
+docs: $(READY)  ## Pin new public names, and rewrite the generated pages of docs/reference from the code
+	$(BIN)/python -m tests.public_api
 	$(BIN)/python -m tools.reference
 
 bench: $(INTEGRATION_READY)  ## Time phi against torch on this machine

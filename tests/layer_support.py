@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 from phi import nn
+from phi.registry.define.op import Op
+from tests.properties.programs import in_torch
 
 EPS = 1e-5
 
@@ -91,6 +93,16 @@ LAYERS = {
         "xxxx",
     ),
 }
+
+
+def _held_to_its_own_math(op):
+    inputs = "".join("w" if name in ("weight", "bias") else "x" for name in op.inputs)
+    return Layer(op, lambda *tensors: in_torch(op.math.function, tensors[0].shape)(*tensors), inputs)
+
+
+# An op that `phi.nn` exports as it is needs no entry above.
+BARE_OPS = [name for name in nn.__all__ if isinstance(getattr(nn, name), Op)]
+LAYERS |= {name: _held_to_its_own_math(getattr(nn, name)) for name in BARE_OPS if name not in LAYERS}
 LAYER_OPS = {{"add_layer_norm": "dropout_add_layer_norm", "geglu_tanh": "geglu"}.get(name, name) for name in LAYERS}
 OVER_ANY_WIDTH = ["rms_norm", "layer_norm", "add_rms_norm", "softmax", "log_softmax", "cross_entropy"]
 

@@ -6,6 +6,9 @@ import phi
 from tests.support import same_bits
 
 NAMES = ["AdamW", "Adam", "RAdam"]
+_LISTED = [*NAMES, "SGD", "Adagrad", "RMSprop", "Adadelta", "Adamax", "NAdam", "Lion", "Lamb", "Muon", "SparseAdam"]
+# Any other optimizer joins the tests of every rule by itself, with its default options.
+UNLISTED = [name for name in phi.optim.__all__ if isinstance(getattr(phi.optim, name), type) and name not in _LISTED]
 SHAPES = [(3,), (33, 35), (), (0, 4), (2, 1024)]
 PHI_OPTIONS = ("max_grad_norm", "skip_nonfinite", "master_weights", "moment_dtype", "stochastic_rounding")
 MODES = {
@@ -17,6 +20,10 @@ MODES = {
     "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
     "clipped": (torch.float32, {"max_grad_norm": 0.5, "skip_nonfinite": True}),
 }
+
+
+def rule_of(name):
+    return getattr(phi.optim, name)._phi_rule
 
 
 def new_params(device, dtype=torch.float32, shapes=SHAPES):

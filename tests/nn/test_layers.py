@@ -8,7 +8,16 @@ from torch.nn import functional
 
 import phi
 from phi import nn
-from tests.layer_support import LAYERS, OVER_ANY_WIDTH, assert_matches, both_ways, error_of, labels_for, rotated
+from tests.layer_support import (
+    BARE_OPS,
+    LAYERS,
+    OVER_ANY_WIDTH,
+    assert_matches,
+    both_ways,
+    error_of,
+    labels_for,
+    rotated,
+)
 from tests.support import EMULATED, same_bits, threads
 from tests.view_support import as_if_large
 
@@ -137,7 +146,7 @@ def test_a_float32_weight_beside_half_inputs(name, place):
 
 
 @pytest.mark.parametrize("device_type", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "rope"])
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in ("rope", *BARE_OPS)])
 @slow
 def test_autocast_gives_torchs_dtypes(name, device_type):
     layer = LAYERS[name]

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import phi
 from phi import nn
+from phi.ops.layers.softmax import softmax
 from tests.layer_support import LAYERS, as_tuple, both_ways
 from tests.support import same_bits
 
@@ -175,6 +176,14 @@ def test_a_programs_own_op_takes_a_layers_name(taken, restored_registry):
     phi.elementwise(taken)(lambda x: x + 1)
     assert torch.equal(phi.run(taken, x), x + 1)
     torch.testing.assert_close(*(both_ways(lambda x, f=f: f.softmax(x, -1), [x]) for f in (nn, functional)))
+
+
+def test_a_built_in_op_goes_on_meaning_itself_when_its_name_is_taken(restored_registry):
+    """So `phi.nn` may export one as it is."""
+    x = torch.randn(2, 3)
+    phi.elementwise("softmax")(lambda x: x + 1)
+    assert pickle.loads(pickle.dumps(softmax)) is softmax
+    torch.testing.assert_close(both_ways(softmax, [x]), both_ways(lambda x: x.softmax(-1), [x]))
 
 
 def test_an_op_that_takes_a_layers_name_does_not_get_its_gradient(restored_registry):

@@ -1,6 +1,10 @@
-"""SGD, Adagrad, RMSprop, Adadelta, Adamax and NAdam are held to torch's, and Lion and Lamb to their papers."""
+"""SGD, Adagrad, RMSprop, Adadelta, Adamax and NAdam are held to torch's, and Lion and Lamb to their papers.
+
+An optimizer that is not listed here is held to torch's of its name, or else to its own function in plain torch.
+"""
 
 import copy
+import functools
 import inspect
 import io
 import math
@@ -15,16 +19,24 @@ import phi
 from tests.optim_support import (
     MODES,
     PHI_OPTIONS,
+    UNLISTED,
     assert_same,
     everything_of,
     give_grads,
     new_params,
     params_of,
+    rule_of,
     train,
     twins_of,
     widened,
 )
+from tests.properties.programs import in_torch
 from tests.view_support import guards_are_intact, random_dims, random_view
+
+
+def _taken_by(name, **options):
+    return {key: value for key, value in options.items() if key in rule_of(name).options}
+
 
 # With all of the optional state.
 FULL = {
@@ -37,7 +49,7 @@ FULL = {
     "Lion": {"betas": (0.8, 0.9)},
     "Lamb": {"betas": (0.8, 0.9)},
 }
-FULL = {name: {"lr": 0.02, "weight_decay": 0.1, **options} for name, options in FULL.items()}
+FULL = {name: _taken_by(name, lr=0.02, weight_decay=0.1) | FULL.get(name, {}) for name in (*FULL, *UNLISTED)}
 ALL, DROP_INS = list(FULL), list(FULL)[:6]
 BOTH_WAYS = pytest.mark.parametrize("modules", [(phi, torch), (torch, phi)], ids=["to_torch", "from_torch"])
 ONE = torch.nn.Parameter(torch.ones(1))
@@ -87,12 +99,38 @@ class PlainLamb(FromThePaper):
         return update * (param.norm() / update.norm() if param.norm() > 0 and update.norm() > 0 else 1)
 
 
+class FromItsRule(torch.optim.Optimizer):
+    def __init__(self, rule, params, foreach=False, **options):
+        super().__init__(params, {name: each.default for name, each in rule.options.items()} | options)
+        self.rule = rule
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                self.update(param, self.state[param], group)
+
+    def update(self, param, state, group):
+        rule, state["step"] = self.rule, state.get("step", torch.tensor(0.0).double()) + 1
+        for key, kind in rule.states.items():
+            if key not in state and rule.needs(key, group):
+                state[key] = param.new_empty(() if kind.per_tensor else param.shape)
+                real(state[key]).fill_(group.get(kind.start, kind.start))
+        tensors = state | {"param": param, "grad": -param.grad if group["maximize"] else param.grad}
+        given = {key: real(x).flatten().clone() for key, x in tensors.items()}
+        given |= {key: None if rule.may_be_none(key) and not group[key] else group[key] for key in rule.options}
+        results = in_torch(rule.function, given["param"].shape)(**{key: given.get(key) for key in rule.parameters})
+        for key in results.keys() & tensors:
+            real(tensors[key]).copy_(results[key].view_as(real(tensors[key])))
+
+
 class Pair:
     """phi's optimizer, and a plain one on float64 copies. Each group is a dict with `params`, or a list of them."""
 
     def __init__(self, name, *groups, **options):
         groups = [group if isinstance(group, dict) else {"params": group} for group in groups]
-        plain = {"Lion": PlainLion, "Lamb": PlainLamb}.get(name) or getattr(torch.optim, name)
+        plain = {"Lion": PlainLion, "Lamb": PlainLamb}.get(name) or getattr(torch.optim, name, None)
+        plain = plain or functools.partial(FromItsRule, rule_of(name))
         its_options = {key: value for key, value in options.items() if key not in PHI_OPTIONS}
         self.theirs = plain([self.copy_of(group) for group in groups], **its_options, foreach=False)
         self.ours = getattr(phi.optim, name)(groups, **options)
@@ -188,12 +226,9 @@ def random_options(rng, name):
         "NAdam": {"betas": betas, "eps": eps, "momentum_decay": momentum / 10, "decoupled_weight_decay": switch},
         "Lion": {"betas": betas},
         "Lamb": {"betas": betas, "eps": eps},
-    }[name]
-    return {
-        "lr": rng.choice([0, 1e-3, 0.05]),
-        "weight_decay": rng.choice([0, 0.1]),
-        "maximize": rng.random() < 0.3,
-    } | own
+    }.get(name, {})
+    lr, weight_decay = rng.choice([0, 1e-3, 0.05]), rng.choice([0, 0.1])
+    return _taken_by(name, lr=lr, weight_decay=weight_decay, maximize=rng.random() < 0.3) | own
 
 
 @pytest.mark.slow
@@ -228,7 +263,7 @@ def test_random_configurations(place, name, seed):
 def test_one_cycle_moves_the_rate_and_the_momentum(name):
     params = new_params("cpu", shapes=[(3,), (5, 7)])
     pair = Pair(name, params[:1], params[1:], **FULL[name])
-    cycles = {"cycle_momentum": name not in ("Adagrad", "Adadelta"), "total_steps": 8}
+    cycles = {"cycle_momentum": bool(_taken_by(name, momentum=0, betas=0)), "total_steps": 8}
     schedules = [lr_scheduler.OneCycleLR(each, [0.1, 0.03], **cycles) for each in (pair.ours, pair.theirs)]
     for _ in range(8):
         pair.step()
@@ -496,6 +531,8 @@ def test_a_bad_number_in_the_last_group_moves_nothing(name):
         ("lr", torch.ones(2)),
         ("weight_decay", math.inf),
     ]:
+        if key not in FULL[name]:
+            continue
         group[key] = value
         with pytest.raises(phi.PhiError, match=key):
             optimizer.step()

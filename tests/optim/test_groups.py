@@ -9,7 +9,17 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import phi
-from tests.optim_support import Pair, assert_same, everything_of, give_grads, new_params, params_of, train, twins_of
+from tests.optim_support import (
+    UNLISTED,
+    Pair,
+    assert_same,
+    everything_of,
+    give_grads,
+    new_params,
+    params_of,
+    train,
+    twins_of,
+)
 
 # Each rule's floats, beside `lr` and `weight_decay`.
 FLOATS = {
@@ -25,6 +35,7 @@ FLOATS = {
     "Lion": ("betas",),
     "Lamb": ("betas", "eps"),
     "Muon": ("momentum",),
+    **dict.fromkeys(UNLISTED, ()),
 }
 SLOW = pytest.mark.slow
 SHAPES = [(3, 2), (5, 7)]

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Annotated
 
 import torch
@@ -90,6 +91,8 @@ class InTorch:
     def __getattr__(self, name):
         if name in ("sum", "mean", "amax", "amin", "logsumexp"):
             return lambda x: getattr(torch, name)(x.expand(self._dims), -1, keepdim=True)
+        if name in ("maximum", "minimum"):
+            return lambda x, y: getattr(torch, name)(x, torch.as_tensor(y, dtype=x.dtype))
         return torch.detach if name == "stop_gradient" else getattr(torch, name)
 
     def width(self):
@@ -101,6 +104,13 @@ class InTorch:
     def swap(self, x, distance):
         partners = self.column() + torch.where(self.column() // distance % 2 == 0, distance, -distance)
         return torch.where(partners < self.width(), x.expand(self._dims)[..., partners % self.width()], 0)
+
+
+def in_torch(function, dims):
+    """A function of a module that calls the language `fn`, on torch's tensors. Nothing of phi's runs in it."""
+    twin = FunctionType(function.__code__, function.__globals__ | {"fn": InTorch(dims)}, None, function.__defaults__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 class _Noise(TorchFunctionMode):

@@ -8,7 +8,17 @@ import torch
 
 import phi
 from phi import functor as fn
-from tests.optim_support import assert_same, everything_of, give_grads, new_params, params_of, train, twins_of
+from tests.optim_support import (
+    UNLISTED,
+    assert_same,
+    everything_of,
+    give_grads,
+    new_params,
+    params_of,
+    rule_of,
+    train,
+    twins_of,
+)
 from tests.small_support import CODED, COMPACT, SHAPES, SMALL, all_in_floats, assert_is_a_neighbour, distance, in_floats
 from tests.support import copies, same_bits
 
@@ -23,6 +33,7 @@ RULES = {
     "Lion": {},
     "Lamb": {},
     "Muon": {},
+    **{name: {} for name in UNLISTED if rule_of(name).codes},
 }
 
 
