@@ -73,6 +73,7 @@ INTERNAL = {
 }
 _SET_BY_INIT = {Op: ["name"], Trace: ["dropped", "events"]}
 _PLUMBING = {"__init__", "__new__", "__post_init__", "__repr__", "__deepcopy__", "__getstate__", "__setstate__"}
+_PLUMBING |= {"__getattr__"}
 
 
 def interface():

@@ -14,6 +14,7 @@ Slope = Numeric | None
 """None for a value that does not depend on the input."""
 
 _LARGEST_INT32 = 2**31 - 1
+FROM_OUTSIDE = "it uses a tensor from outside. Make that one of its inputs, or use a Python number"
 
 
 class UntraceableError(InvalidArgumentError):
@@ -61,13 +62,17 @@ class Tracer:
 
     def emit(self, operation: str, operands: list["Value"], dtype: DataType, text: str = "") -> "Value":
         level = max(operand.instruction.level for operand in operands)
-        return self.record(Node(operation, tuple(operand.index for operand in operands), dtype, level, text))
+        result = self.record(Node(operation, tuple(operand.index for operand in operands), dtype, level, text))
+        result.keeps_dim = any(operand.keeps_dim for operand in operands)
+        return result
 
     def convert(self, operand: Numeric, dtype: DataType) -> "Value":
         if isinstance(operand, Value):
             if operand.tracer is not self:
                 raise InvalidArgumentError("a value from one functor was used in another")
             return operand if operand.instruction.dtype is dtype else self.emit("cast", [operand], dtype)
+        if hasattr(operand, "__dlpack__"):
+            raise UntraceableError(FROM_OUTSIDE)
         if not isinstance(operand, int | float):
             raise InvalidArgumentError(f"a functor works on its values and Python numbers, not on {operand!r:.100}")
         if not dtype.is_floating:
@@ -184,6 +189,7 @@ class Value:
         self.is_input = False
         self.stands_for_input = False  # it was passed to another op's math
         self.length: int | None = None  # for a `Prefix`
+        self.keeps_dim = False  # it comes of a reduction with keepdim=True
 
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
@@ -239,10 +245,18 @@ class Value:
         return self.tracer.emit("not", [condition(self)], DataType.BOOL)
 
     def __bool__(self) -> NoReturn:
+        if self.instruction.level is Level.CALL:
+            switch = "make the option a bool" + ", or annotate it phi.NoneIfZero" * self.tracer.over_tensors
+            raise UntraceableError(
+                "a float option may change without a new trace, so `if`, `min` and `max` cannot look at one; "
+                f"use phi.functor.where, minimum or maximum, or {switch}"
+            )
         raise UntraceableError(
             "a functor is traced once for all values, so `if`, `and`, `or`, `min` and `max` cannot look at one; "
             "use phi.functor.where, &, |, phi.functor.minimum or phi.functor.maximum"
         )
 
     def __float__(self) -> NoReturn:
-        raise UntraceableError("a functor's value is not a Python number; use phi.functor's functions, not math's")
+        raise UntraceableError(
+            "a functor's value is not a Python number; use torch's or phi.functor's functions, not math's"
+        )

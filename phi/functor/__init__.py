@@ -1,7 +1,7 @@
 """The scalar language in which the math of an op is written once, for every backend.
 
 A functor is a plain function over `Value`s. Python's arithmetic and comparison operators work on them, as do
-`&`, `|` and `~` on conditions, and the functions here.
+`&`, `|` and `~` on conditions, and the functions here. So do torch's usual functions and a tensor's methods.
 """
 
 from phi.compiler.complex_value import Complex
@@ -42,7 +42,10 @@ from phi.functor.functions import (
 from phi.functor.program import Instruction, Program
 from phi.functor.rows import amax, amin, column, length, logsumexp, mean, require, swap, width
 from phi.functor.rows import sum as sum  # not in `__all__`, since it would shadow Python's
+from phi.functor.torch_spelling import teach_values
 from phi.functor.tracing import Functor, functor
+
+teach_values()
 
 __all__ = [
     "Complex",

@@ -250,7 +250,8 @@ def _refuse(form: CallForm, name: str, obstacle: str | None) -> None:
 def _obstacle(call: Call) -> str | None:
     op = call.op
     if not op.has_gradient:
-        return "the op has no gradient" + " (its grad= option gives it one)" * (not op.takes_lists)
+        how = "" if op.math is None else ": write grad=True in its decorator"
+        return "the op has no gradient" + f" (its grad= option gives it one{how})" * (not op.takes_lists)
     if call.inplace:
         return "an in-place call cannot join autograd"
     if call.result_kind is np.ndarray:

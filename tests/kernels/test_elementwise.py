@@ -139,22 +139,22 @@ def test_integers_only_if_asked_for():
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "advice"),
     [
-        lambda x: x if x > 0 else 0,
-        lambda x: max(x, 0),
-        lambda x, *, beta=1.0: x if beta else -x,
-        lambda x: math.exp(x),
-        lambda x: torch.exp(x),
-        lambda x: np.exp(x),
-        lambda x: x.exp(),
-        lambda x: x % 2,
-        lambda x, y: x**y,
+        (lambda x: x if x > 0 else 0, "phi.functor.where"),
+        (lambda x: max(x, 0), "phi.functor.maximum"),
+        (lambda x, *, beta=1.0: x if beta else -x, "make the option a bool"),
+        (lambda x: math.exp(x), "torch's or phi.functor's functions"),
+        (lambda x: torch.lgamma(x), "no lgamma .* can use"),
+        (lambda x: np.arctan(x), "can use"),
+        (lambda x: x.lgamma(), "no lgamma .* can use"),
+        (lambda x: x % 2, "can use"),
+        (lambda x, y: x**y, "phi.functor.exp"),
     ],
 )
-def test_what_cannot_be_traced_is_refused_with_its_line(function):
+def test_what_cannot_be_traced_is_refused_with_its_line(function, advice):
     line = re.escape(f"{__file__}:{function.__code__.co_firstlineno}")
-    with pytest.raises(phi.InvalidArgumentError, match=rf"elementwise untraceable: {line} .*phi\.functor\.where"):
+    with pytest.raises(phi.InvalidArgumentError, match=rf"elementwise untraceable: {line} .*{advice}"):
         phi.elementwise("untraceable")(function)
     with pytest.raises(phi.NotFoundError):
         phi.list_kernels("untraceable")

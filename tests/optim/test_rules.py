@@ -276,6 +276,8 @@ def test_bad_rules(rule, options, message):
 def test_state_that_is_never_returned_gets_a_warning():
     with pytest.warns(UserWarning, match="never returns a new mean"):
         phi.optimizer(op="merged_forgetful")(lambda param, grad, mean: param - (mean + grad))
+    with pytest.warns(UserWarning, match="never returns a new param"):
+        phi.optimizer(op="merged_standing")(lambda param, grad, mean: {"mean": mean + grad})
 
 
 def test_a_rule_like_one_of_torchs_has_its_own_defaults_and_ignores_no_argument():

@@ -56,6 +56,8 @@ def register_function(decorator: str, kind: type[ScalarFunction], options: Optio
             raise InvalidArgumentError("saves= goes with grad=True, and is a dict such as {'total': ('x', 'residual')}")
         math = kind(function, dtypes[0], options.outputs)
     with all_or_nothing():
+        if all(op.name != name for op in registered()):  # one that was unregistered has left its gradient
+            _forget_derived(_gradient_name(name))
         op = _register_forward(name, math, dtypes, options, math.outputs)
         if options.grad is True:
             _register_gradient(decorator, op, math, dtypes, options)

@@ -24,9 +24,10 @@ from phi.registry.define.schema import Runtime, alternatives
 from phi.registry.define.source import source_of
 
 _LANGUAGE = (
-    "Such a function can use + - * / **, abs, comparisons, & | ~ and the functions of phi.functor, such as "
-    "phi.functor.exp; to choose between values, use phi.functor.where"
+    "Such a function can use + - * / **, comparisons, & | ~, phi.functor's functions, and torch's usual ones that work "
+    "on each element or reduce; to choose between values, use phi.functor.where. It cannot index, reshape or use @"
 )
+_NO_DIM = "phi.functor's reductions take only the value, as in phi.functor.mean(x)"
 
 
 class ScalarFunction:
@@ -177,12 +178,12 @@ def traced_call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> A
     try:
         return function(**arguments)
     except UntraceableError as error:
-        hint = "" if re.search(r"phi\.(functor\.where|rowwise)", str(error)) else f". {_LANGUAGE}"
-        raise UntraceableError(f"{_line(function, error)} cannot be traced: {error}{hint}") from None
+        raise UntraceableError(f"{_line(function, error)} cannot be traced: {error}") from None
     except (TypeError, AttributeError) as error:
-        raise UntraceableError(
-            f"{_line(function, error)} cannot be traced ({str(error).splitlines()[0]:.200}). {_LANGUAGE}"
-        ) from error
+        problem = str(error).partition("\n")[0]
+        has_dim = re.match(r"(sum|mean|amax|amin|logsumexp)\(\) (takes 1 pos|.*'(dim|keepdim)')", problem)
+        hint = _NO_DIM if has_dim else _LANGUAGE
+        raise UntraceableError(f"{_line(function, error)} cannot be traced ({problem:.200}). {hint}") from error
 
 
 def _line(function: Callable[..., Any], error: BaseException) -> str:
@@ -215,6 +216,11 @@ def _by_name(result: Any, outputs: tuple[str, ...] | None) -> dict[str, Any]:
     values = [value for value in named.values() if value is not None] or [result]
     if others := [value for value in values if not isinstance(value, Value | Complex | int | float)]:
         raise UntraceableError(f"it returns {type(others[0]).__name__}; expected one value, or a dict of them by name")
+    if any(isinstance(value, Value) and value.keeps_dim and not value.instruction.per_element for value in values):
+        raise UntraceableError(
+            "it returns one value for each row with keepdim=True, but such a result lacks the last dimension. "
+            "End it with .squeeze(-1)"
+        )
     if outputs is not None and not named.keys() <= set(outputs):
         raise UntraceableError(
             f"it returns {', '.join(map(str, named))}, but its outputs are {', '.join(outputs)}; "

@@ -156,7 +156,8 @@ def _results(rule: Rule, returned: Any, param: Value) -> dict[str, Value]:
         if key != "param" and key not in rule.states:
             problem = f"an {unknown('name', key, ('param', *rule.states))}"
         elif not isinstance(value, Value | int | float) and (value is not None or key == "param"):
-            problem = f"a {type(value).__name__} for {key}; expected a dict of values by name"
+            example = ", ".join(f'"{name}": ...' for name in ("param", *rule.states))
+            problem = f"a {type(value).__name__} for {key}; expected a dict of values by name: {{{example}}}"
         elif (
             key != "param"
             and rule.states[key].per_tensor

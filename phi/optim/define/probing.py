@@ -27,10 +27,11 @@ def check_traces(rule: Rule, functor: Functor) -> None:
     if rule.sparse and any("grad" not in graph.inputs for graph in graphs):
         raise InvalidArgumentError("it does not always read grad, so it cannot take sparse ones")
     new = {name for graph in graphs for name, at in graph.outputs if f"{graph.instructions[at].text}_out" != name}
-    for key in rule.states if graphs else ():
+    for key in ("param", *rule.states) if graphs else ():
         if f"{key}_out" not in new:
-            message = f"{rule.function.__name__} never returns a new {key}, so that state never changes"
-            warnings.warn(message, stacklevel=caller()[1])
+            message = f'{rule.function.__name__} never returns a new {key}, so it never changes. Return it as "{key}"'
+            others = f". If it is no state: options go after a *, and the count of steps is named {STEP}"
+            warnings.warn(message + others * (key != "param"), stacklevel=caller()[1])
 
 
 def needs_whole_params(rule: Rule, options: Arguments) -> bool:

@@ -75,7 +75,10 @@ class Rule:
         positional = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         keywords = _keywords_of(function)
         if positional[:2] != ["param", "grad"] or len(positional) + len(keywords) < len(parameters):
-            raise InvalidArgumentError("it takes param, grad and its state, and then options after a *; no *args or /")
+            raise InvalidArgumentError(
+                "it takes param, grad and its state, and then options after a *; no *args or /. The first two have "
+                "those very names, as in (param, grad, velocity, *, lr=0.01)"
+            )
         if (MATRIX in positional) != (on_matrices is not None):
             raise InvalidArgumentError(f"the parameter {MATRIX} and on_matrices= go together")
 
