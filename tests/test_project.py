@@ -10,8 +10,9 @@ import torch
 import phi
 from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
 from tools import reference
-from tools.bench import optimizers, report, targets
+from tools.bench import optimizers, tables
 from tools.bench.__main__ import SUITES
+from tools.bench.page import generated_files
 from tools.bench.results import Results
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -74,7 +75,7 @@ def test_cpu_benchmark_writes_json(tmp_path):
     tables |= {"Dropout, 1 x 4096 float32", *optimizers.TABLES, "`@phi.elementwise`, 45 x 45 float32", None}
     tables |= {"Layers, forward and backward", "Layers at a mid size", "Other steps", "`AdamW` with small state"}
     assert {race.table for race in results.races} == tables
-    assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in report.to_markdown(results)
+    assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in tables.in_full(results)
 
 
 @pytest.mark.cuda
@@ -82,18 +83,11 @@ def test_cpu_benchmark_writes_json(tmp_path):
 def test_gpu_benchmark_writes_json(tmp_path):
     results = benchmark("gpu", tmp_path / "run.json", "--suite=adamw", "--suite=radam", "--suite=startup")
     assert [race.bytes_moved for race in results.races] == [4096 * 28, 4096 * 28, 4096 * 14, None, None, 4096 * 28]
-    assert "share of copy" in report.to_markdown(results)
+    assert "share of copy" in tables.in_full(results)
 
 
 def test_the_docs_show_the_stored_results():
-    assert [path.name for path, text in report.generated_files().items() if path.read_text("utf-8") != text] == []
-
-
-@pytest.mark.parametrize(("names", "of_its_kind"), [(["h100"], targets.ON_GPU), (["xeon", "zen3"], targets.ON_CPU)])
-def test_every_target_finds_its_races(names, of_its_kind):
-    paths = [path for name in names for path in (ROOT / "docs" / "benchmarks").glob(f"{name}*")]
-    runs = [Results.model_validate_json(path.read_bytes()) for path in paths]
-    assert [target.work for target in of_its_kind if not any(map(target.measured, runs))] == []
+    assert [path.name for path, text in generated_files().items() if path.read_text("utf-8") != text] == []
 
 
 def test_a_run_of_some_suites_replaces_just_their_races():
@@ -106,13 +100,14 @@ def test_a_run_of_some_suites_replaces_just_their_races():
         run("one").updated(run("two"))
 
 
-def test_a_shortfall_is_marked():
-    times = {"peer": 10, "phi a": 4, "phi b": 8}
+def test_a_summary_takes_the_fastest_peer_and_marks_a_loss():
+    times = {"peer a": 6, "peer b": 10, "slow": 16, "phi a": 4, "phi b": 8}
     timings = [{"name": name, "median": time, "low": time, "high": time} for name, time in times.items()]
     results = Results(machine="", software="", races=[{"title": "race", "timings": timings}])
-    bounds = [("speed", 1.25), ("speed", 1.3), ("time", 0.8), ("time", 0.7)]
-    shown = [targets.Target("", *bound, targets.Ratio("race", "peer")).measured(results) for bound in bounds]
-    assert shown == ["1.25x to 2.50x", "**1.25x to 2.50x**", "0.40x to 0.80x", "**0.40x to 0.80x**"]
+    shown = tables.against_peers(results, "", {"": "peer", "?": "slow"}, {"row": tables.Row("race")})
+    assert shown.splitlines()[-1] == "| row | **0.75x to 1.50x** | 2.0x to 4.0x |"
+    with pytest.raises(LookupError, match="no race for"):
+        tables.against_peers(results, "", {"": "peer"}, {"row": tables.Row("another")})
 
 
 def test_the_generated_pages_show_the_code():

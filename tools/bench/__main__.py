@@ -18,13 +18,14 @@ from tools.bench import (
     in_torch,
     layers,
     optimizers,
+    page,
     radam,
-    report,
     rules,
     sizes,
     small_state,
     startup,
     strided,
+    tables,
     tracing,
 )
 from tools.bench.results import Fact, Race, Results
@@ -89,7 +90,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     if arguments.update_docs:
-        for path, text in report.generated_files().items():
+        for path, text in page.generated_files().items():
             path.write_text(text, encoding="utf-8")
         return
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
@@ -108,9 +109,7 @@ def main() -> None:
                     results.facts.append(result)
         # After each suite, so that a run which is cut off leaves what it has.
         stored.updated(results).write(arguments.json)
-    console.print(Markdown(report.to_markdown(results)))
-    if arguments.elements is None:  # the targets are for the default sizes
-        console.print(Markdown(report.targets_table({"measured; bold falls short": results})))
+    console.print(Markdown(tables.in_full(results)))
     console.print(f"Wrote {arguments.json}", markup=False)
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from phi.testing.timer.timing import Timing
 
-Unit = Literal["ms", "GiB", "bytes"]
+Unit = Literal["ms", "s", "GiB", "bytes"]
 
 
 class Race(BaseModel):
@@ -43,9 +43,9 @@ class Results(BaseModel):
     races: list[Race] = []
     facts: list[Fact] = []
 
-    @property
-    def on_gpu(self) -> bool:
-        return "Triton" in self.software
+    def matching(self, pattern: str) -> list[Race]:
+        """By their full names, which start with any table's."""
+        return [x for x in self.races if re.match(pattern, f"{x.table}: {x.title}" if x.table else x.title)]
 
     def updated(self, newer: "Results") -> "Results":
         """With the races and facts of a run of some suites, each in place of any of its name."""

@@ -16,8 +16,8 @@ from tools.bench.settings import Settings, is_installed
 
 EIGHT_BITS: dict[str, Any] = {"moment_dtype": torch.int8}
 COMPACT: dict[str, Any] = {**EIGHT_BITS, "master_weights": "compact"}
-# With the bytes for each parameter that the state may take, and flashoptim's `master_weight_bits`.
-_FORMS = {"8-bit moments": (EIGHT_BITS, 2.15, None), "8-bit moments and the compact master": (COMPACT, 3.15, 24)}
+# With flashoptim's `master_weight_bits`.
+_FORMS = {"8-bit moments": (EIGHT_BITS, None), "8-bit moments and the compact master": (COMPACT, 24)}
 _OFFLOADED = {"8-bit moments and the compact master": COMPACT, "float32 moments and master": {"master_weights": True}}
 _PARAM_AND_GRAD = 3  # a param is read and written, and its grad is read
 
@@ -29,7 +29,7 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
 def gpu_suite(settings: Settings) -> Iterator[Race]:
     params = QWEN.within(2 * settings.elements).params(settings.device, torch.bfloat16)
     restore, sizes = new_grads(params), []
-    for name, (options, allowed, master_bits) in _FORMS.items():
+    for name, (options, master_bits) in _FORMS.items():
         makers: dict[str, Maker] = {"`AdamW` in bfloat16": step_of(phi.optim.AdamW)}
         if is_installed("flashoptim"):
             theirs = importlib.import_module("flashoptim").FlashAdamW
@@ -39,7 +39,7 @@ def gpu_suite(settings: Settings) -> Iterator[Race]:
         works = {"plain copy": copy_of(moved, settings.device), **prepared(makers, params, restore)}
         works["phi's kernels alone"] = makers["phi"](params)
         yield Race(title=f"Small state: {name}, {QWEN.name}", timings=race_of_steps(settings, works), bytes_moved=moved)
-        figures = {"allowed": allowed, "phi": size / sum(param.numel() for param in params)}
+        figures = {"phi": size / sum(param.numel() for param in params)}
         sizes.append(Race.of(name, "State for each parameter", figures, "bytes"))
     yield from sizes
     for name, options in _OFFLOADED.items():

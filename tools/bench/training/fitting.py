@@ -8,15 +8,12 @@ from typing import Any
 import torch
 
 import phi
-from phi.optim.step.in_backward import LARGEST_BUCKET
 from phi.testing.timer.timing import Timing, race
-from tools.bench.results import Fact, Race
+from tools.bench.results import Race
 from tools.bench.settings import Settings, is_installed
 from tools.bench.small_state import COMPACT, state_bytes
 from tools.bench.training.measures import GIB, extra_bytes, free_memory, in_a_row
 from tools.bench.training.ways import TINY, Job, build, is_small
-
-_ALLOWED_BYTES, _ALLOWED_GIB = 5.2, 48
 
 
 class Training:
@@ -37,7 +34,7 @@ class Training:
             self.optimizer.zero_grad()
 
 
-def suite(settings: Settings) -> Iterator[Race | Fact]:
+def suite(settings: Settings) -> Iterator[Race]:
     jobs = Job("Qwen3-0.6B", 4, 2048), Job("Llama-8B", 1, 2048)
     job, large = (TINY, TINY) if is_small(settings) else jobs
     yield from _large(large, settings)
@@ -62,8 +59,7 @@ def _in_backward(job: Job, settings: Settings) -> Iterator[Race]:
     }
     yield Race(title=str(job), table="A step with small state", timings=_timed(ways, settings), unit="ms")
     params = list(ways["`step()`"].model.parameters())
-    count, largest = sum(param.numel() for param in params), max(param.nbytes for param in params)
-    peaks = {"allowed": _ALLOWED_BYTES + (LARGEST_BUCKET + largest) / count}
+    count, peaks = sum(param.numel() for param in params), {}
     for name, way in ways.items():
         way.ids = way.ids[:1, :2]  # so that activations count for nothing
         way()
@@ -83,13 +79,12 @@ def _offloaded(table: str, title: str, job: Job, options: Mapping[str, Any], set
     return Race(title=title, table=table, timings=_timed(ways, settings, 1), unit="ms")
 
 
-def _large(job: Job, settings: Settings) -> Iterator[Race | Fact]:
+def _large(job: Job, settings: Settings) -> Iterator[Race]:
     free_memory()
     torch.cuda.reset_peak_memory_stats()
     way = Training(job, settings.device, partial(phi.optim.AdamW, **COMPACT), in_backward=True)
     way.model.gradient_checkpointing_enable({"use_reentrant": False})
     (timing,) = _timed({"phi": way}, settings, 1)
-    allocated, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB
-    peaks = {"allowed": _ALLOWED_GIB, "phi, allocated": allocated, "phi, reserved": reserved}
+    yield Race(title=str(job), table="A step of a large model", timings=[timing], unit="ms")
+    peaks = {"phi": torch.cuda.max_memory_reserved() / GIB}
     yield Race.of(str(job), "The peak of a large model, from its making on", peaks, "GiB")
-    yield Fact(name=f"A step of {job}, checkpointed, with small state", value=f"{timing.median / 1e3:,.0f} ms")

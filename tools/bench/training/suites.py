@@ -1,8 +1,6 @@
 """The races of a whole step, and those of the head with its loss."""
 
 import importlib
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -16,6 +14,7 @@ from tools.bench.layers import LIGER, VOCABULARY, has_liger
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
 from tools.bench.strided import COMPILED, EAGER
+from tools.bench.training.first_step import first_steps
 from tools.bench.training.measures import GIB, extra_bytes, free_memory, gpu_split, in_a_row
 from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small
 
@@ -40,7 +39,8 @@ def gpu_suite(settings: Settings) -> Iterator[Race | Fact]:
     # After all timings, since the profiler may leave later launches slower.
     found += [each for job in jobs[:_PROFILED] for each in _splits(job, names, settings.device)]
     yield from _by_table(found)
-    yield _first_steps(jobs[0])
+    free_memory()
+    yield from first_steps(jobs[0], names)
 
 
 def cpu_suite(settings: Settings) -> Iterator[Race]:
@@ -74,19 +74,6 @@ def _splits(job: Job, names: list[str], device: torch.device) -> Iterator[Race]:
     splits = {name: gpu_split(way.step) for name, way in _ways(job, names, device).items()}
     for at, table in enumerate(("Its GPU time in matrix products and attention", "The rest of its GPU time")):
         yield Race.of(str(job), table, {name: split[at] for name, split in splits.items()}, "ms")
-
-
-def _first_steps(job: Job) -> Race:
-    """Each in two new processes, of which the first fills the caches on disk."""
-    free_memory()
-
-    def timed(name: str) -> list[float]:
-        command = [sys.executable, "-m", "tools.bench.training.first_step", name, *map(str, job[:3])]
-        return [*map(float, [subprocess.check_output(command) for _ in range(2)][-1].split()[-2:])]
-
-    (_, compiled), (patching, patched) = timed(COMPILED), timed(PHI)
-    seconds = {f"{COMPILED}, first step": compiled, "phi, `patch`": patching, "phi, first step": patched}
-    return Race.of(str(job), "Starting, with warm caches", {name: 1e6 * each for name, each in seconds.items()}, "ms")
 
 
 def _unchunked(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
