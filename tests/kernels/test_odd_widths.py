@@ -12,7 +12,7 @@ from tests.view_support import assert_gradients, assert_rounds, values, widened
 # Folds of 8 rows, of 4 with half a vector, and of 2; with layers; and a number of rows that allows none.
 SHAPES = [(2056, 33), (68, 1025), (520, 132), (2, 1032, 33), (1999, 35)]
 if not EMULATED:
-    SHAPES += [(4104, 1027), (4100, 1027), (1030, 4098), (16, 50257)]
+    SHAPES += [(4104, 1027), (4100, 1027), (1030, 4098), (16, 50257), (1030, 1000), (3, 500, 2008)]
 
 
 @pytest.mark.parametrize("dims", SHAPES, ids=str)

@@ -32,6 +32,7 @@ _ROW_TILE = 256, 8
 _SQUARE_TILE = 64, 64
 _SUM_TILE = 128, 16
 _NARROW_SUM_TILES = {1 << 20: _TALL_TILE, 1 << 22: (64, 32)}  # which give more tasks, for up to so many elements
+_PLAIN_SUM_TILES = {1 << 22: (16, 256), 1 << 24: (32, 128)}  # likewise, with nothing but the sum to write
 _ONE_SUMMED_ROW = 4096, 1
 # An axis takes more dimensions until it is this long. Each costs a division, and saves masked lanes.
 _LONG_AXIS = 1024
@@ -46,6 +47,7 @@ _LONG_WIDE_TASKS = 1 << 24  # with more elements, they lose 4% beside a full-siz
 # set-up, once there are enough tasks to fill the GPU; and a small tile leaves registers for a sum.
 _DRAWN_STEPS, _FOLDED_STEPS, _ENOUGH_TASKS = 8, 2, 1 << 12
 _DRAWN_AXIS = 256
+_SECTOR = 32  # bytes. Tiles that each write a part of one lose a tenth of their speed
 _DRAWN_SUM_TILE = 64, 16
 _SKEWED_SUM_TILE = 128, 8  # for rows that start within a Philox block
 
@@ -73,7 +75,7 @@ def rows_to_fold(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequen
 def choose_tiling(iteration: Iteration, inputs: Sequence[Stream], outputs: Sequence[Stream]) -> Tiling:
     crossing, strides = iteration.crossing, [output.strides for output in outputs]
     busy = has_draws(inputs) and shortest_vector((*inputs, *outputs)) >= DRAWS_PER_BLOCK and not _is_skewed(iteration)
-    second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _DRAWN_AXIS if busy else _LONG_AXIS)
+    second, run = (crossing[0], _SQUARE_AXIS) if crossing else (None, _drawn_axis(iteration) if busy else _LONG_AXIS)
     axes = choose_axes(iteration, strides, 0, second, math.prod(iteration.sizes[:2]) if iteration.folded else run)
     summed = [summed_axes(axes, output) for output in strides]
     lengths = [length(iteration, dims) for dims in axes]
@@ -108,6 +110,12 @@ def _with_summing_steps(
     return long if long.steps <= _MOST_STEPS_IN_A_WAVE and math.prod(long.tasks) in _ONE_WAVE else short
 
 
+def _drawn_axis(iteration: Iteration) -> int:
+    """Rows of a mask that start within a sector are joined."""
+    width = iteration.sizes[0]
+    return max(_DRAWN_AXIS, width + 1) if width % _SECTOR else _DRAWN_AXIS
+
+
 def _is_skewed(iteration: Iteration) -> bool:
     return iteration.sizes[0] % DRAWS_PER_BLOCK != 0 and not iteration.folded
 
@@ -128,7 +136,9 @@ def _tile(
     if is_small(iteration, inputs):
         return _TALL_TILE if _adds_partial_sums(inputs) and lengths[ROWS] > _TALL_TILE[ROWS] else _SMALL_TILE
     columns, rows, layers = map(any, zip(*summed, strict=True))
-    narrow = next((tile for most, tile in _NARROW_SUM_TILES.items() if iteration.numel <= most), None)
+    is_plain = len(inputs) == 1 and all(map(any, summed)) and not (iteration.crossing or _adds_partial_sums(inputs))
+    tiles = _PLAIN_SUM_TILES if is_plain else _NARROW_SUM_TILES
+    narrow = next((tile for most, tile in tiles.items() if iteration.numel <= most), None)
     if rows and has_draws(inputs) and not iteration.crossing:
         width, height = _SKEWED_SUM_TILE if _is_skewed(iteration) else _DRAWN_SUM_TILE
     elif rows and not columns and narrow:
