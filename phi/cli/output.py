@@ -29,7 +29,8 @@ def reporting_errors(command: Callable[_Parameters, None]) -> Callable[_Paramete
         except BrokenPipeError:
             raise  # typer ends quietly
         except (PhiError, OSError, MemoryError) as error:
-            note(f"phi: error: {error}")
+            own_op = " (for an op of your own, add --import FILE.py)" * str(error).startswith("unknown op ")
+            note(f"phi: error: {error}{own_op}")
             raise typer.Exit(BAD_INPUT) from None
 
     return reporting

@@ -9,6 +9,7 @@ from phi.debug.reports.summary_text import summary_text, unseen_notes
 from phi.debug.step.report import Step, Timing, Unseen, module_name
 from phi.debug.tally import Calls, Copies, CopyKey, Tally
 from phi.debug.text import GainsFields, Printable, counted
+from phi.debug.watching.unseen import ADVICE
 from phi.registry.define.kernel import Kernel
 from phi.registry.observe.event import Times
 
@@ -117,7 +118,8 @@ def summarise(
         compiles=sorted(compiles, key=lambda each: -each.microseconds),
         steps=timing.steps,
         step=timing.step,
-        unseen=[Unseen(what=what, caller=line, count=count) for (what, line), count in unseen.items()] + timing.unseen,
+        unseen=[Unseen(what=x, caller=line, count=n, advice=ADVICE.get(x)) for (x, line), n in unseen.items()]
+        + timing.unseen,
     )
 
 

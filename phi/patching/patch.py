@@ -51,7 +51,8 @@ def unpatch(model: torch.nn.Module) -> None:
 
 def _check_model(function: str, model: object) -> None:
     if not isinstance(model, torch.nn.Module):
-        raise InvalidArgumentError(f"{function}: model is {type(model)}; expected a torch.nn.Module")
+        hint = ". A Trainer goes to phi.patch_trainer" * (function == "patch" and hasattr(model, "train_dataset"))
+        raise InvalidArgumentError(f"{function}: model is {type(model)}; expected a torch.nn.Module{hint}")
 
 
 def _kinds(only: Any) -> frozenset[Kind]:

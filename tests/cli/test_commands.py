@@ -116,6 +116,8 @@ def test_explain():
         ("explain add f32[2]", "y is missing (the op is add(x, y, *, axis=-1) -> out)"),
         ("explain sum f32[2] dim=0", "axis="),
         ("kernels nothing_like_it", "unknown op"),
+        ("bench my_own", "add --import FILE.py"),
+        ("explain my_own f32[2]", "add --import FILE.py"),
         ("kernels --import no_such_module", "cannot load no_such_module"),
         ("check missing.py", "no such Python file"),
         ("check add --backend tpu", "unknown backend"),

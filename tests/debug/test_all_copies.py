@@ -61,6 +61,10 @@ def test_each_way_to_move_data_has_its_kind_and_bytes(work, expected, mode, wher
         assert copies_of(lambda: work(x)) == expected
 
 
+def test_a_flip_is_not_told_to_stay_a_view():
+    assert "torch has no view for this" in traced(lambda: torch.ones(3).flip(0)).torch_copies[0].advice
+
+
 def test_a_cast_within_a_cpu_kernel_is_seen():
     x, weight = torch.ones(6, 4, dtype=torch.bfloat16), torch.ones(4)
     (copy,) = traced(lambda: x * weight).torch_copies

@@ -174,9 +174,20 @@ def test_compiled_code_is_named_and_never_said_to_make_no_copies(torch_copies):
             compiled(x)
         assert [(each.what, each.count) for each in trace.summary().unseen] == [("compiled code", 1)]
         assert "not seen: compiled code, 1x, as at tests/debug/test_step.py:" in str(trace)
+        assert "to avoid it, trace the model without torch.compile" in str(trace)
         assert "0 copies" not in str(trace)
         assert "<dd>unknown</dd>" in page(trace)
     assert traced(x.half).summary().unseen == []
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_call_from_compiled_code_has_a_line_of_the_users(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: phi.run("scale", x, scale=2.0), backend=backend)
+    compiled(x := torch.ones(2))
+    with phi.trace() as trace:
+        compiled(x)
+    assert [event.caller.rpartition(":")[0] for event in trace.events] == [__file__]
 
 
 def test_a_step_that_compiles_says_so():

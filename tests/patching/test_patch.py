@@ -98,6 +98,7 @@ def test_kinds_add_up_over_calls():
     [
         ({"model": Model}, "model is <class 'type'>; expected a torch.nn.Module"),
         ({"only": ["norm", "ropes"]}, "unknown kind 'ropes'; did you mean 'rope'"),
+        ({"model": type("Trainer", (), {"train_dataset": None})()}, "A Trainer goes to phi.patch_trainer"),
         ({"only": 3}, "only is 3; expected a list of kinds"),
         ({"keep_logits": "no"}, "keep_logits is 'no'"),
     ],

@@ -22,6 +22,7 @@ _ADVICE = {
 _ADVICE_BY_OP = {
     "accumulate_grad": "give the param the memory order in which its gradient arrives",
     "reshape": "keep the dimensions that are merged next to each other in memory, or leave them unmerged",
+    **dict.fromkeys(("flip", "roll", "rot90"), "move the elements once, outside the step; torch has no view for this"),
     "pow(1)": "write x * x in place of x.pow(2)",
     "autocast": "keep it in autocast's dtype; autocast casts it again for each op that reads it",
 }

@@ -9,6 +9,7 @@ from phi.interop.torch_internals import reporting_compiled_runs, reporting_gpu_c
 COMPILED, REPLAY = "compiled code", "a CUDA graph's replay"
 UNDESCRIBED = "a copy of a tensor that is sparse, nested, or of a dtype or on a device that phi lacks"
 WAIT, COMPILING = "synchronize", "a compile"
+ADVICE = {COMPILED: "trace the model without torch.compile"}
 
 Listener = Callable[[str], None]
 

@@ -15,6 +15,7 @@ from phi.core.torch_internals import frame_waiting_for_backward
 
 _PACKAGE = PACKAGE + os.sep
 _LIBRARY_FOLDERS = _PACKAGE, os.path.dirname(torch.__file__) + os.sep
+_NOT_CALLERS = *_LIBRARY_FOLDERS, "<eval_with_key>"
 
 
 def is_built_in(source: str) -> bool:
@@ -67,7 +68,7 @@ def caller(level: int = 1) -> tuple[str, int]:
     A GPU's backward pass runs on a thread with no such frame. The line is then the one that waits for that pass.
     """
     frame: FrameType = sys._getframe(level)
-    while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+    while _is_a_librarys(frame):
         if (outer := frame.f_back) is None:
             frame = _outside_libraries(frame_waiting_for_backward() or frame)
             break
@@ -75,7 +76,14 @@ def caller(level: int = 1) -> tuple[str, int]:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
 
 
+def _is_a_librarys(frame: FrameType) -> bool:
+    """The code that `torch.compile` generates is in no file, or in a cache but under torch's name."""
+    return frame.f_code.co_filename.startswith(_NOT_CALLERS) or str(frame.f_globals.get("__name__")).startswith(
+        "torch."
+    )
+
+
 def _outside_libraries(frame: FrameType) -> FrameType:
-    while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and (outer := frame.f_back) is not None:
+    while _is_a_librarys(frame) and (outer := frame.f_back) is not None:
         frame = outer
     return frame
