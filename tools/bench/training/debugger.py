@@ -21,7 +21,7 @@ from tools.bench.training.measures import GIB, free_memory, in_a_row
 from tools.bench.training.profiled import copied_and_reported, split_of
 from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small
 
-_ROUNDS, _STEPS, _MANY_STEPS = 5, 10, 1000
+_WARM_UP, _STEPS, _STEPS_IN_A_ROUND = 5, 10, 30
 _TRACE = partial(phi.trace, torch_copies="all")
 
 
@@ -64,25 +64,25 @@ def suite(settings: Settings) -> Iterator[Race | Fact]:
     races: list[Race] = []
     for title, make in steps_for(settings).items():
         free_memory()
-        races += races_of(title, make(), settings.device)
+        races += races_of(title, make(), settings.device, max(settings.rounds // 6, 2))
     yield from (race for rows in grouped(races, lambda race: race.table).values() for race in rows)
-    yield _growth(language_step(TINY, settings.device), _STEPS if is_small(settings) else _MANY_STEPS)
+    yield _growth(language_step(TINY, settings.device), _STEPS if is_small(settings) else _STEPS_IN_A_ROUND * settings.rounds)
 
 
-def races_of(title: str, step: Work, device: torch.device) -> Iterator[Race]:
+def races_of(title: str, step: Work, device: torch.device, rounds: int) -> Iterator[Race]:
     def traced(steps: int) -> Trace:
         with _TRACE() as trace:
             for _ in range(steps):
                 step()
         return trace
 
-    for _ in range(_ROUNDS):
+    for _ in range(_WARM_UP):
         step()
     copied, reported = copied_and_reported(step, traced(1).torch_copies)
     yield Race.of(title, "A step's copies", {"in the profiler": copied / GIB, "in the trace": reported / GIB}, "GiB")
 
     once, theirs, ours, times = in_a_row(device, 1), [], [], []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         step()  # a profile and a summary leave the allocator and the caches in another state
         theirs.append(_with_the_whole(split_of(step, device)))
         step()
