@@ -11,6 +11,7 @@ from typing import Any
 import pydantic
 
 import phi
+from phi.functor import torch_spelling
 from phi.optim.base import MergedOptimizer
 from phi.optim.options import OWN_ARGUMENTS, TORCHS_SWITCHES
 from phi.registry.define.op import Op
@@ -40,6 +41,7 @@ def _module(module: ModuleType, promised: set[str]) -> Iterator[str]:
         functions = {name: x for name in sorted({*names, "sum"}) if inspect.isfunction(x := getattr(module, name))}
         names -= functions.keys()
         yield _listed("Elementary functions", {_spelled(name, x): docstrings.of(x) for name, x in functions.items()})
+        yield paragraphs("### torch's names", f"These names of torch work on values too: {code(torch_spelling.NAMES)}.")
     for name in sorted(names, key=lambda name: (name[0].isupper(), name.lower())):
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.isclass(value):
@@ -137,4 +139,4 @@ def _call(name: str, parameters: Iterable[str]) -> str:
         if len(lines[-1]) + len(each) > _WIDTH:
             lines[-1:] = lines[-1].rstrip(), "    "
         lines[-1] += f"{each}, "
-    return block("\n".join(lines).removesuffix(", ") + ")", "py")
+    return block("\n".join(lines).removesuffix(", ") + ")")

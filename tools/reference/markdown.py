@@ -7,9 +7,9 @@ def code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def block(text: str, language: str = "") -> str:
-    """The tests run the blocks that are marked `python`, `text` or `sh`, so those names are not for here."""
-    return f"```{language}\n{text}\n```"
+def block(text: str) -> str:
+    """It names no language, or the tests would run it and ruff would reformat it."""
+    return f"```\n{text}\n```"
 
 
 def paragraphs(*parts: str | None) -> str:
