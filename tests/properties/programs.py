@@ -86,14 +86,23 @@ class InTorch:
     """`phi.functor` for float64 tensors that broadcast to `dims`, with rows along the last."""
 
     def __init__(self, dims):
-        self._dims = dims
+        self._dims, self.has_near_ties = dims, False
 
     def __getattr__(self, name):
-        if name in ("sum", "mean", "amax", "amin", "logsumexp"):
+        if name in ("sum", "mean", "logsumexp"):
             return lambda x: getattr(torch, name)(x.expand(self._dims), -1, keepdim=True)
         if name in ("maximum", "minimum"):
             return lambda x, y: getattr(torch, name)(x, torch.as_tensor(y, dtype=x.dtype))
         return torch.detach if name == "stop_gradient" else getattr(torch, name)
+
+    def amax(self, x):
+        top = x.expand(self._dims).amax(-1, keepdim=True)
+        gaps = top.detach().subtract(x.detach())
+        self.has_near_ties |= bool(((gaps > 0) & (gaps < 1e-5 * (1 + top.abs()))).any())
+        return top
+
+    def amin(self, x):
+        return -self.amax(-x)
 
     def width(self):
         return self._dims[-1]
@@ -116,7 +125,7 @@ def in_torch(function, dims):
 class _Noise(TorchFunctionMode):
     """Moves each operand of each arithmetic op by a random fraction of itself, and so each gradient too."""
 
-    _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "sum", "mean", "logsumexp", "amax", "amin", "exp"})
+    _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "sum", "mean", "logsumexp", "exp"})
 
     def __init__(self, size, seed):
         super().__init__()
@@ -137,12 +146,12 @@ class _Noise(TorchFunctionMode):
 def with_spread(reference, compute_type):
     """Each tensor that `reference()` gives, and how far errors of about a hundred last places in each op move it.
 
-    So the allowance grows just where terms cancel, or where a near tie decides which element gets a gradient.
+    So the allowance grows just where terms cancel.
     """
     exact, size = [x.detach() for x in reference()], 1e-11 if compute_type is torch.float64 else 2e-5
     moves = []
-    for seed, sign in [(0, 1), (0, -1), (1, 1), (2, 1), (3, 1), (4, 1)]:
-        with _Noise(sign * size, seed):
+    for seed in range(5):
+        with _Noise(size, seed):
             moved = reference()
         moves.append([(x.detach() - y).abs() for x, y in zip(moved, exact, strict=True)])
     spreads = [functools.reduce(torch.maximum, each) for each in zip(*moves, strict=True)]
