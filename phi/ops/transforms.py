@@ -10,6 +10,7 @@ import torch
 from phi.core.dense_tensor import Signs
 from phi.core.dtype import dtype_of
 from phi.core.flags import on_change
+from phi.core.memory.allocation import is_out_of_memory
 from phi.core.meta import TensorMeta
 from phi.core.place import HOST, Place, place_of
 from phi.core.strides import Dims
@@ -41,9 +42,9 @@ def copy_through_loops(target: torch.Tensor, source: torch.Tensor) -> None:
             with torch.cuda.device(target.device) if target.is_cuda else nullcontext():
                 launch((target, source), (target.data_ptr(), source.data_ptr()), ())
             return
-        except (MemoryError, torch.OutOfMemoryError):
-            raise  # which says nothing of the next copy
         except Exception as error:  # Triton may be installed, and yet lack a C compiler or not know the GPU
+            if is_out_of_memory(error):
+                raise
             _broken_places.add(place)
             warnings.warn(
                 f"phi's copy loops cannot run on {place}, so torch makes the copies: {error!r}", stacklevel=caller()[1]

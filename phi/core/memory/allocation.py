@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,12 @@ def allocator(meta: TensorMeta) -> Callable[[], torch.Tensor]:
     if direct is None or _wants_huge_pages(meta):
         return per_size(functools.partial, allocate, meta_per_size(meta))
     return per_size(functools.partial, direct, meta.dims, meta.strides, meta.dtype.torch_dtype)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Such an error says nothing of the next attempt. torch's CPU allocator and CUDA raise a plain `RuntimeError`."""
+    says_so = isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory", str(error))
+    return bool(says_so) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _wants_huge_pages(meta: TensorMeta) -> bool:

@@ -83,10 +83,11 @@ class LanguageModel:
             output = _settled(self._forward(model, *args, **kwargs))
         finally:
             current.call = outer
+            for each in call.projections:
+                each.descendants = []  # a cycle would keep the tensors until the next collection
         for each in call.projections:
             if each.needed_by:
                 self._warn(model, f"the model passes its logits to {each.needed_by}")
-            each.descendants = []  # a cycle would keep the tensors until the next collection
         return output
 
     def _warn(self, model: Module, reason: str) -> None:

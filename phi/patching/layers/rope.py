@@ -115,12 +115,13 @@ class Rotation:
         try:
             return self._served[key]
         except KeyError:
-            self._served[key] = None
+            served = None
         except TypeError:  # a size is symbolic
             return None
         with suppress(Refusal):
-            self._served[key] = apart(self._try, traits, autocast, named, extras)
-        return self._served[key]
+            served = apart(self._try, traits, autocast, named, extras)
+        self._served[key] = served  # not before, since an interrupt is no refusal
+        return served
 
     def _try(self, traits: list[Any], autocast: Any, named: dict[str, Any], extras: tuple[Any, ...]) -> _Served | None:
         """The code's own results show their dtypes, and that it takes the same steps for such tensors."""

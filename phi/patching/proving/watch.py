@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
+from phi.core.memory.allocation import is_out_of_memory
 from phi.patching.swap import Refusal
 
 _Result = TypeVar("_Result")
@@ -113,7 +114,7 @@ def _leaves(value: object) -> Iterator[object]:
 def apart(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """On a new thread, which has none of the caller's autocast, grad mode, default device, modes or checkpoint.
 
-    Whatever a layer's code raises there becomes a refusal.
+    Whatever a layer's code raises there becomes a refusal, but for a lack of memory. A refusal is kept for good.
     """
 
     def outcome() -> tuple[Any, str | None]:
@@ -123,6 +124,8 @@ def apart(function: Callable[..., _Result], *arguments: Any) -> _Result:
         except Refusal as refusal:
             return None, str(refusal)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return None, f"a trial call raised {type(error).__name__}: " + str(error).partition("\n")[0][:200]
 
     with ThreadPoolExecutor(1) as thread:
