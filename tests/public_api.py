@@ -68,7 +68,7 @@ INTERNAL = {
     "Sweep": "title",
     "TensorList": "items places",
     "TorchCopy": "is_of_a_param remedy site",
-    "Trace": "admit count follower",
+    "Trace": "admit count follower overlook",
     "Value": "index instruction is_input tracer",
 }
 _SET_BY_INIT = {Op: ["name"], Trace: ["dropped", "events"]}

@@ -1,4 +1,4 @@
-"""Stored format 2, read as docs/memory.md states it and with none of phi's code."""
+"""Stored format 2, read as docs/reference/stored-formats.md states it and with none of phi's code."""
 
 import math
 

@@ -120,9 +120,9 @@ class Trace:
     def _notice(self, what: str) -> None:
         line = self._watch.notice(what) if self._watch else caller()[0]
         if what != unseen.WAIT:
-            self._overlook(unseen.COMPILED if what == unseen.COMPILING else what, line)
+            self.overlook(unseen.COMPILED if what == unseen.COMPILING else what, line)
 
-    def _overlook(self, what: str, line: str) -> None:
+    def overlook(self, what: str, line: str) -> None:
         with _lock:
             key = what, line if (what, line) in self._unseen or len(self._unseen) < MAX_SITES else OTHER_SITES
             self._unseen = {**self._unseen, key: self._unseen.get(key, 0) + 1}
@@ -130,7 +130,7 @@ class Trace:
     @contextmanager
     def _watching(self, sees_all: bool) -> Iterator[None]:
         steps = Steps() if sees_all else None
-        watch = self._watch = TorchCopyWatch(self._add_torch_copy, self._overlook, steps)
+        watch = self._watch = TorchCopyWatch(self._add_torch_copy, self.overlook, steps)
         if steps is not None:
             self.follower = watch.follow
             steps.open = Window()
@@ -189,6 +189,6 @@ def trace(
             recording.start_ns = perf_counter_ns()
         stack.enter_context(unseen.gpu_calls(recording._notice))
         stack.enter_context(unseen.compiled_runs(recording._notice))
-        recorder.open(recording)
         stack.callback(recorder.close, recording)
+        recorder.open(recording)
         yield recording

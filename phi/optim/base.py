@@ -25,7 +25,7 @@ from phi.optim.options import (
     warn_if_unrounded,
 )
 from phi.optim.ranks import KeptByCopies, checked_norm_group
-from phi.optim.state.checkpoints import LowBits, read_checkpoint
+from phi.optim.state.checkpoints import read_checkpoint
 from phi.optim.state.fitting import fitted
 from phi.optim.state.keys import refuse_small_forms
 from phi.optim.step.cohorts import check_options
@@ -115,13 +115,20 @@ class MergedOptimizer(torch.optim.Optimizer):
         return {**super().__getstate__(), **options, "norm_group": self.norm_group and KeptByCopies(self.norm_group)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (loaded := self.__dict__.pop("_loaded_state", None)) is not None:
-            state["state"].update(loaded)
-        super().__setstate__(state)
+        stepper = Stepper(global_options_in(state.get("param_groups", ())), self.__dict__.get("_stepper"))
+        if (loaded := self.__dict__.pop("_phi_loaded", None)) is not None:
+            state["state"].update(loaded.states)
+            stepper.low_bits = loaded.low_bits
+        super().__setstate__({**state, "_stepper": stepper})  # all at once, so that no interrupt parts them
         self._itself = weakref.ref(self)
         if isinstance(self.norm_group, KeptByCopies):
             self.norm_group = self.norm_group.group
-        self._stepper = Stepper(global_options_in(self.param_groups), self.__dict__.get("_stepper"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. It warns if the last step was stopped partway."""
+        if self._stepper.finish_backward is None:
+            self._stepper.progress.report(self)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of phi's or torch's optimizer.
@@ -132,13 +139,11 @@ class MergedOptimizer(torch.optim.Optimizer):
         if not isinstance(state_dict, Mapping):
             raise InvalidArgumentError(f"expected a checkpoint from state_dict(), not a {type(state_dict).__name__}")
 
-        low_bits: LowBits = {}
-
         def hold_state_back(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
             """From torch's casts. It is the last hook, so the user's see all the state."""
             with naming(f"the checkpoint does not fit this {type(self).__name__}"), torch.no_grad():
-                groups, self._loaded_state, bits = read_checkpoint(checkpoint, self)
-            low_bits.update(bits)
+                self._phi_loaded = read_checkpoint(checkpoint, self)
+            groups = self._phi_loaded.groups
             for name in {name for name, value in global_options_in(groups) if value != getattr(self, name)}:
                 message = f"{name} in a checkpoint's groups has no effect; give it to the optimizer"
                 warnings.warn(f"{type(self).__name__}: {message}", stacklevel=caller()[1])
@@ -147,9 +152,8 @@ class MergedOptimizer(torch.optim.Optimizer):
         try:
             with self.register_load_state_dict_pre_hook(hold_state_back):
                 super().load_state_dict(dict(state_dict))
-            self._stepper.low_bits = low_bits
         finally:
-            self.__dict__.pop("_loaded_state", None)
+            self.__dict__.pop("_phi_loaded", None)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -190,6 +194,8 @@ class MergedOptimizer(torch.optim.Optimizer):
             if (finish := self._stepper.finish_backward) is not None:
                 finish()
                 return
+            if self._stepper.progress.written is not None:
+                self._stepper.progress.report(self)
             norm = self._stepper.step(self, Guards.of(shared, own, given_norm))
         finally:
             self._stepper.wait_for_offloaded_state()

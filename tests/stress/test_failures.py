@@ -2,7 +2,6 @@
 
 import gc
 import warnings
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import phi
 from phi.registry.observe.recorder import recorder, this_thread
 from phi.registry.plan.cache import cache
 from tests.optim_support import assert_same, everything_of, params_of
-from tests.stress.faults import functions_entered, raising_at
+from tests.stress.faults import functions_entered, gpu_memory_for, raising_at
 from tests.stress.workloads import WORKLOADS, assert_equal, new_optimizer, values
 from tests.support import add_axpy_kernel, fresh_python
 
@@ -162,7 +161,8 @@ def test_a_step_that_fails_in_its_second_group_can_be_finished(place, count):
     with raising_at("BucketLoops.__call__", torch.OutOfMemoryError, skip=1), pytest.raises(torch.OutOfMemoryError):
         optimizer.step()
     assert [state["step"].item() for state in optimizer.state.values()] == [count, count, count - 1]
-    finish(optimizer, count)
+    with pytest.warns(UserWarning, match="AdamW: the last step was stopped partway"):
+        finish(optimizer, count)
     assert_same(optimizer, twin)
 
 
@@ -177,18 +177,6 @@ def test_a_view_is_compiled_for_before_its_count_advances(gpu):
     finish(optimizer, 1)
     twin.step()
     assert_same(optimizer, twin)
-
-
-@contextmanager
-def gpu_memory_for(nbytes):
-    gc.collect()
-    torch.cuda.empty_cache()
-    total = torch.cuda.mem_get_info()[1]
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + nbytes) / total)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.mark.cuda

@@ -10,10 +10,11 @@ from phi.core.dtensor import is_dtensor, local_of, part_like
 from phi.core.errors import InvalidArgumentError, naming
 from phi.optim.define.rule import CODES, MASTER, MASTER_BITS, Rule
 from phi.optim.options import COMPACT, GROUP_OPTIONS, Group, checked_options
-from phi.optim.state.fitting import fitted
+from phi.optim.state.fitting import COPIES, fitted
 from phi.optim.state.keys import State, all_keys, check_fits, check_tensors, holds, small_keys
 from phi.optim.state.recoding import decode, join
 from phi.optim.step.cohorts import check_options
+from phi.registry.observe.recorder import recorder
 
 LowBits = dict[torch.Tensor, torch.Tensor]
 """By param, those of each compact master that was loaded as a float32 one."""
@@ -103,11 +104,12 @@ def _read_state(state: Any, param: torch.Tensor, rule: Rule, group: Group, own: 
 @torch.no_grad()
 def join_again(low_bits: LowBits, states: Mapping[Any, State]) -> None:
     """At the first step, since the params may have been loaded after their optimizer."""
-    while low_bits:
-        param, bits = low_bits.popitem()
+    for param in list(low_bits):
         master = states.get(param, {}).get(MASTER)
         if master is not None and param.dtype is torch.bfloat16 and master.shape == param.shape:
-            join(local_of(master), local_of(param), bits)
+            recorder.tell_of_torchs_copy(COPIES)
+            join(local_of(master), local_of(param), low_bits[param])
+        del low_bits[param]  # only now, since a step that fails here may be taken again
 
 
 def _without_own_forms(state: Mapping[str, Any], param: torch.Tensor, rule: Rule, own: State) -> State:

@@ -19,7 +19,9 @@ from phi.optim.state import recoding
 from phi.optim.state.keys import State, has_codes, holds, is_one_number, keys_for, lists_of, small_keys
 from phi.optim.torch_internals import sharded_like
 from phi.optim.views import is_wrapped, sharding_of
+from phi.registry.observe.recorder import recorder
 
+COPIES = "copies that make, load or convert an optimizer's state"
 _STEP_TYPES = [dtype.torch_dtype for dtype in STEP_TYPES]
 
 
@@ -111,6 +113,8 @@ class _Fitter:
         return new
 
     def _read(self, key: str, held: torch.Tensor) -> torch.Tensor:
+        """For a copy."""
+        recorder.tell_of_torchs_copy(COPIES)
         _check_readable(key, local := local_of(held.to_dense() if held.is_sparse else held))
         return local
 

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,14 +34,19 @@ def stepping_in_backward(optimizer: Any, stepper: Stepper, plain_step: Callable[
     if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(plain_step) or has_own_pre_hooks(optimizer):
         message = "in_backward calls no subclass's step, and runs a step's pre-hooks before any grad exists"
         warnings.warn(f"{type(optimizer).__name__}: {message}", stacklevel=caller()[1] + 1)
+    stepper.progress.report(optimizer, frames_between=1)
     block = _Block(optimizer, stepper, params)
     with as_a_step(optimizer), ExitStack() as undo:
-        stepper.finish_backward = block.finish
         undo.callback(block.close)
         for param in (param for param in params if param.requires_grad):
             undo.callback(param.register_post_accumulate_grad_hook(block.take).remove)
-        yield
-        block.finish()
+        try:  # no interrupt comes between plain assignments, and a hook that one leaves behind does nothing
+            stepper.finish_backward, block.is_open = block.finish, True
+            yield
+            block.finish()
+            stepper.progress.written = None
+        finally:
+            stepper.finish_backward, block.is_open = None, False
 
 
 def _refuse_unfit(optimizer: Any, stepper: Stepper, params: list[torch.Tensor]) -> None:
@@ -60,6 +66,7 @@ class _Block:
 
     def __init__(self, optimizer: Any, stepper: Stepper, params: list[torch.Tensor]) -> None:
         self._optimizer, self._stepper, self._params = optimizer, stepper, params
+        self.is_open = False
         # A DTensor counts whole, so that all ranks make the same buckets.
         trained = sum(param.numel() * param.itemsize for param in params if param.requires_grad)
         self._bucket_bytes = min(trained // _FEWEST_BUCKETS, LARGEST_BUCKET)
@@ -74,7 +81,7 @@ class _Block:
 
     @graph_break
     def take(self, param: torch.Tensor) -> None:
-        if param.grad is None:
+        if param.grad is None or not self.is_open:
             return
         with self._lock:
             if id(param) in self._taken:
@@ -98,7 +105,6 @@ class _Block:
 
     def close(self) -> None:
         """After an error, a param that has not stepped has its grad."""
-        self._stepper.finish_backward = None
         self._release(*self._waiting)
         self._hand_back()
         self._wait_for_other_streams()
@@ -132,11 +138,16 @@ class _Block:
         return others
 
     def _step_bucket(self) -> None:
-        if not (params := self._hand_back()):
+        if not self._bucket:
             return
-        others = self._wait_for_other_streams()
-        self._stepper.part(params, len(self._params)).step(self._optimizer, NO_GUARDS)
-        for stream in others:  # where a freed grad's memory is used next
-            stream.wait_stream(torch.cuda.current_stream(stream.device))
-        for param in params:
-            param.grad = None
+        self._stepper.progress.written = []  # until the block ends
+        params, others = self._hand_back(), self._wait_for_other_streams()
+        part = self._stepper.part(params, len(self._params))
+        part.progress.written = []
+        try:
+            part.step(self._optimizer, NO_GUARDS)
+        finally:
+            for stream in others:  # where a freed grad's memory is used next
+                stream.wait_stream(torch.cuda.current_stream(stream.device))
+            for param in params if part.progress.written is None else chain(*part.progress.written):
+                param.grad = None

@@ -68,9 +68,10 @@ def _admit(optimizer: torch.optim.Optimizer, param: torch.Tensor, rule: Rule, gr
             form = f"as {new[key].dtype} on {new[key].device}" if key in new else "in another form"
             message = f"{key} leaves shared memory, since a step needs it {form}"
             warnings.warn(f"{type(optimizer).__name__}: {message}", stacklevel=caller()[1])
-    for key in state.keys() - new:
-        del state[key]
-    optimizer.state[param].update(new)
+    if state.keys() - new:
+        optimizer.state[param] = new  # at once, since an interrupt must leave one whole format
+    else:
+        optimizer.state[param].update(new)
     return True
 
 

@@ -26,6 +26,7 @@ from phi.kernels.cpu.isa import BASELINE, can_use, llvm_lock
 from phi.kernels.cpu.scan_spec import CHANGED, COMPARE, GRAD, RAISE_VERSIONS, RECORD, ScanArguments
 from phi.optim.step.batches import Batch, Roster, grad_of
 from phi.optim.step.guards import NO_GUARDS, Guards
+from phi.optim.step.progress import Progress
 from phi.registry.execute.repeat import Repeat
 from phi.registry.execute.staging import Staged
 
@@ -46,7 +47,7 @@ class _Watch:
         self._batch, self.call = call.batch, Repeat(call.whole, call.scalars)
         self.is_whole = False  # each param has a grad
         self._accepted: dict[str, Any] | None = None
-        self._scan, self._params = scan, call.batch.params
+        self._scan, self.params = scan, call.batch.params
         self._on_cpu = call.batch.device.type == "cpu"  # torch formats that name each time, which takes 15 µs when cold
         self.is_lazy, items = call.whole.executor.call.has_lazy_rows, self.call.items
         self.grads = items[GRAD]
@@ -55,7 +56,7 @@ class _Watch:
         ranges = items.size - len(self.grads) + 1
         records = np.zeros((len(self.grads), scan_spec.record_words(len(items))), np.int64)
         records[:, scan_spec.OBJECT], records[:, scan_spec.GRAD_SPAN] = (
-            list(map(id, self._params)),
+            list(map(id, self.params)),
             self.call.spans[GRAD],
         )
         self._arrays: dict[str, Any] = {
@@ -94,14 +95,14 @@ class _Watch:
             return self.scan(COMPARE, state)
         if not held:
             held += gc.get_referents(*state.values())
-        held.append(grads := list(map(grad_of, self._params)))
+        held.append(grads := list(map(grad_of, self.params)))
         count = self.scan(COMPARE, state)
-        return count if all(map(is_, grads, map(grad_of, self._params))) else CHANGED
+        return count if all(map(is_, grads, map(grad_of, self.params))) else CHANGED
 
     def _take_sparse_grads(self) -> bool:
         grads: list[Any] = []
         try:
-            for param, is_lazy in zip(self._params, self._batch.laziness(), strict=True):
+            for param, is_lazy in zip(self.params, self._batch.laziness(), strict=True):
                 grad: Any = param.grad
                 if grad is not None and not (is_lazy and _traits(grad) == _traits(param) and grad.dtype is self._dtype):
                     return False
@@ -136,7 +137,7 @@ class Replay:
         self._roster, self._watches, self._norm = roster, watches, norm
         self.grad_norm: torch.Tensor | None = None
 
-    def take(self, optimizer: torch.optim.Optimizer, guards: Guards) -> bool:
+    def take(self, optimizer: torch.optim.Optimizer, guards: Guards, progress: Progress) -> bool:
         """False if anything has changed, and then no param has moved and the replay is of no more use."""
         state, self.grad_norm = optimizer.state, guards.given_norm
         if not _is_plain(state) or optimizer.param_groups is not self._groups or not self._roster.refresh():
@@ -160,14 +161,17 @@ class Replay:
         for watch in busy:
             if not watch.accepts(guards, self.grad_norm):
                 return False
+        written = progress.written = []
         try:
             for watch in busy:
                 watch.call.run_whole("grad") if watch.is_whole else watch.call.run()
+                written.append(watch.params)
         finally:
             for watch in busy:
                 watch.scan(RAISE_VERSIONS, state)
                 if watch.is_lazy:
                     watch.call.hand_over(GRAD, [None] * len(watch.grads))
+        progress.written = None
         return True
 
 

@@ -22,6 +22,7 @@ from phi.optim.step.cautions import cautions
 from phi.optim.step.guards import Guards
 from phi.optim.step.inspection import inspect, new_state_undone_on_failure
 from phi.optim.step.norm import GradNorm, Home
+from phi.optim.step.progress import Progress
 from phi.optim.step.replay import BatchCall, Replay, record
 from phi.registry.define.source import caller
 from phi.registry.execute.staging import Staged
@@ -44,6 +45,7 @@ class Stepper:
         self._offloading: set[torch.device] = set()  # the GPUs on which its steps write host memory
         self._to_wait_for: set[torch.device] = earlier._to_wait_for if earlier else set()  # shared with its parts
         self.low_bits: LowBits = earlier.low_bits if earlier else {}
+        self.progress = Progress()
         self._scope, self._parts = scope, dict[Scope, Stepper]()
         self._loaded = loaded  # the optimizer's options that came in a checkpoint's groups
         self._said: set[str] = earlier._said if earlier else set()
@@ -68,7 +70,7 @@ class Stepper:
             self._to_wait_for |= self._offloading
         replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
         capturing = ((replay is not None and replay.is_on_a_gpu) or torch.cuda.is_initialized()) and is_capturing()
-        if replay is not None and not capturing and replay.take(optimizer, guards):
+        if replay is not None and not capturing and replay.take(optimizer, guards, self.progress):
             self._replay = replay
             return replay.grad_norm
         if capturing and not all(group.get("capturable", True) for group in optimizer.param_groups):
@@ -77,7 +79,7 @@ class Stepper:
             raise UnsupportedError(f"{type(optimizer).__name__}: a CUDA graph cannot wait for state with offload=True")
         with torch.no_grad():
             step = self._staged(optimizer, guards, capturing)
-            norm = step.run()
+            norm = step.run(self.progress)
             # A replay may give up after its norm, and that rank alone would then sum it twice.
             if not capturing and (self._spread is None or self._spread.is_local):
                 self._replay = record(
@@ -141,7 +143,7 @@ class _Step:
         self.roster, self._given_norm = roster, guards.given_norm
         self.norm = GradNorm(is_double, spread) if spread else None
         self.calls: list[BatchCall] = []
-        self._to_run: list[Staged] = []
+        self._to_run: list[tuple[Staged, Sequence[torch.Tensor]]] = []
         self._wrappers: list[torch.Tensor] = []  # DTensors, whose versions are not those of their parts
         for batch in roster.batches:
             lists, present = batch.arguments(optimizer.state)
@@ -151,13 +153,16 @@ class _Step:
             staged, whole = stage_present(batch.op.definition, scalars | lists, present)
             self.calls.append(BatchCall(batch, whole, len(scalars)))
             if present is None or any(present):
-                self._to_run.append(staged)
+                self._to_run.append((staged, batch.params))
             if batch.sharding is not None:
                 self._wrappers += batch.params if present is None else compress(batch.params, present)
 
-    def run(self) -> torch.Tensor | None:
+    def run(self, progress: Progress) -> torch.Tensor | None:
         norm = self._given_norm if self.norm is None else self.norm.measure()
-        for staged in self._to_run:
+        written = progress.written = []
+        for staged, params in self._to_run:
             staged.run()
+            written.append(params)
         increment_versions(self._wrappers)
+        progress.written = None
         return norm

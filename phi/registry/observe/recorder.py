@@ -27,6 +27,9 @@ class Log(Protocol):
     def count(self, event: Event) -> None:
         """Take note of a call that was not kept, now that it is over."""
 
+    def overlook(self, what: str, line: str) -> None:
+        """Take note of something that may have copied, but that it has no record of."""
+
 
 class Recording:
     """A call that is under way. One that fails its checks has no plan, and reaches no trace."""
@@ -85,6 +88,12 @@ class Recorder:
             self._publish(tuple(other for other in self.logs if other is not log))
             if not self.logs:
                 this_thread.recording = None  # an interrupt may have kept a call from its `stop`
+
+    def tell_of_torchs_copy(self, what: str) -> None:
+        """One that phi has torch make, outside any call. A trace that follows all of torch's ops lists it anyway."""
+        for log in self.logs:
+            if log.follower is None:
+                log.overlook(f'{what} (torch_copies="all" lists them)', caller()[0])
 
     def _publish(self, logs: tuple[Log, ...]) -> None:
         self.logs, self.times_gpu = logs, any(log.time_gpu for log in logs)

@@ -1,6 +1,7 @@
 """Checkpoints keep the small forms, and pass between them and floats."""
 
 import copy
+import functools
 import io
 import math
 import random
@@ -11,7 +12,7 @@ import torch
 
 import phi
 from phi.optim.state import recoding
-from tests.optim_support import assert_same, everything_of, new_params, params_of, train, twins_of
+from tests.optim_support import assert_same, everything_of, give_grads, new_params, params_of, train, twins_of
 from tests.small_support import CODED, SHAPES, SMALL, all_in_floats, assert_is_a_neighbour, in_floats
 
 
@@ -164,3 +165,18 @@ def test_torchs_optimizer_does_not_take_codes_for_floats():
     theirs.load_state_dict(optimizer.state_dict())
     with pytest.raises(KeyError, match="exp_avg"):
         train(theirs, [3])
+
+
+def test_a_trace_lists_the_copies_of_state_or_says_that_it_has_not_seen_them():
+    optimizer = phi.optim.AdamW(new_params("cpu", torch.bfloat16, [(8, 8)]), master_weights=True)
+
+    def traced(work, **options):
+        with phi.trace(**options) as trace:
+            work()
+        summary = trace.summary()
+        return summary.copied_bytes, sum(each.count for each in summary.unseen if "optimizer's state" in each.what)
+
+    give_grads(params_of(optimizer))
+    assert [traced(optimizer.step) for _ in range(2)] == [(0, 1), (0, 0)]  # the master
+    load = functools.partial(optimizer.load_state_dict, through_a_file(optimizer))
+    assert [traced(load), traced(load, torch_copies="all")] == [(0, 3), (3 * 64 * 4, 0)]
