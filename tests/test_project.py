@@ -174,5 +174,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\|.*?\]\((.*?)\)", prose_of(ROOT / "README.md"), re.MULTILINE)
+    rows = re.findall(r"^\|.*", prose_of(ROOT / "README.md"), re.MULTILINE)
+    listed = re.findall(r"\]\((.*?)\)", "".join(rows))
     assert {ROOT / path for path in listed} == set(PAGES) - {ROOT / "README.md"}
