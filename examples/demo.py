@@ -198,7 +198,7 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(sizes.vocabulary, sizes.width)
         self.blocks = nn.ModuleList(Block(sizes) for _ in range(sizes.layers))
         self.norm, self.head = RMSNorm(sizes.width), nn.Linear(sizes.width, sizes.vocabulary, bias=False)
-        self.head.weight = nn.init.normal_(self.embedding.weight, std=0.02)  # type: ignore[assignment]
+        self.head.weight = nn.init.normal_(self.embedding.weight, std=0.02)
         speeds = 1e6 ** -(torch.arange(0, sizes.head_width, 2) / sizes.head_width)
         angles = torch.outer(torch.arange(sizes.context), speeds).repeat(1, 1, 2)
         self.register_buffer("cos", angles.cos())

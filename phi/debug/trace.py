@@ -164,7 +164,11 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def trace(
-    *, torch_copies: bool | Literal["all"] = False, time_gpu: bool = False, max_events: int = MAX_EVENTS
+    *,
+    torch_copies: bool | Literal["all"] = False,
+    time_gpu: bool = False,
+    max_events: int = MAX_EVENTS,
+    all_copies: bool = False,
 ) -> Iterator[Trace]:
     """Record the phi calls that any thread makes until the block ends.
 
@@ -178,7 +182,9 @@ def trace(
     - `time_gpu`: wait for the GPU before and after each copy and kernel, except under graph capture. Without it, their
       times are those of the launches. It has no effect with "all".
     - `max_events`: how many calls to keep. Later ones still count in the summary's totals.
+    - `all_copies`: True is `torch_copies="all"`, by the name that the `phi trace` command has for it.
     """
+    torch_copies = "all" if all_copies else torch_copies
     sees_all = isinstance(torch_copies, str) and torch_copies.strip().lower() == "all"
     if isinstance(torch_copies, str) and torch_copies and not sees_all:
         raise InvalidArgumentError(f'trace: torch_copies is {torch_copies!r:.100}; expected True, False or "all"')

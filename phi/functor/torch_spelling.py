@@ -61,7 +61,7 @@ def _extreme(name: str, of_two: Callable[[Numeric, Numeric], Value]) -> Callable
             raise UntraceableError(
                 f"{name} with a dim also gives indices. Write x.a{name}(-1, keepdim=True), or clamp for a bound"
             )
-        return _FUNCTIONS[f"a{name}"](x)
+        return _reduction(name, getattr(rows, f"a{name}"))(x)
 
     return extreme
 

@@ -9,7 +9,7 @@ import torch
 
 from phi import optim
 from phi.core.errors import InvalidArgumentError, UnsupportedError, naming
-from phi.optim import MergedOptimizer
+from phi.optim.base import MergedOptimizer
 from phi.patching.trainer_internals import replace_trainers_clipping
 
 _WITH_ADAMS_SETTINGS = optim.Adam, optim.AdamW, optim.Adamax, optim.Lamb, optim.NAdam, optim.RAdam

@@ -61,6 +61,12 @@ def test_each_way_to_move_data_has_its_kind_and_bytes(work, expected, mode, wher
         assert copies_of(lambda: work(x)) == expected
 
 
+def test_the_commands_name_for_it_works_too():
+    with phi.trace(all_copies=True) as trace:
+        torch.ones(3).half()
+    assert [copy.kind for copy in trace.torch_copies] == ["cast"]
+
+
 def test_a_flip_is_not_told_to_stay_a_view():
     assert "torch has no view for this" in traced(lambda: torch.ones(3).flip(0)).torch_copies[0].advice
 
