@@ -12,6 +12,8 @@ from phi.kernels.lowering.functor_call import named_kernel
 from tests import processes
 
 ROOT = processes.ROOT
+# torch 2.16 has dropped their public names, but its ONNX exporter still traces.
+jit_trace, jit_script = torch.jit._trace.trace, torch.jit._script.script
 EMULATED = phi.get_flags()["emulate_gpu"]
 GPU_DEVICE = "cpu" if EMULATED else "cuda"
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -51,6 +53,12 @@ def traced(op, *args, **kwargs):
         result = phi.run(op, *args, **kwargs)
     (event,) = trace.events
     return result, copies(event)
+
+
+def promoted_by_torch(x, y):
+    """Later versions give bcomplex32 for bfloat16 with a complex number. phi has no such dtype."""
+    dtype = torch.result_type(x, y)
+    return torch.complex64 if dtype is getattr(torch, "bcomplex32", None) else dtype
 
 
 def same_bits(first, second):

@@ -167,11 +167,7 @@ autocast_is_on: Callable[[], bool] = private("_C._is_any_autocast_enabled", _aut
 # Without these two, only `make_fx` and `torch.jit.trace` are noticed, and other modes do not see a call.
 func_transform_is_on: Callable[[], bool] = private("_C._are_functorch_transforms_active", bool, gives(bool))
 count_dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack", _make_fx_is_tracing, gives(int))
-jit_is_tracing: Callable[[], bool] = private(
-    "_C._is_tracing",
-    torch.jit.is_tracing,  # type: ignore[attr-defined]
-    gives(bool),
-)
+jit_is_tracing: Callable[[], bool] = private("_C._is_tracing", getattr(torch.jit, "is_tracing", bool), gives(bool))
 
 
 def is_recording_a_graph() -> bool:

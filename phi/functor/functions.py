@@ -107,7 +107,7 @@ def sign(x: Value) -> Value:
 
 
 def clamp(x: Value, min: Numeric | None = None, max: Numeric | None = None) -> Value:
-    """As in torch: NaN if any is NaN, `max` if the bounds cross, and at a bound the gradient goes to `x`."""
+    """NaN if any is NaN, and `max` if the bounds cross. At a bound the gradient goes to `x`, as in torch 2.13."""
     tracer_of("clamp", x)
     if min is None and max is None:
         raise UntraceableError("phi.functor.clamp needs min, max or both")

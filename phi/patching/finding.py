@@ -35,7 +35,7 @@ class Findings:
         earlier, proofs = swap_of(module), self._request.proofs
         if earlier is not None and earlier.run in (run_head, run_embedding):
             return  # its model decides
-        if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        if isinstance(module, (torch.fx.GraphModule, getattr(torch.jit, "ScriptModule", ()))):  # torch is removing jit
             return  # its code is a graph
         kinds = self._request.kinds | {earlier.kind} if earlier else self._request.kinds
         self.swaps[module] = None

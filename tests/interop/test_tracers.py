@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import phi
 from tests.interop.user_ops import assert_same_with_gradients, block, block_inputs, plain_block
-from tests.support import python
+from tests.support import jit_trace, python
 from tests.view_support import random_dims, random_view, same_order
 
 pytestmark = pytest.mark.usefixtures("ops")
@@ -41,7 +41,7 @@ TRACERS = {
     "make_fx": lambda function, inputs: make_fx(function)(*inputs),
     "symbolic": lambda function, inputs: make_fx(function, tracing_mode="symbolic")(*inputs),
     "pre_dispatch": lambda function, inputs: make_fx(function, pre_dispatch=True)(*inputs),
-    "jit": lambda function, inputs: torch.jit.trace(function, inputs, check_trace=False),
+    "jit": lambda function, inputs: jit_trace(function, inputs, check_trace=False),
 }
 
 

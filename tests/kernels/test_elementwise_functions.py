@@ -19,7 +19,7 @@ def every_function(x):
 
 
 def in_torch(x):
-    return [*(getattr(torch, name)(x) for name in NAMES), x.clamp(-1, 2.5)]
+    return [*(getattr(torch, name)(x) for name in NAMES), x.where((x == -1) | (x == 2.5), x.clamp(-1, 2.5))]
 
 
 def points(dtype):
@@ -82,8 +82,9 @@ def test_clamp_between_tensors(place):
     x, low, high = (torch.tensor(row, device=place, requires_grad=True) for row in rows)
     for bounds in ((low, high), (low, None), (None, high)):
         torch.testing.assert_close(op(x, *bounds), x.clamp(*bounds), equal_nan=True)
-    ours, theirs = (torch.autograd.grad(f(x, low, high)[:4].sum(), (x, low, high)) for f in (op, torch.clamp))
-    torch.testing.assert_close(ours, theirs)
+    # At a bound all of it goes to x. What torch does there depends on its version.
+    found = torch.autograd.grad(op(x, low, high)[:4].sum(), (x, low, high))
+    assert [each.tolist() for each in found] == [[0, 1, 1, 0, 0, 0], [1, 0, 0, 0, 0, 0], [0, 0, 0, 1, 0, 0]]
     with pytest.raises(phi.InvalidArgumentError, match="needs min, max or both"):
         op(x)
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import phi
 from phi.nn import FusedDropoutActBias, fused_dropout_act_bias
 from tests.dropout_support import assert_backward_had_the_same_mask, leaves
-from tests.support import same_bits
+from tests.support import jit_trace, same_bits
 from tests.view_support import values
 
 # Inductor's C++ takes too long to build for every run of the suite.
@@ -113,7 +113,7 @@ def test_selective_checkpointing(policy):
 
 
 TRACERS = {
-    "jit": lambda function, x: torch.jit.trace(function, (x,), check_trace=False),
+    "jit": lambda function, x: jit_trace(function, (x,), check_trace=False),
     "make_fx": lambda function, x: make_fx(function)(x),
     "pre_dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
     "symbolic": lambda function, _: torch.fx.symbolic_trace(function),

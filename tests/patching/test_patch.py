@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import phi
 from tests.patching import models
 from tests.patching.models import VOCABULARY, Model, Scaler, assert_as_before, both_ways, patched_copy, tokens
+from tests.support import jit_script, jit_trace
 
 
 def classes(model):
@@ -224,11 +225,11 @@ def test_a_whole_step_in_a_cuda_graph():
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_tracers_and_scripted_children():
-    original = nn.Sequential(Scaler(), models.Gated(), nn.LayerNorm(16), torch.jit.script(nn.LayerNorm(16)))
+    original = nn.Sequential(Scaler(), models.Gated(), nn.LayerNorm(16), jit_script(nn.LayerNorm(16)))
     (model, report), x, other = patched_copy(original), torch.randn(3, 16), torch.randn(3, 16)
     assert len(report.patched) == 3
     for trace in (
-        torch.jit.trace,
+        jit_trace,
         lambda m, x: torch.export.export(m, (x,)).module(),
         lambda m, _: torch.fx.symbolic_trace(m),
     ):

@@ -7,7 +7,7 @@ import torch
 
 import phi
 from phi import TensorMeta
-from tests.support import add_axpy_kernel, copies
+from tests.support import add_axpy_kernel, copies, promoted_by_torch
 
 DIMS = (2, 3, 4, 5)
 ROW_MAJOR = TensorMeta(DIMS, "float32")
@@ -99,12 +99,7 @@ def test_key_dtype_is_promoted_as_in_torch(define_op):
     dtypes = [torch.bool, torch.uint8, torch.int32, torch.float16, torch.bfloat16, torch.float64, torch.complex64]
     operands = [*(torch.ones(dims, dtype=dtype) for dtype in dtypes for dims in ((), (2,))), True, 2, 2.5]
     for x, y in itertools.product(operands, repeat=2):
-        promoted = torch.result_type(x, y)
-        if promoted is getattr(torch, "bcomplex32", None):  # from torch 2.14 on
-            with pytest.raises(phi.InvalidArgumentError, match="unknown dtype 'bcomplex32'"):
-                phi.explain(op.name, x, y)
-        else:
-            assert phi.explain(op.name, x, y).key.dtype.torch_dtype == promoted, (x, y)
+        assert phi.explain(op.name, x, y).key.dtype.torch_dtype == promoted_by_torch(x, y), (x, y)
 
 
 def test_key_is_on_the_gpu_if_any_key_input_is(define_op):
