@@ -1,4 +1,4 @@
-"""The private attributes of torch's modules and of transformers' models that a patch reads."""
+"""The private attributes of torch's modules and of transformers' models that a patch reads. Without one it raises."""
 
 from collections.abc import Iterable
 from typing import Any

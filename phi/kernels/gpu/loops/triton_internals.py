@@ -1,4 +1,4 @@
-"""What phi needs of Triton beyond its language, none of which Triton promises to keep. docs/internals.md lists it."""
+"""What phi needs of Triton beyond its language, none of which Triton promises to keep."""
 
 import functools
 import inspect
