@@ -141,6 +141,8 @@ class MergedOptimizer(torch.optim.Optimizer):
 
         def hold_state_back(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
             """From torch's casts. It is the last hook, so the user's see all the state."""
+            if not is_loading:  # an interrupt has left it registered
+                return checkpoint
             with naming(f"the checkpoint does not fit this {type(self).__name__}"), torch.no_grad():
                 self._phi_loaded = read_checkpoint(checkpoint, self)
             groups = self._phi_loaded.groups
@@ -150,9 +152,11 @@ class MergedOptimizer(torch.optim.Optimizer):
             return {**checkpoint, "param_groups": groups, "state": {}}
 
         try:
+            is_loading = True
             with self.register_load_state_dict_pre_hook(hold_state_back):
                 super().load_state_dict(dict(state_dict))
         finally:
+            is_loading = False
             self.__dict__.pop("_phi_loaded", None)
 
     @staticmethod

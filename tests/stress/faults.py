@@ -68,12 +68,14 @@ class Stop:
     def __enter__(self):
         if self._error is not KeyboardInterrupt:  # signals come to the main thread only
             threading.setprofile(self._watch)
+        self._had_grad = torch.is_grad_enabled()
         sys.setprofile(self._watch)
         return self
 
     def __exit__(self, kind, error, _):
         sys.setprofile(None)
         threading.setprofile(None)
+        torch.set_grad_enabled(self._had_grad)  # as in any program, `no_grad` may be kept from its exit
         self.has_raised = kind is self._error
         return self.has_raised
 

@@ -8,9 +8,11 @@ import gc
 import warnings
 import weakref
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils.hooks import RemovableHandle
 
 import phi
 from phi.core.memory import allocation
@@ -18,7 +20,7 @@ from phi.registry.plan.cache import cache
 from tests.optim_support import assert_same, everything_of, give_grads, new_params, params_of, train
 from tests.patching.models import Model, both_ways, patched_copy, tokens
 from tests.small_support import SMALL
-from tests.stress.faults import gpu_memory_for, stops
+from tests.stress.faults import gpu_memory_for, raising_at, stops
 from tests.stress.workloads import assert_equal
 from tests.support import same_bits
 
@@ -99,10 +101,15 @@ def has_values_of(optimizer, snapshot, number):
 
 @pytest.mark.parametrize("steps", [0, 2], ids=["first", "later"])
 def test_a_step(error, steps):
-    before, after = (everything_of(trained(count, max_grad_norm=1.0, **SMALL)) for count in (steps, steps + 1))
-    for stop in stops(error, 40):
-        optimizer = trained(steps, max_grad_norm=1.0, **SMALL)
+    def ready():
+        (optimizer := trained(steps, max_grad_norm=1.0, **SMALL)).param_groups[0]["lr"] = 0.25
         give_grads(params_of(optimizer), seed=steps)
+        return optimizer
+
+    before = everything_of(after := ready())
+    after.step()
+    for stop in stops(error, 40):
+        optimizer = ready()
         with stop:
             optimizer.step()
         if not says_it_was_stopped(optimizer.state_dict):
@@ -126,6 +133,23 @@ def test_a_step_that_changes_the_states_format(error):
             if optimizer.state[params_of(optimizer)[0]]["step"] == 1:
                 optimizer.step()
             assert_same(optimizer, expected)
+
+
+def test_a_new_rate_outlasts_an_interrupt():
+    optimizer, expected = trained(2, **SMALL), trained(2, **SMALL)
+    optimizer.param_groups[0]["lr"] = expected.param_groups[0]["lr"] = 0.25
+    with raising_at("Cohort._read", KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    assert_same(train(optimizer, [2]), train(expected, [2]))
+
+
+def test_a_load_that_was_kept_from_cleaning_up_leaves_the_next_one_whole():
+    optimizer, source = trained(1, **SMALL), trained(3, **SMALL)
+    removing = mock.patch.object(RemovableHandle, "remove", side_effect=KeyboardInterrupt)
+    with removing, pytest.raises(KeyboardInterrupt):
+        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.load_state_dict(source.state_dict())
+    torch.testing.assert_close(optimizer.state_dict()["state"], source.state_dict()["state"], rtol=0, atol=0)
 
 
 def loss_of(params):

@@ -68,17 +68,20 @@ class Stepper:
             self._norm_options, self._roster, self._spread, self._replay = norm_options, None, None, None
         if self._offloading:
             self._to_wait_for |= self._offloading
-        replay, self._replay = self._replay, None  # so that no other thread has it meanwhile
+        # So that no other thread has them meanwhile, and none is kept that an interrupt has left half up to date.
+        replay, roster = self._replay, self._roster
+        self._replay = self._roster = None
         capturing = ((replay is not None and replay.is_on_a_gpu) or torch.cuda.is_initialized()) and is_capturing()
         if replay is not None and not capturing and replay.take(optimizer, guards, self.progress):
-            self._replay = replay
+            self._replay, self._roster = replay, roster
             return replay.grad_norm
         if capturing and not all(group.get("capturable", True) for group in optimizer.param_groups):
             raise UnsupportedError(f"{type(optimizer).__name__}: a step in a CUDA graph needs capturable=True")
         if capturing and any(group.get("offload") for group in optimizer.param_groups):
             raise UnsupportedError(f"{type(optimizer).__name__}: a CUDA graph cannot wait for state with offload=True")
         with torch.no_grad():
-            step = self._staged(optimizer, guards, capturing)
+            step = self._staged(optimizer, roster, guards, capturing)
+            self._roster = step.roster
             norm = step.run(self.progress)
             # A replay may give up after its norm, and that rank alone would then sum it twice.
             if not capturing and (self._spread is None or self._spread.is_local):
@@ -94,13 +97,14 @@ class Stepper:
                 torch.cuda.current_stream(gpu).synchronize()
             self._to_wait_for.clear()
 
-    def _staged(self, optimizer: torch.optim.Optimizer, guards: Guards, capturing: bool) -> "_Step":
+    def _staged(
+        self, optimizer: torch.optim.Optimizer, roster: Roster | None, guards: Guards, capturing: bool
+    ) -> "_Step":
         with suppress(*_SIGNS_OF_CHANGE):
-            if self._roster is not None and self._roster.serves(optimizer.param_groups):
-                step = _Step(optimizer, self._roster, guards, self._spread)
+            if roster is not None and roster.serves(optimizer.param_groups):
+                step = _Step(optimizer, roster, guards, self._spread)
                 if all(call.whole.executor.plan is call.batch.plan for call in step.calls):
                     return step
-        self._roster = None
         join_again(self.low_bits, optimizer.state)
         refuse_global_options(optimizer.param_groups, self._loaded)
         params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -112,7 +116,6 @@ class Stepper:
                 if caution not in self._said:
                     warnings.warn(f"{type(optimizer).__name__} {caution}", stacklevel=caller()[1])
                     self._said.add(caution)
-        self._roster = step.roster
         self._offloading = {batch.device for batch in step.roster.batches if batch.is_offloaded}
         self._to_wait_for |= self._offloading
         for call in step.calls:
