@@ -6,6 +6,8 @@ INTEGRATION_READY := $(VENV)/.installed-integration
 JOBS ?= 2
 FUZZ_SECONDS ?= 60
 FUZZ_SEED ?= $(shell date +%s)000
+# Or each of the tests' many processes would compile phi and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 # OpenMP's idle threads would spin on the cores that the other workers need.
 pytest_under = OMP_WAIT_POLICY=passive $(1) $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 PYTEST := $(call pytest_under)

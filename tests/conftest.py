@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+        if EMULATED and item.get_closest_marker("slow_when_emulated"):
+            item.add_marker(pytest.mark.slow)
     if EMULATED:
         kept = [item for item in items if item.get_closest_marker("gpu") and not item.get_closest_marker("cuda")]
         config.hook.pytest_deselected(items=list(set(items) - set(kept)))

@@ -37,7 +37,7 @@ def test_a_layer_and_an_optimizer_each_take_one_file_and_one_line(tmp_path):
         return done.stdout
 
     for folder in ("phi", "tests", "tools", "docs/reference"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     blocks = re.findall(r"```py\n# (\S+)\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.DOTALL)
     assert [(tmp_path / name).exists() and text.count("\n") for name, text in blocks] == [False, 1, False, 1]

@@ -29,7 +29,7 @@ def patch(model: torch.nn.Module, *, only: Iterable[str] | None = None, keep_log
     if not isinstance(keep_logits, bool):
         raise InvalidArgumentError(f"patch: keep_logits is {keep_logits!r:.100}; expected True or False")
     findings = Findings(Request(_kinds(only), keep_logits, Proofs()), subclass_for)
-    findings.examine_all(model)
+    findings.examine_all(model)  # all is decided before the first swap, so an error leaves no model half changed
     for module, swap in findings.swaps.items():
         install(module, swap)
 

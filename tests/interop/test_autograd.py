@@ -21,6 +21,7 @@ def check(function, *inputs):
     assert gradcheck(function, inputs, fast_mode=True)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize(
     ("op", "dtypes"),
     [
@@ -38,6 +39,7 @@ def test_gradcheck_of_binary_ops(device, op, dtypes):
         check(lambda y: phi.run(op, 2 - 1j, y), y)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("dtype", [torch.double, torch.cdouble], ids=str)
 @pytest.mark.parametrize(
     ("op", "attributes"),

@@ -236,6 +236,7 @@ def test_shape_inference_that_needs_a_real_size_specialises(define_op, compiler)
     assert [function(torch.ones(n, device=device)).tolist() for n in (3, 5)] == [[4] * 4, [6] * 8]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ops")
 def test_rows_that_are_chosen_by_their_data(compiler):
     def chosen(block):
@@ -390,6 +391,7 @@ def test_a_bad_call_names_the_op_and_keeps_its_type_where_the_graph_may_break(op
         torch.compile(lambda x: ops.project(x + 1, weight), backend="aot_eager")(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value",
     [torch.relu, {1}, b"a", {"side": Side.LEFT}, np.float32(2)],
@@ -411,6 +413,7 @@ def test_any_other_attribute_breaks_the_graph_and_arrives(define_op, value):
         torch.compile(lambda x: op(x, value=value), fullgraph=True, backend="aot_eager")(torch.ones(1))
 
 
+@pytest.mark.slow
 def test_only_what_a_graph_cannot_hold_breaks_it():
     def function(x, other):
         return phi.run("add", x.sin(), other).cos()

@@ -45,6 +45,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "error:.*tracer cannot see", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tracer", TRACERS)

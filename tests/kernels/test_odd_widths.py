@@ -24,6 +24,7 @@ def test_a_row_and_its_gradient(gpu, dims, dtype):
     assert_gradients(phi.run("multiply_grad", x, y, dout), "multiply", x, y, dout)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("dims", SHAPES[:1] if EMULATED else SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float16] if EMULATED else [torch.float32, torch.bfloat16], ids=str)
 def test_dropout_draws_the_same_mask(gpu, dims, dtype):

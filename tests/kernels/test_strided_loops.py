@@ -46,6 +46,7 @@ def test_sums_over_many_tasks(device, shapes, transposed):
     assert_gradients(phi.run("multiply_grad", x, y, dout), "multiply", x, y, dout)
 
 
+@pytest.mark.slow_when_emulated
 def test_long_sums_stay_accurate(device):
     count = 2**17 if EMULATED else 2**24
     for dtype in (torch.float32, torch.bfloat16):
@@ -79,6 +80,7 @@ def test_gpu_sums_have_the_same_bits_on_every_run_stream_and_replay():
     assert same_bits(replayed, 4 * first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", "gpu"])
 @pytest.mark.parametrize(
     "shapes",

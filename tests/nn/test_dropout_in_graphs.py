@@ -21,6 +21,7 @@ def _nothing_compiled():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "backend"), COMPILERS)
 def test_compiled_as_one_graph(where, backend):
     def twice(x, bias):
@@ -63,6 +64,7 @@ def test_an_exported_module_draws_as_the_eager_one():
     assert same_bits(*results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "_"), COMPILERS)
 def test_opcheck(where, _):
     x, bias = leaves(where, dtype=torch.bfloat16)

@@ -91,6 +91,7 @@ def test_empty_tensors(name, dims, place):
     assert not any(each.any() for each in gradients)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("name", [OVER_ANY_WIDTH[1], *(pytest.param(x, marks=slow) for x in OVER_ANY_WIDTH[2:])])
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_a_row_far_from_zero_keeps_its_digits(name, in_parts, place):
@@ -113,6 +114,7 @@ def test_the_layer_norm_of_a_constant_row_is_its_bias(value, place):
     torch.testing.assert_close(out, bias.expand(2, -1), atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("name", ["softmax", pytest.param("log_softmax", marks=slow), "cross_entropy"])
 @pytest.mark.parametrize("in_parts", [False, True])
 def test_infinities_and_nan_give_what_torch_gives(name, in_parts, place):

@@ -42,6 +42,7 @@ def assert_same(found, expected, leaves, tolerance=2e-5, upstream=None):
         assert (got.double() - wanted).norm() <= tolerance * wanted.double().norm()
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("seed", range(12))
 def test_random_calls(place, seed):
     draw = random.Random(seed)
@@ -68,6 +69,7 @@ def test_dtypes(place, dtype, tolerance, chunk_size):
     assert_same(found, reference(x, matrix, labels), [x, matrix], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 5.0}], ids=["plain", "smoothed"])
 def test_rows_that_are_cut_into_parts(place, options):
     x, matrix, labels = head(place, (3,), 4, 33_001)
@@ -101,6 +103,7 @@ class TestAtSize:
         for chunk_size in (4, 256):
             assert error(linear_cross_entropy(x, matrix, labels, chunk_size=chunk_size)) <= 1.02 * unchunked
 
+    @pytest.mark.slow
     def test_a_loss_scale_reaches_float16_gradients(self, where):
         x = torch.ones(4096, 1, device=where, dtype=torch.float16)
         matrix = x.new_zeros(32768, 1).requires_grad_()
@@ -118,6 +121,7 @@ class TestAtSize:
         torch.testing.assert_close(found, expected)
         assert_same(found, expected, [x, matrix, bias], 1e-2)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("reduction", ["mean", "none"])
     def test_compiled(self, where, reduction):
         def loss(x, matrix, labels):

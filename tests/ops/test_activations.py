@@ -25,6 +25,7 @@ def assert_within_a_unit(z, activation, absolute):
         assert ((widened(got) - exact).abs() <= unit.clamp(min=absolute)).all()
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("activation", GELUS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_half_value(dtype, activation, device):

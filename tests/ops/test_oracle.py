@@ -31,7 +31,7 @@ def test_every_recorded_case_is_run():
     assert len(CASES) + len(BINARY_CASES) + len(DROPOUT_CASES) == len(RECORDED) == 282
 
 
-@pytest.mark.parametrize("suffix", ["", "_"], ids=["out_of_place", "in_place"])
+@pytest.mark.parametrize("suffix", [pytest.param("", marks=pytest.mark.slow), "_"], ids=["out_of_place", "in_place"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_matches_paddle(case, suffix, device, arrays):
     inputs = inputs_of(case, arrays, device)

@@ -25,6 +25,7 @@ def step_both_ways(arguments, t=10):
     assert all(same_bits(getattr(result, f"{name}_out"), arguments[name]) for name in expected)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("dims", [(3, 70), (3, 1400)], ids=["one_block", "many_blocks"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_precision(device, precision, dims):
@@ -110,6 +111,7 @@ def test_rho_is_zero_once_the_power_is_not_normal(device, power, shaped):
     assert set(arguments["beta2_pow"].tolist()) == {float(np.float32(0.999 * stored))}
 
 
+@pytest.mark.slow_when_emulated
 @given(
     numel=st.integers(0, 6000),
     taken=st.integers(0, 60),

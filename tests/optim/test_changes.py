@@ -142,6 +142,7 @@ def test_holds_on_to_no_grad_and_no_old_state(device):
     assert watched[-1]() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_ten_thousand_steps_leak_nothing(place):
     params = new_params(place, shapes=[(4,), (8,)])

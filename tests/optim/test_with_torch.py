@@ -18,6 +18,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 @pytest.mark.parametrize("as_tensor", [False, True], ids=["float", "tensor"])

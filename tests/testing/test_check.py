@@ -226,6 +226,7 @@ def test_it_says_what_it_could_not_cover(op):
         assert gap in "\n".join(report.not_covered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "given", "message"),
     [
@@ -396,6 +397,7 @@ def test_faults_that_need_certain_values_or_views(define_op, math, expected, dty
         exec(failure.code, {})
 
 
+@pytest.mark.slow
 def test_no_false_alarm_for_wrapping_ties_randomness_or_torchs_own_functions(define_op):
     assert check(unary(define_op, lambda x: x * 100, "uint8"), lambda x: x.long() * 100).ok
     assert check(unary(define_op, torch.nn.functional.silu, "float16"), torch.nn.SiLU()).ok

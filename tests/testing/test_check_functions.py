@@ -107,6 +107,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", slow_but(BROKEN, overwrites_its_upstream, accumulates_over_passes))
 def test_a_wrong_backward_is_caught_and_its_code_passes_on_the_right_twin(backward):
     wrong = with_backward(backward)
@@ -238,6 +239,7 @@ def test_refusals_are_listed_and_hide_nothing():
             assert gap in "\n".join(report.not_covered)
 
 
+@pytest.mark.slow
 def test_a_function_without_a_backward_passes_and_one_that_never_runs_does_not():
     report = quickly(lambda x: x.detach().sin(), torch.sin)
     assert (report.ok, report.gradient_reference) == (True, None)
@@ -266,6 +268,7 @@ def test_many_checks_leave_compiled_code_alone_and_each_still_compiles():
     assert len(graphs) == 1
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("backward", [right, overwrites_its_upstream])
 def test_it_runs_where_the_arguments_are_or_on_the_device_given(gpu, backward):
     devices = set()

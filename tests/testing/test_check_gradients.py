@@ -203,6 +203,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backward", [has_the_wrong_sign, right])
 @pytest.mark.parametrize("way", slow_but(WAYS, "the gradient kernel"))
 def test_each_way_in_checks_the_gradient(way, backward):
@@ -217,6 +218,7 @@ def test_finite_differences_work_with_nothing_but_a_half_type(backward):
     assert check(product(backward, "bfloat16")[1]).ok == (backward is right)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("backward", [has_the_wrong_sign, right])
 def test_gradients_on_the_gpu(gpu, backward):
     product(backward, backend="GPU")

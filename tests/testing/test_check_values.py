@@ -102,6 +102,7 @@ AT_THE_EXTREMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", slow_but(AT_THE_EXTREMES, softmax_without_its_maximum, squares_in_float16))
 def test_a_fault_at_the_extremes_is_printed_and_fails_only_on_request(kernel_of, wrong):
     reference, dtype, case = AT_THE_EXTREMES[wrong]
@@ -137,6 +138,7 @@ def sums_in_any_order(x, weight):
     return x * torch.rsqrt(squares.mean(-1, keepdim=True) + 1e-6) * weight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrong", "dtype", "out_dtype", "kind", "case"),
     [

@@ -35,6 +35,7 @@ def resumed(optimizer, checkpoint, kind=phi.optim.AdamW, **options):
     return new
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("mode", MODES)
 def test_a_resumed_run_equals_an_unbroken_one(device, mode):
     dtype, options = MODES[mode]
@@ -55,6 +56,7 @@ def test_a_copy_goes_on_by_itself(mode, clone):
     assert_same(train(clone(original), [2, 3]), train(original, [2, 3]))
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("modules", [(phi, torch), (torch, phi)], ids=["to_torch", "from_torch"])
 def test_loads_both_ways(device, name, modules):

@@ -68,6 +68,7 @@ def test_a_master_follows_a_change_of_the_last_place(device, dtype):
         assert torch.equal(param, expected)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_a_bfloat16_second_moment_decays_with_stochastic_rounding(device, dtype):
     means = []
@@ -83,6 +84,7 @@ def test_a_bfloat16_second_moment_decays_with_stochastic_rounding(device, dtype)
     assert means == [1, pytest.approx(0.999**10, abs=1e-3)]
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize(
     ("options", "learns"),
     [({}, False), ({"master_weights": True}, True), ({"stochastic_rounding": True}, True)],
@@ -114,6 +116,7 @@ def rounded_once(device, shape, fraction, step=0, position=0):
     return (param > 1).cpu()
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("fraction", [0, 0.1, 0.5, 0.9])
 def test_stochastic_rounding_has_no_bias(device, fraction):
     count = 8000 if EMULATED else 200_000

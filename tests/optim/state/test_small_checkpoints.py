@@ -36,6 +36,7 @@ def trained(device="cpu", shapes=SHAPES, **options):
     return train(phi.optim.AdamW(new_params(device, torch.bfloat16, shapes), lr=0.01, **options), range(3))
 
 
+@pytest.mark.slow_when_emulated
 def test_a_resumed_run_equals_an_unbroken_one(place):
     other = resumed(optimizer := trained(place, SHAPES[:2], **SMALL), **SMALL)
     assert {key: (x.dtype, x.shape) for key, x in through_a_file(other)["state"][1].items()} == {
@@ -51,6 +52,7 @@ def test_a_resumed_run_equals_an_unbroken_one(place):
     assert_same(train(copied, range(3, 6)), optimizer)
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("options", [{}, {"master_weights": True, "moment_dtype": torch.float32}])
 def test_a_small_checkpoint_loads_into_floats_and_back_without_loss(place, options):
     floats = resumed(optimizer := trained(place, **SMALL), **options)
@@ -100,6 +102,7 @@ def test_the_optimizer_may_be_loaded_before_its_params():
         torch.testing.assert_close(got["param"], exact["param"], rtol=2**-15, atol=0)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_compact_master_keeps_its_bits_as_a_float_whichever_is_loaded_first(place):
     small = trained(place, SHAPES[:2], **SMALL)
     early = resumed(small, params := [torch.nn.Parameter(torch.zeros_like(param)) for param in params_of(small)])

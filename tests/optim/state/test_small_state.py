@@ -95,6 +95,7 @@ def test_muon_has_them(place):
     assert ours.state[params[0]]["momentum_buffer_codes"].dtype is torch.int8
 
 
+@pytest.mark.slow_when_emulated
 def test_a_users_rule_codes_only_its_marked_state(place, restored_registry):
     @phi.optimizer
     def Mixed(param, grad, mean: phi.FirstMoment, total, size: phi.SecondMoment, *, lr=0.1):
@@ -193,6 +194,7 @@ def test_one_outlier_in_a_block(outlier, bound):
     assert (state["exp_avg_sq"] > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("neighbour", [0, 1], ids=["alone", "beside an element that goes on"])
 def test_a_moment_without_grads_decays(neighbour):
     first = torch.rand(8, 512) + 0.5
@@ -202,6 +204,7 @@ def test_a_moment_without_grads_decays(neighbour):
     assert state["exp_avg"][~IS_FIRST_OF_BLOCK].abs().max() < 1e-38
 
 
+@pytest.mark.slow
 def test_changes_far_below_a_codes_step_add_up():
     *_, state, wanted, _ = moved(lambda step: torch.randn(8, 512) * (1 if step < 500 else 1.5), 1500)
     assert (state["exp_avg_sq"] / wanted["exp_avg_sq"]).mean().item() == pytest.approx(1, abs=0.03)
@@ -226,6 +229,7 @@ def test_a_moment_that_is_not_finite_makes_its_block_nan(place, grad):
     assert param.isnan().nonzero().tolist() == [[0, column] for column in range(16, 32)]
 
 
+@pytest.mark.slow_when_emulated
 def test_a_skipped_step_keeps_every_bit(device):
     optimizer = phi.optim.AdamW(new_params(device, torch.bfloat16, [(33, 129)]), skip_nonfinite=True, **SMALL)
     before = everything_of(train(optimizer, range(2)))
@@ -257,6 +261,7 @@ def test_the_compact_master_follows_its_param(device):
     assert param[:, 0].tolist() == pytest.approx([1, 1, math.inf, -math.inf, 4, 1, 1], rel=2**-7)
 
 
+@pytest.mark.slow_when_emulated
 def test_a_param_that_is_not_row_major_is_copied_in_the_trace(place):
     (plain,) = new_params(place, torch.bfloat16, [(16, 32, 3, 3)])
     turned = torch.nn.Parameter(plain.detach().clone(memory_format=torch.channels_last))
@@ -267,6 +272,7 @@ def test_a_param_that_is_not_row_major_is_copied_in_the_trace(place):
     assert copies(trace.events[-1]) == [("param[0]", "layout"), ("grad[0]", "layout"), ("param[0]", "write_back")]
 
 
+@pytest.mark.slow_when_emulated
 @pytest.mark.parametrize("width", [20, pytest.param(160, marks=pytest.mark.slow)])
 def test_a_lazy_step_codes_just_its_rows(device, width):
     (param,) = params = new_params(device, torch.bfloat16, [(210, width)])
