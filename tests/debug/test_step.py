@@ -65,6 +65,7 @@ def test_each_op_is_in_its_part_and_the_parts_are_the_step(pause):
     ("count", "covers"), [(1, "the traced block"), (2, "step 2 of 2"), (7, "step 2 of 7"), (9, "step 8 of 9")]
 )
 def test_the_step_that_is_timed_is_a_warm_one(count, covers, optimizer):
+    trainer(Net(1), torch.ones(5, 8), optimizer)()  # compiles its kernels, unless an earlier test has
     step, x = trainer(Net(1), torch.ones(5, 8), optimizer), torch.ones(1000)
     summary = traced(lambda: (x.half(), [step() for _ in range(count)], x.clone())).summary()
     assert (summary.steps, summary.step.covers) == (count, covers)

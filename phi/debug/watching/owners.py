@@ -76,7 +76,7 @@ class Owners:
     def of_optimizer(self, optimizer: object) -> Owner:
         kind = type(optimizer)
         if kind not in self._optimizers:
-            name, has_twin = kind.__name__, kind.__module__.startswith("torch.") and kind.__name__ in optim.__all__
+            name, has_twin = kind.__name__, kind.__module__.startswith("torch.") and hasattr(optim, kind.__name__)
             how = f"use phi.optim.{name}, which" if has_twin else "write its rule under @phi.optimizer, which"
             self._optimizers[kind] = Owner(f"{name}.step", f"{name}.step", f"{how} steps in one pass over memory")
         return self._optimizers[kind]

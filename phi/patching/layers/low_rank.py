@@ -46,7 +46,7 @@ def _in_float32(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.mm(left, right, out_dtype=torch.float32)
     left, right = (run("phi::cast", each, dtype=torch.float32) for each in (left, right))  # a CPU has no such product
-    return left.mm(right)
+    return torch.mm(left, right)
 
 
 def _hidden(rows: Tensor, matrix: Tensor, scale: float, is_cut: bool) -> Tensor:
