@@ -1,5 +1,8 @@
 """phi inside other libraries. Run with `make integration`; no test needs the network."""
 
+import os
+from unittest import mock
+
 import pytest
 
 from tests.integration.ranks import Ranks
@@ -26,6 +29,7 @@ def fresh_accelerate():
     """Accelerate keeps the first precision that it is given for the whole process."""
     from accelerate.state import AcceleratorState, GradientState
 
-    yield
+    with mock.patch.dict(os.environ):  # where transformers 4 puts it
+        yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
