@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import threading
+import traceback
 from collections import Counter
 from contextlib import contextmanager
 
@@ -83,7 +84,7 @@ class Stop:
         if self._error is KeyboardInterrupt:
             is_site = _may_get_a_signal(frame, event)
         else:
-            is_site = event == "c_call" and function.__name__ in _ALLOCATING
+            is_site = event == "c_call" and function.__name__ in _ALLOCATING and not _is_under_triton(frame)
         if is_site:
             at = frame if _is_phis(frame) or event != "call" else frame.f_back
             self.reached[site := (at.f_code, at.f_lasti, at.f_lineno, event)] += 1
@@ -102,6 +103,11 @@ def stops(error, most):
 
 def _is_phis(frame):
     return frame is not None and frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _is_under_triton(frame):
+    """Its interpreter stands for a kernel, which allocates nothing."""
+    return any(each.f_globals.get("__name__", "").startswith("triton.") for each, _ in traceback.walk_stack(frame))
 
 
 def _may_get_a_signal(frame, event):
