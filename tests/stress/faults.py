@@ -113,7 +113,9 @@ def _is_under_triton(frame):
 def _may_get_a_signal(frame, event):
     """Python looks for one as a function starts, and when one that is written in C has returned."""
     if event == "call":
-        return (_is_phis(frame) or _is_phis(frame.f_back)) and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        code = frame.f_code  # Python ignores what a finalizer raises
+        is_final = code.co_flags & inspect.CO_GENERATOR or "weakref" in code.co_filename or code.co_name == "__del__"
+        return (_is_phis(frame) or _is_phis(frame.f_back)) and not is_final
     return event == "c_return" and _is_phis(frame)
 
 
