@@ -59,6 +59,12 @@ def is_in_a_custom_function() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def leave_if_still_in(mode: Any) -> None:
+    """An interrupt may keep a function mode from its exit."""
+    if torch.overrides._get_current_function_mode() is mode:
+        torch.overrides._pop_mode()
+
+
 def is_plain_call(x: Any) -> bool:
     """Whether this is a plain batch of rows without gaps, which nothing but eager reverse mode may be following."""
     if type(x) not in PLAIN_TYPES or x.is_nested or x.is_sparse or has_torch_function((x,)) or _is_transformed():

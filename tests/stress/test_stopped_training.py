@@ -83,6 +83,14 @@ def test_a_patched_models_first_pass(error):
         assert_equal(found, expected)
 
 
+def test_a_tied_embedding_that_was_kept_from_cleaning_up_leaves_no_mode():
+    model, ids = patched_copy(Model(blocks=0))[0], tokens()
+    leaving = mock.patch("phi.patching.layers.embedding.SharedTable.__exit__", side_effect=KeyboardInterrupt)
+    with leaving, pytest.raises(KeyboardInterrupt):
+        model(ids, ids)
+    assert not torch.overrides.has_torch_function((ids,))
+
+
 def trained(steps, **options):
     torch.manual_seed(0)
     return train(phi.optim.AdamW(new_params("cpu", torch.bfloat16, SHAPES), lr=0.1, **options), range(steps))

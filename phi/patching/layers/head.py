@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from phi.core.errors import PatchWarning
-from phi.patching.internals import has_own_loss_function, is_intercepted, records_plainly
+from phi.patching.internals import has_own_loss_function, is_intercepted, leave_if_still_in, records_plainly
 from phi.patching.layers.embedding import SharedTable
 from phi.patching.layers.logits import Logits, Projection
 from phi.patching.swap import Refusal, own_class, swap_of
@@ -54,8 +54,12 @@ def run_embedding(embedding: Any, /, *args: Any, **kwargs: Any) -> Any:
     if call is None or not records_plainly(call.head.weight):
         return NotImplemented
     call.table = call.table or SharedTable(call.head.weight)
-    with call.table:
-        return own_class(embedding).forward(embedding, *args, **kwargs)
+    try:
+        with call.table:
+            return own_class(embedding).forward(embedding, *args, **kwargs)
+    except BaseException:
+        leave_if_still_in(call.table)  # under a mode no layer would join its products again
+        raise
 
 
 class LanguageModel:
