@@ -91,6 +91,19 @@ def test_every_option(dtype, options):
     follow(new_params("cpu", dtype, [*SHAPES, (1, 9), (9, 1), (40, 70)]), **options)
 
 
+def test_an_unclamped_rate_also_shrinks_for_a_wide_matrix():
+    """In a group, since the constructor takes only what the installed torch's does."""
+    grads, moved = [torch.randn(5, 20), torch.randn(20, 5)], []
+    for rule in ("original", "spectral_unclamped"):
+        moved.append(params := [torch.zeros_like(grad) for grad in grads])
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        phi.optim.Muon([{"params": params, "adjust_lr_fn": rule}], lr=1).step()
+    (wide, tall), unclamped = moved
+    assert wide.norm() > 1
+    torch.testing.assert_close(unclamped, [wide / 2, tall])
+
+
 def test_groups_of_one_shape_keep_their_own_options():
     own = [{}, {"lr": 0.5, "weight_decay": 0}, {"momentum": 0.2}, {"ns_steps": 1}, {"eps": 1e3, "ns_steps": 1}]
     follow([{"params": new_params("cpu", shapes=[(12, 5)]), **options} for options in own])

@@ -30,13 +30,15 @@ def _Muon(
     weight_decay: Finite,
     momentum: NotNegative,
     nesterov: bool,
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None,
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None,
 ) -> Update:
     """One step along the orthogonalised momentum of each matrix."""
     buffer = momentum_buffer + (1 - momentum) * (grad - momentum_buffer)
     direction = matrix(grad + momentum * (buffer - grad) if nesterov else buffer)
     if adjust_lr_fn == "match_rms_adamw":
         scale = 0.2 * fn.sqrt(fn.maximum(matrix.rows, matrix.columns))
+    elif adjust_lr_fn == "spectral_unclamped":
+        scale = fn.sqrt(matrix.rows / matrix.columns)
     else:
         scale = fn.sqrt(fn.maximum(matrix.rows / matrix.columns, 1))
     return {"param": param * (1 - lr * weight_decay) - lr * scale * direction, "momentum_buffer": buffer}
@@ -48,6 +50,7 @@ class Muon(_Muon):  # type: ignore[misc,valid-type]
     - A 3-D parameter is treated as a stack of matrices.
     - A parameter with more dimensions is treated as one matrix of shape (out, rest).
     - A group with `use_muon=False` is updated by AdamW. It has AdamW's `betas` and `eps`, unless it names its own.
+    - The constructor takes `adjust_lr_fn="spectral_unclamped"` if the installed torch's does. A group always may.
     """
 
     _phi_choosing = ("use_muon",)
