@@ -71,10 +71,10 @@ def test_cpu_benchmark_writes_json(tmp_path):
     results = benchmark(
         "cpu", tmp_path / "run.json", *(f"--suite={name}" for name in SUITES if name not in ("training", "debugger"))
     )
-    tables = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32", "Mid sizes"}
-    tables |= {"Dropout, 1 x 4096 float32", *optimizers.TABLES, "`@phi.elementwise`, 45 x 45 float32", None}
-    tables |= {"Layers, forward and backward", "Layers at a mid size", "Other steps", "`AdamW` with small state"}
-    assert {race.table for race in results.races} == tables
+    titles = {"`adamw_`", "`adamw_` on idle float32 weights", "`radam_`", "Views of 45 x 45 float32", "Mid sizes"}
+    titles |= {"Dropout, 1 x 4096 float32", *optimizers.TABLES, "`@phi.elementwise`, 45 x 45 float32", None}
+    titles |= {"Layers, forward and backward", "Layers at a mid size", "Other steps", "`AdamW` with small state"}
+    assert {race.table for race in results.races} == titles
     assert f"| torch fused, µs | phi {HOST_ISAS[0]}, µs |" in tables.in_full(results)
 
 
