@@ -20,9 +20,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import phi
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM2, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 _SIZES: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49_152}
 _HEADS: dict[str, Any] = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+_GPT2_SIZES: dict[str, Any] = {"n_layer": 6}
 EAGER_STEPS = 3  # they compile phi's kernels and make the optimizer's state, so they come before a capture
 
 
@@ -140,8 +141,8 @@ def set_up(arguments: argparse.Namespace) -> tuple[Start, torch.Tensor]:
         raise UsageError(f"--steps must be at least {Captured.warm_up + 1}, --context 2, and --batch 1")
     text = read_text(arguments.text)
     prepare_output(arguments.output)
-    fallback = transformers.LlamaConfig(**_SIZES, **_HEADS) if arguments.model == SMOLLM2 else None
-    start = find_start(arguments.model, text, fallback)
+    known = {SMOLLM2: transformers.LlamaConfig(**_SIZES, **_HEADS), DISTILGPT2: transformers.GPT2Config(**_GPT2_SIZES)}
+    start = find_start(arguments.model, text, known.get(arguments.model))
     start.model.config.use_cache = False
     if context > (longest := getattr(start.model.config, "max_position_embeddings", context)):
         raise UsageError(f"--context is {context}, but the model takes at most {longest} tokens")
@@ -166,7 +167,7 @@ def compare(arguments: argparse.Namespace) -> None:
     print(f"Plot: {arguments.output}")
 
 
-def main() -> None:
+def main(**defaults: object) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM2, help="a causal language model: its name on the hub, or a folder")
     parser.add_argument("--text", type=Path, metavar="FILE", help="by default, Python's own language reference")
@@ -175,6 +176,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4, help="sequences in each step")
     parser.add_argument("--context", type=int, help="tokens in each; by default, 256 on a CPU and 1024 on a GPU")
     add_device_option(parser)
+    parser.set_defaults(**defaults)
     try:
         compare(parser.parse_args())
     except UsageError as error:

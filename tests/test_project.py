@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import phi
+from examples import fused_mlp
 from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
 from tools import reference
 from tools.bench import optimizers, tables
@@ -57,6 +58,13 @@ def test_the_demo_trains_the_same_model_in_less_memory():
     assert first[0] == pytest.approx(math.log(16384), abs=0.5)
     assert last[1] < first[1]
     assert float(re.search(r"Largest relative.*: (\S+)", output)[1]) < (1e-2 if torch.cuda.is_available() else 1e-5)
+
+
+def test_the_fused_mlp_is_the_same_model_in_less_memory(capsys):
+    fused_mlp.compare(phi.Place("gpu" if torch.cuda.is_available() else "cpu").device, 2, 1, 4, 64, 64)
+    difference, before, after = map(float, re.findall(r"(?<=dropout: )\S+|\S+(?= MiB)", capsys.readouterr().out))
+    assert difference < 1e-4
+    assert 0 < after < before
 
 
 def benchmark(device, path, *options):

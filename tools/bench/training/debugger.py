@@ -66,7 +66,9 @@ def suite(settings: Settings) -> Iterator[Race | Fact]:
         free_memory()
         races += races_of(title, make(), settings.device, max(settings.rounds // 6, 2))
     yield from (race for rows in grouped(races, lambda race: race.table).values() for race in rows)
-    yield _growth(language_step(TINY, settings.device), _STEPS if is_small(settings) else _STEPS_IN_A_ROUND * settings.rounds)
+    yield _growth(
+        language_step(TINY, settings.device), _STEPS if is_small(settings) else _STEPS_IN_A_ROUND * settings.rounds
+    )
 
 
 def races_of(title: str, step: Work, device: torch.device, rounds: int) -> Iterator[Race]:
