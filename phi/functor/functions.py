@@ -12,7 +12,7 @@ from phi.compiler import expansions, primitives
 from phi.compiler.complex_value import Complex
 from phi.compiler.graph import Level
 from phi.compiler.value import Numeric, UntraceableError, Value, tracer_of, where
-from phi.core.dtype import DataType, dtype_of
+from phi.core.dtype import FLOAT8_TYPES, DataType, dtype_of
 from phi.core.errors import InvalidArgumentError
 
 _Number = TypeVar("_Number", Value, Complex)
@@ -145,6 +145,8 @@ def round_to(value: Numeric, x: Value | tuple[Value, ...] | torch.dtype | str) -
         tracer, dtype = given[0].tracer, dtype_of(promoted)
     if not (dtype.is_floating and tracer.compute_type.is_floating):
         raise InvalidArgumentError(f"phi.functor.round_to rounds to a float type, but that input is {dtype}")
+    if dtype in FLOAT8_TYPES:
+        raise UntraceableError(f"a value cannot be rounded to {dtype}, only to a float of 16 bits or more")
     (unrounded,) = tracer.unify((value,))
     return tracer.emit("round", [unrounded], unrounded.instruction.dtype, dtype.value)
 

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -122,6 +122,9 @@ class _Shape:
     def __getitem__(self, dim: Any) -> Any:
         return _size(self._x, dim)
 
+    def __eq__(self, other: object) -> NoReturn:
+        raise UntraceableError("a function is traced once for all shapes, so it cannot compare them")
+
 
 def _numel(x: Value) -> Value:
     if not (x.tracer.over_tensors and x.instruction.per_element):
@@ -150,8 +153,23 @@ def _to(x: Value, dtype: Any) -> Value:
     return fn.round_to(x, dtype)
 
 
+def _is_condition(x: Numeric) -> bool:
+    return isinstance(x, Value) and x.instruction.dtype is DataType.BOOL
+
+
+def _filling(x: Value, value: Numeric) -> Numeric:
+    """What a tensor like `x` would hold of the value."""
+    return value != 0 if _is_condition(x) else value
+
+
+def _add(x: Numeric, other: Numeric, *, alpha: Numeric = 1) -> Numeric:
+    if _is_condition(x) and _is_condition(other):
+        raise UntraceableError("in torch, add of two conditions is their `or`. Write a | b, or a.float() + b to count")
+    return x + _scaled(other, alpha)
+
+
 def _full_like(x: Value, fill_value: Numeric) -> Value:
-    value = x.tracer.as_value(fill_value)
+    value = x.tracer.as_value(_filling(x, fill_value))
     return x.tracer.spread(value) if x.instruction.per_element else _keeping_dim(value, x.keeps_dim)
 
 
@@ -175,7 +193,7 @@ _SAME_NAMES = "clamp cos erf exp expm1 floor log log1p maximum minimum rsqrt sig
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(fn, name) for name in _SAME_NAMES.split()},
     **{name: getattr(operator, name) for name in ("abs", "eq", "ge", "gt", "le", "lt", "mul", "ne", "neg", "pow")},
-    "add": lambda x, other, *, alpha=1: x + _scaled(other, alpha),
+    "add": _add,
     "sub": lambda x, other, *, alpha=1: x - _scaled(other, alpha),
     "div": operator.truediv,
     "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) * tensor2,
@@ -191,7 +209,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clamp_min": lambda x, min: fn.clamp(x, min=min),
     "clamp_max": lambda x, max: fn.clamp(x, max=max),
     "where": where,
-    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "masked_fill": lambda x, mask, value: where(mask, _filling(x, value), x),
     "isnan": lambda x: x != x,
     "isfinite": lambda x: abs(x) < math.inf,
     "zeros_like": lambda x: _full_like(x, 0),
