@@ -7,9 +7,11 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils import checkpoint
 
 import phi
+from phi.patching.layers import low_rank
 from tests.integration.training import DEVICE
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -80,13 +82,20 @@ def test_it_is_as_accurate_as_its_own_code(dtype, widens_adapter, autocast, rank
     )
 
 
-def test_a_bfloat16_layer_keeps_no_float32_copy_of_its_input():
-    def saved_bytes(model):
-        sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None):
-            model(rows(BF16, (4096, 512)))
-        return sum(sizes)
+def saved_bytes(model):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: None):
+        model(rows(BF16, (4096, 512)))
+    return sum(sizes)
 
+
+def test_a_frozen_first_matrix_keeps_no_input():
+    patched, _ = pair(BF16, widths=(512, 8))
+    layer_of(patched).lora_A.requires_grad_(False)
+    assert saved_bytes(patched) < 0.1 * rows(BF16, (4096, 512)).nbytes
+
+
+def test_a_bfloat16_layer_keeps_no_float32_copy_of_its_input():
     patched, original = pair(BF16, widths=(512, 8))
     assert saved_bytes(patched) < 0.55 * saved_bytes(original)
 
@@ -134,6 +143,24 @@ def test_second_derivatives(dtype):
     assert max(errors(found, expected)) < (1e-5 if dtype is F32 else 0.03)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_batch_of_upstream_gradients(dtype):
+    def gradients(model):
+        out = model(x := rows(dtype))
+        inputs = [each for each in (x, *model.parameters()) if each.requires_grad]
+        return torch.autograd.grad(out, inputs, rows(dtype, (2, *out.shape)), is_grads_batched=True)
+
+    assert max(errors(*map(gradients, pair(dtype, config={"bias": "all"})))) < (1e-5 if dtype is F32 else 0.01)
+
+
+def test_a_first_call_under_fake_tensors_leaves_none_behind():
+    (patched, original), x = pair(BF16), rows(BF16)
+    low_rank._selector.cache_clear()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        patched(x)
+    assert max(errors(results(patched, x), results(original, x))) < 0.01
+
+
 def second_adapter(model, active):
     torch.manual_seed(3)
     model.add_adapter("other", peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False))
@@ -148,7 +175,8 @@ def doubling(module):
 CHANGES = {
     "another scale": (lambda model: layer_of(model).set_scale("default", 0.25), True),
     "another adapter": (lambda model: second_adapter(model, "other"), True),
-    "a frozen matrix": (lambda model: layer_of(model).lora_A.requires_grad_(False), True),
+    "a frozen first matrix": (lambda model: layer_of(model).lora_A.requires_grad_(False), False),
+    "a frozen second matrix": (lambda model: layer_of(model).lora_B.requires_grad_(False), True),
     "two adapters": (lambda model: second_adapter(model, ["default", "other"]), False),
     "merged": (lambda model: model.merge_adapter(), False),
     "disabled": (lambda model: model.disable_adapter_layers(), False),

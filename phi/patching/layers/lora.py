@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from phi.core.torch_internals import tensors_are_faked
 from phi.nn.arguments import FLOATS, after_autocast, autocast_of
 from phi.patching.internals import children_of, is_intercepted, is_plain_call, plain_weights
 from phi.patching.layers.low_rank import can_multiply, linear_with_adapter
@@ -45,13 +46,15 @@ class Adapted:
         self._proofs = proofs
 
     def __call__(self, module: Any, x: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or not is_plain_call(x) or x.dtype not in FLOATS:
+        if args or kwargs or not is_plain_call(x) or x.dtype not in FLOATS or tensors_are_faked():
             return NotImplemented
         try:
             scale, dropout, tensors = self.parts(module)
         except Refusal:
             return NotImplemented
         weight, _, down, up = tensors
+        if not down.requires_grad and (module.training or torch.is_grad_enabled()):
+            return NotImplemented  # its own code then keeps no input, which is why LoRA-FA freezes that matrix
         is_cast = autocast_of(x) is not None
         dtype, *dtypes = (after_autocast(each) if is_cast else each.dtype for each in (x, weight, down, up))
         if dtypes[0] is not dtype or dtypes[1] is not dtypes[2] or not can_multiply(dtype, dtypes[1]):

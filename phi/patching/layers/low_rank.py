@@ -15,6 +15,7 @@ import torch
 
 from phi.core.torch_internals import autocast_is_on
 from phi.interop.autograd import without_functorch
+from phi.interop.torch_internals import has_storage
 from phi.nn.arguments import autocast_of, flattened, under_autocast
 from phi.registry.run import run
 
@@ -94,12 +95,12 @@ class _LowRank(torch.autograd.Function):
                 return _LowRank.backward(context, dout)
         (taken, weight, *adapter, down, up, hidden), (scale, takes_x, is_cut) = context.saved_tensors, context.call
         _, needs_x, needs_dropped, _, needs_bias, needs_down, needs_up = context.needs_input_grad
-        rows, dout = (
-            taken.flatten(0, -2),
-            dout.flatten(0, -2) if dout.is_contiguous() else flattened(dout, 0, dout.ndim - 2),
-        )
-        wide = dout
-        if torch.is_grad_enabled():  # a second derivative needs their history
+        rows, is_batched = taken.flatten(0, -2), not has_storage(dout)
+        if is_batched or dout.is_contiguous():  # `is_grads_batched` cannot flatten
+            wide = dout = dout.reshape(rows.shape[0], weight.shape[0])
+        else:
+            wide = dout = flattened(dout, 0, dout.ndim - 2)
+        if torch.is_grad_enabled() or is_batched:  # a second derivative needs their history, and a batch torch's ops
             (down, up), is_cut = adapter, False
             rows, wide = rows.to(down.dtype), dout.to(down.dtype)
             hidden = _hidden(rows, down.t(), scale, is_cut)
