@@ -284,6 +284,8 @@ def test_a_gpu_that_is_really_too_small(in_backward):
                 step(model, optimizer, many)
         except torch.OutOfMemoryError:
             has_failed = True
+        # Autograd's thread for the GPU drops a failed graph after the caller has its error. This waits behind it.
+        torch.ones((), device="cuda", requires_grad=True).neg().backward()
         optimizer.zero_grad()
         state = sum(x.nbytes for each in optimizer.state.values() for x in each.values())
         held = torch.cuda.memory_allocated() - state
