@@ -1,4 +1,7 @@
-"""`adamw_` on a GPU, against torch's fused and compiled steps."""
+"""`adamw_` on a GPU, against torch's fused and compiled steps.
+
+The rate and the powers are on the GPU, and each contestant's time includes advancing its powers or its step count.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,8 @@
-"""dropout(gelu(x + bias)) against eager and compiled torch."""
+"""dropout(gelu(x + bias)) against eager and compiled torch.
+
+The forward copy moves as many bytes as `x`, the result and the mask. Compiled torch's forward pass alone needs no
+gradient, and so stores no mask.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,7 @@
-"""The strided ops against eager and compiled torch."""
+"""The strided ops against eager and compiled torch.
+
+The copy reads each full-size operand once, and writes each full-size result.
+"""
 
 import math
 import statistics
