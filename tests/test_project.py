@@ -11,8 +11,9 @@ import phi
 from examples import fused_mlp
 from tests.support import EMULATED, HOST_ISAS, ROOT, add_axpy_kernel, fresh_python, python
 from tools import reference
-from tools.bench import optimizers, tables
+from tools.bench import tables
 from tools.bench.__main__ import SUITES
+from tools.bench.optim import optimizers
 from tools.bench.page import generated_files
 from tools.bench.results import Results
 

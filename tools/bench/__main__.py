@@ -10,24 +10,9 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 import phi
-from tools.bench import (
-    adamw_cpu,
-    adamw_gpu,
-    dropout,
-    elementwise,
-    in_torch,
-    layers,
-    optimizers,
-    page,
-    radam,
-    rules,
-    sizes,
-    small_state,
-    startup,
-    strided,
-    tables,
-    tracing,
-)
+from tools.bench import page, startup, tables
+from tools.bench.ops import dropout, elementwise, in_torch, layers, sizes, strided, tracing
+from tools.bench.optim import adamw_cpu, adamw_gpu, optimizers, radam, rules, small_state
 from tools.bench.results import Fact, Race, Results
 from tools.bench.settings import Settings
 

@@ -14,9 +14,9 @@ from phi.core.support.grouping import grouped
 from phi.debug.step.report import Step
 from phi.debug.trace import Trace
 from phi.testing.timer.timing import Work
+from tools.bench.ops.strided import EAGER
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
-from tools.bench.strided import EAGER
 from tools.bench.training.measures import GIB, free_memory, in_a_row
 from tools.bench.training.profiled import copied_and_reported, split_of
 from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small

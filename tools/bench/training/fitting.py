@@ -9,9 +9,9 @@ import torch
 
 import phi
 from phi.testing.timer.timing import Timing, race
+from tools.bench.optim.small_state import COMPACT, state_bytes
 from tools.bench.results import Race
 from tools.bench.settings import Settings, is_installed
-from tools.bench.small_state import COMPACT, state_bytes
 from tools.bench.training.measures import GIB, extra_bytes, free_memory, in_a_row
 from tools.bench.training.ways import TINY, Job, build, is_small
 

@@ -10,10 +10,10 @@ from torch.nn import functional
 import phi
 from phi.core.support.grouping import grouped
 from phi.testing.timer.timing import Work, race
-from tools.bench.layers import LIGER, VOCABULARY, has_liger
+from tools.bench.ops.layers import LIGER, VOCABULARY, has_liger
+from tools.bench.ops.strided import COMPILED, EAGER
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
-from tools.bench.strided import COMPILED, EAGER
 from tools.bench.training.first_step import first_steps
 from tools.bench.training.measures import GIB, extra_bytes, free_memory, gpu_split, in_a_row
 from tools.bench.training.ways import PHI, TINY, Job, Way, build, is_small

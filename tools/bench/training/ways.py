@@ -14,10 +14,10 @@ from torch.nn import functional
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import phi
-from tools.bench.layers import LIGER
+from tools.bench.ops.layers import LIGER
+from tools.bench.ops.strided import COMPILED, EAGER
+from tools.bench.optim.small_state import state_bytes
 from tools.bench.settings import Settings
-from tools.bench.small_state import state_bytes
-from tools.bench.strided import COMPILED, EAGER
 
 Tensor = torch.Tensor
 PHI = "phi"

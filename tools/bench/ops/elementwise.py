@@ -10,9 +10,9 @@ import phi
 from phi import functor as fn
 from phi.testing.timer.timing import Work, copy_of, device_clock, race
 from tools.bench.cpu_races import cpu_race
+from tools.bench.ops.strided import COMPILED, EAGER
 from tools.bench.results import Race
 from tools.bench.settings import Settings
-from tools.bench.strided import COMPILED, EAGER
 
 
 def swish(x: fn.Value, *, beta: float = 1.0) -> fn.Value:

@@ -8,7 +8,7 @@ import torch
 
 import phi
 from phi.testing.timer.timing import PreparedWork, Work, copy_of, device_clock, race, step_clock
-from tools.bench.models import ADAPTERS, GPT2, RESNET, RESNET_NHWC, Model, small_tensors
+from tools.bench.optim.models import ADAPTERS, GPT2, RESNET, RESNET_NHWC, Model, small_tensors
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
 

@@ -7,9 +7,9 @@ import torch
 
 import phi
 from phi.testing.timer.timing import Work, cpu_clock, host_clock, race
+from tools.bench.ops.strided import SMALL_ADD
 from tools.bench.results import Race
 from tools.bench.settings import Settings
-from tools.bench.strided import SMALL_ADD
 
 
 def suite(settings: Settings) -> Iterator[Race]:

@@ -9,7 +9,7 @@ import torch
 
 import phi
 from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
-from tools.bench.adamw_steps import (
+from tools.bench.optim.adamw_steps import (
     BETA1,
     BETA2,
     DECAY,

@@ -13,7 +13,7 @@ import torch
 import phi
 from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.cpu_races import cpu_race, thread_counts, under_each_set
-from tools.bench.random_layouts import COUNT, random_layouts
+from tools.bench.ops.random_layouts import COUNT, random_layouts
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
 

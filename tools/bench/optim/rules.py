@@ -9,8 +9,8 @@ import torch
 import phi
 from phi import functor as fn
 from phi.testing.timer.timing import PreparedWork, Work, copy_of, device_clock, race, step_clock
-from tools.bench.models import GPT2, QWEN, QWEN_MATRICES, Model, small_tensors
-from tools.bench.optimizers import Maker, Params, new_grads, step_of
+from tools.bench.optim.models import GPT2, QWEN, QWEN_MATRICES, Model, small_tensors
+from tools.bench.optim.optimizers import Maker, Params, new_grads, step_of
 from tools.bench.results import Race
 from tools.bench.settings import Settings
 

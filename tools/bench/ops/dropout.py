@@ -13,9 +13,9 @@ from torch.nn import functional
 import phi
 from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
 from tools.bench.cpu_races import cpu_race, thread_counts, under_each_set
+from tools.bench.ops.strided import COMPILED, EAGER
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings
-from tools.bench.strided import COMPILED, EAGER
 
 RATE = 0.1
 WIDTH = 4096

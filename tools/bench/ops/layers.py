@@ -12,9 +12,9 @@ import phi
 from phi import functor as fn
 from phi import nn
 from phi.testing.timer.timing import Work, copy_of, cpu_clock, device_clock, host_clock, race
+from tools.bench.ops.strided import COMPILED, EAGER
 from tools.bench.results import Fact, Race
 from tools.bench.settings import Settings, is_installed
-from tools.bench.strided import COMPILED, EAGER
 
 LIGER, USERS = "Liger", "a user's op"
 EPS, RATE, VOCABULARY = 1e-6, 0.1, 128_256

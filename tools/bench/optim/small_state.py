@@ -8,10 +8,10 @@ import torch
 
 import phi
 from phi.testing.timer.timing import Work, copy_of
-from tools.bench.models import QWEN
-from tools.bench.optimizers import Maker, Params, new_grads, step_of
+from tools.bench.optim.models import QWEN
+from tools.bench.optim.optimizers import Maker, Params, new_grads, step_of
+from tools.bench.optim.rules import FUSED, prepared, race_of_steps
 from tools.bench.results import Race
-from tools.bench.rules import FUSED, prepared, race_of_steps
 from tools.bench.settings import Settings, is_installed
 
 EIGHT_BITS: dict[str, Any] = {"moment_dtype": torch.int8}

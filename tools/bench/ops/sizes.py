@@ -9,12 +9,12 @@ import torch
 
 import phi
 from phi.testing.timer.timing import Work, copy_of, device_clock, host_clock, race
-from tools.bench.adamw_steps import LR, fused_step, new_state, phi_step
 from tools.bench.cpu_races import cpu_race, size_label
-from tools.bench.dropout import Tensors, torch_chain
+from tools.bench.ops.dropout import Tensors, torch_chain
+from tools.bench.ops.strided import gradients
+from tools.bench.optim.adamw_steps import LR, fused_step, new_state, phi_step
 from tools.bench.results import Race
 from tools.bench.settings import Settings
-from tools.bench.strided import gradients
 
 SIZES = tuple(1 << power for power in range(16, 25, 2))
 _CALLS = 20

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from phi.testing.timer.timing import PreparedWork, Work
-from tools.bench.adamw_steps import LR, State, fused_step, new_state, phi_step
 from tools.bench.cpu_races import cpu_race, instruction_sets, size_label, thread_counts, under_each_set
+from tools.bench.optim.adamw_steps import LR, State, fused_step, new_state, phi_step
 from tools.bench.results import Race
 from tools.bench.settings import Settings
 

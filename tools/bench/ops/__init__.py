@@ -1,0 +1,1 @@
+"""The suites that time single ops and layers."""
