@@ -1,11 +1,12 @@
 """Races as Markdown tables: in full, or condensed to phi's speed against each peer."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from tools.bench.results import Race, Results
+from tools.markdown import table
 
 COPY = "plain cop"
 _UNITS = {"µs": (1, 1), "ms": (1e-3, 1), "s": (1e-6, 1), "GiB": (1, 2), "bytes": (1, 3)}  # a factor, and the decimals
@@ -90,7 +91,3 @@ def _row_for_each(races: Sequence[Race]) -> str:
         cells = (f"{each:,.{digits}f} ({first / each:.2f}x)" for each in others)
         rows.append([race.title, f"{first:,.{digits}f}", *cells])
     return table(["", *(f"{each.name}, {unit}" for each in races[0].timings)], rows)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

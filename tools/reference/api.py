@@ -15,8 +15,8 @@ from phi.functor import torch_spelling
 from phi.optim.base import MergedOptimizer
 from phi.optim.options import OWN_ARGUMENTS, TORCHS_SWITCHES
 from phi.registry.define.op import Op
+from tools.markdown import block, code, one_line, paragraphs
 from tools.reference import docstrings
-from tools.reference.markdown import block, code, one_line, paragraphs
 
 _PROMISES = Path(__file__).parents[2] / "tests" / "public_api.txt"  # it says which members of a class are public
 _MODULES = phi, phi.nn, phi.optim, phi.functor, phi.testing

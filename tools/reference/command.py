@@ -7,7 +7,7 @@ from typing import Any
 import typer
 
 from phi.cli import app, specs
-from tools.reference.markdown import block, code, paragraphs, table
+from tools.markdown import block, code, paragraphs, table
 
 
 def page() -> str:

@@ -1,8 +1,8 @@
 """The page of flags, from their definitions."""
 
 from phi.core.flags import Flags
+from tools.markdown import paragraphs
 from tools.reference import docstrings
-from tools.reference.markdown import paragraphs
 
 _INTRODUCTION = """\
 # Flags

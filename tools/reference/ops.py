@@ -16,7 +16,7 @@ from phi.registry.define.op import Op
 from phi.registry.define.schema import REQUIRED
 from phi.registry.define.source import is_built_in
 from phi.registry.define.table import registered
-from tools.reference.markdown import code, paragraphs, table
+from tools.markdown import code, paragraphs, table
 
 Registry = Mapping[Op, Sequence[Kernel]]
 Argument = tuple[str, str, str]  # its name, its default and its values
