@@ -11,6 +11,7 @@ import os
 import re
 import statistics
 import time
+from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -98,8 +99,13 @@ def peak_bytes(kind: type[Run], initial: nn.Module, batches: Tensor) -> int:
         for tokens in batches[: kind.warm_up]:
             run.train_on(tokens)
 
-    gc.collect()  # or what an earlier run has left would be freed during this one
-    if batches.is_cuda:
+    return extra_bytes(work, batches.device)
+
+
+def extra_bytes(work: Callable[[], None], device: torch.device) -> int:
+    """The most that the work takes from torch's allocator, beyond what is there before it."""
+    gc.collect()  # or what earlier work has left would be freed during this one
+    if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()

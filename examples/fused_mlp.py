@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 
 import torch
-from demo import add_device_option
+from demo import add_device_option, extra_bytes
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import phi
 
@@ -40,19 +39,6 @@ def fused(mlp: nn.Sequential) -> nn.Sequential:
     middle.bias = up.bias
     up.register_parameter("bias", None)
     return nn.Sequential(up, middle, down)
-
-
-def peak_bytes(step: Callable[[], None], device: torch.device) -> int:
-    """The most that one step allocates, beyond what is there before it."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-        step()
-    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
-    return int(max(itertools.accumulate(event.self_cpu_memory_usage for event in events)))
 
 
 def training_step(model: nn.Module, batch: torch.Tensor) -> Callable[[], None]:
@@ -90,7 +76,7 @@ def compare(device: torch.device, layers: int, steps: int, batch: int, context: 
         step()
         seconds[name].append(time.perf_counter() - start)
     for name, step in models.items():
-        milliseconds, peak = 1e3 * statistics.median(seconds[name][1:]), peak_bytes(step, device) / 2**20
+        milliseconds, peak = 1e3 * statistics.median(seconds[name][1:]), extra_bytes(step, device) / 2**20
         print(f"{name:>5}: {milliseconds:8.2f} ms a step, {peak:8.1f} MiB at the peak")
 
 
