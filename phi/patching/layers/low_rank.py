@@ -105,13 +105,14 @@ class _LowRank(torch.autograd.Function):
             rows, wide = rows.to(down.dtype), dout.to(down.dtype)
             hidden = _hidden(rows, down.t(), scale, is_cut)
         dhidden = _hidden(wide, up, scale, is_cut)
-        dx = dtaken = dhidden.mm(down).to(dout.dtype) if (needs_x if takes_x else needs_dropped) else None
+        ddropped = dhidden.mm(down).to(dout.dtype) if needs_dropped else None
+        dx = None
         if needs_x:
-            dx = dx.addmm_(dout, weight) if takes_x and dx is not None else dout.mm(weight)
+            dx = dhidden.mm(down).to(dout.dtype).addmm_(dout, weight) if takes_x else dout.mm(weight)
         return (
             None,
-            dx.view(taken.shape) if needs_x and dx is not None else None,
-            dtaken.view(taken.shape) if needs_dropped and dtaken is not None else None,
+            None if dx is None else dx.view(taken.shape),
+            None if ddropped is None else ddropped.view(taken.shape),
             None,
             dout.sum(0) if needs_bias else None,
             _over_tokens(dhidden, rows, 0 if is_cut else None) if needs_down else None,
