@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from phi.compiler.complex_value import Complex
 from phi.compiler.graph import Graph, Level, Node
-from phi.compiler.value import Numeric, Tracer, UntraceableError, Value
+from phi.compiler.value import LastDim, Numeric, Tracer, UntraceableError, Value
 from phi.core.dense_tensor import NO_SIGNS, Signs
 from phi.core.dtype import DataType
 
@@ -25,6 +25,7 @@ class Input(NamedTuple):
     per_element: bool
     signs: Signs = NO_SIGNS
     in_halves: bool = False  # an int64 that comes as two float64s: the remainder and the quotient by HALF_WORD
+    last_dim: LastDim | None = None
 
 
 class Output(NamedTuple):
@@ -108,7 +109,7 @@ def _load_part(tracer: Tracer, name: str, argument: Input, dtype: DataType | Non
 
 
 def _as_input(value: Value, argument: Input) -> Value:
-    value.stored_as, value.is_input = argument.stored_as.real_type, True
+    value.stored_as, value.is_input, value.last_dim = argument.stored_as.real_type, True, argument.last_dim
     return value
 
 

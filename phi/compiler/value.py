@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import NoReturn, Union
 
 from phi.compiler.graph import Graph, Level, Node
@@ -27,6 +28,24 @@ class NoConditionError(InvalidArgumentError):
     def __init__(self, input_name: str | None = None) -> None:
         super().__init__("expected a condition on a functor's values, such as x > 0")
         self.input_name = input_name
+
+
+class LastDim(Enum):
+    """What torch would have for a value's last dimension, where that is not the row."""
+
+    ONE = "of a reduction with keepdim=True, or of an input that is broadcast along the row"
+    DROPPED = "of a reduction without it"
+
+
+def _last_dim_of(operands: Sequence["Value"]) -> LastDim | None:
+    found = {operand.last_dim for operand in operands}
+    spans_row = any(operand.instruction.per_element and operand.last_dim is None for operand in operands)
+    if LastDim.DROPPED in found and (spans_row or LastDim.ONE in found):
+        raise UntraceableError(
+            "a reduction without keepdim meets a value that has the last dimension, so torch would not line up their "
+            "rows. Give it keepdim=True. If the other is an input with one value for each row, annotate it phi.PerRow"
+        )
+    return None if spans_row else next((each for each in LastDim if each in found), None)
 
 
 class Tracer:
@@ -63,7 +82,7 @@ class Tracer:
     def emit(self, operation: str, operands: list["Value"], dtype: DataType, text: str = "") -> "Value":
         level = max(operand.instruction.level for operand in operands)
         result = self.record(Node(operation, tuple(operand.index for operand in operands), dtype, level, text))
-        result.keeps_dim = any(operand.keeps_dim for operand in operands)
+        result.last_dim = _last_dim_of(operands)
         return result
 
     def convert(self, operand: Numeric, dtype: DataType) -> "Value":
@@ -189,7 +208,7 @@ class Value:
         self.is_input = False
         self.stands_for_input = False  # it was passed to another op's math
         self.length: int | None = None  # for a `Prefix`
-        self.keeps_dim = False  # it comes of a reduction with keepdim=True
+        self.last_dim: LastDim | None = None
 
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")

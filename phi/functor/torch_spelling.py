@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from phi.compiler.value import FROM_OUTSIDE, Numeric, UntraceableError, Value, where
+from phi.compiler.value import FROM_OUTSIDE, LastDim, Numeric, UntraceableError, Value, where
 from phi.core.dtype import DataType
 from phi.functor import functions as fn
 from phi.functor import rows
@@ -36,12 +36,21 @@ def _check_dim(name: str, x: Value, dim: Any) -> None:
         raise UntraceableError(f"{name} has dim={dim}, but a row is the last dimension. Give it dim=-1")
     if not x.instruction.per_element:
         raise UntraceableError(f"{name} is given one number, where it needs a value for each element")
+    if x.last_dim is LastDim.ONE:
+        raise UntraceableError(
+            f"{name} is given a value that is broadcast along the row. torch would see one element there, and phi the "
+            "whole row. Expand that input before the call"
+        )
+
+
+def _with_last_dim(x: Value, last_dim: LastDim | None) -> Value:
+    x = copy.copy(x)
+    x.last_dim = last_dim if x.tracer.over_rows else None
+    return x
 
 
 def _keeping_dim(x: Value, keeps: bool) -> Value:
-    x = copy.copy(x)
-    x.keeps_dim = bool(keeps) and x.tracer.over_rows
-    return x
+    return _with_last_dim(x, LastDim.ONE if keeps else LastDim.DROPPED)
 
 
 def _reduction(name: str, reduce: Callable[[Value], Value]) -> Callable[..., Value]:
@@ -170,7 +179,7 @@ def _add(x: Numeric, other: Numeric, *, alpha: Numeric = 1) -> Numeric:
 
 def _full_like(x: Value, fill_value: Numeric) -> Value:
     value = x.tracer.as_value(_filling(x, fill_value))
-    return x.tracer.spread(value) if x.instruction.per_element else _keeping_dim(value, x.keeps_dim)
+    return _with_last_dim(x.tracer.spread(value) if x.instruction.per_element else value, x.last_dim)
 
 
 def _scaled(x: Numeric, factor: Numeric) -> Numeric:
@@ -234,7 +243,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "std": lambda *arguments, **options: _root(_var(*arguments, **options)),
     "norm": _norm,
     "vector_norm": lambda x, ord=2, dim=None, keepdim=False: _norm(x, ord, dim, keepdim),
-    "normalize": lambda x, p=2, dim=1, eps=1e-12: x / fn.clamp(_norm(x, p, dim), min=eps),
+    "normalize": lambda x, p=2, dim=1, eps=1e-12: x / fn.clamp(_norm(x, p, dim, keepdim=True), min=eps),
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "size": _size,

@@ -97,6 +97,10 @@ def test_an_optimizers_reductions_are_over_the_param():
         (phi.rowwise, lambda x: functional.softmax(x), "needs dim=-1"),
         (phi.rowwise, lambda x: x.sum(-1).sum(-1), "is given one number"),
         (phi.rowwise, lambda x: x.sum(-1, keepdim=True) + 1, r"End it with .squeeze\(-1\)"),
+        (phi.rowwise, lambda x: x - x.mean(-1), "Give it keepdim=True"),
+        (phi.rowwise, lambda x: x / (x.std(-1) + fn.mean(x)).clamp(min=1), "Give it keepdim=True"),
+        (phi.rowwise, lambda x: (x.sum(-1) * x.amax(-1, keepdim=True)).squeeze(-1), "Give it keepdim=True"),
+        (phi.rowwise, lambda x, y: x.logsumexp(-1) - y, "annotate it phi.PerRow"),
         (phi.rowwise, lambda x: x - x.max(-1, keepdim=True).values, r"Write x.amax\(-1"),
         (phi.rowwise, lambda x: x.norm(-1), "p of 1, 2 or inf"),
         (phi.rowwise, lambda x: x / x.numel(), r"x.size\(-1\)"),
@@ -123,6 +127,48 @@ def test_an_optimizers_reductions_are_over_the_param():
 def test_what_would_mean_something_else_says_what_to_write(decorator, formula, advice):
     with pytest.raises(phi.InvalidArgumentError, match=advice):
         decorator(**{"op" if decorator is phi.optimizer else "name": "refused"})(formula)
+
+
+@pytest.mark.parametrize("dims", [(4, 1), (1,), ()])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: x * (2 * y).sum(-1, keepdim=True),
+        lambda x, y: x * y.softmax(-1),
+        lambda x, y: x / y.shape[-1],
+        lambda x, y: x * torch.ones_like(y).sum(-1, keepdim=True),
+        lambda x, y: x * (y - x.mean(-1, keepdim=True)).norm(dim=-1, keepdim=True),
+    ],
+)
+def test_a_reduction_of_an_input_that_is_broadcast_along_the_row_is_refused(formula, dims):
+    op, x, y = made(phi.rowwise, formula), torch.randn(4, 9), torch.randn(dims)
+    with phi.flags(cpu_isa="off"):
+        for fitting in ((x, y.expand_as(x)), (x[:, :1], y.expand(4, 1))):
+            torch.testing.assert_close(op(*fitting), formula(*fitting))
+        for given in (x, x.clone().requires_grad_()):
+            with pytest.raises(phi.InvalidArgumentError, match="Expand that input"):
+                op(given, y)
+
+
+def test_an_input_that_is_broadcast_may_be_part_of_what_is_reduced():
+    def formula(x, y):
+        return x / (x * y).exp().sum(-1, keepdim=True) * y
+
+    x, y = torch.randn(4, 9), torch.randn(4, 1)
+    torch.testing.assert_close(with_gradients(made(phi.rowwise, formula), x, y), with_gradients(formula, x, y))
+
+
+def test_a_reduction_without_keepdim_is_an_input_for_each_row():
+    @phi.rowwise
+    def shifted(x, shift: phi.PerRow):
+        return x - shift
+
+    def formula(x):
+        return shifted(x, x.mean(-1)) * shifted(x, shift=x.amax(-1))
+
+    x = torch.randn(4, 4)
+    expected = (x - x.mean(-1, keepdim=True)) * (x - x.amax(-1, keepdim=True))
+    torch.testing.assert_close(made(phi.rowwise, formula)(x), expected)
 
 
 def test_a_missing_gradient_says_what_to_write():

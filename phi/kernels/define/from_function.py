@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from phi.compiler.rows import ROW_VALUES
+from phi.compiler.rows import ROW_VALUES, Role
 from phi.core.dtype import DataType, check_computable
 from phi.core.errors import InvalidArgumentError, naming
 from phi.core.meta import TensorMeta
@@ -88,7 +88,8 @@ def _register_forward(
         return results if len(results) > 1 else results[0]
 
     def inlined(*args: Any, **kwargs: Any) -> Any:
-        result = math.function(*map(_passed_on, args), **{key: _passed_on(each) for key, each in kwargs.items()})
+        given = math.signature.bind(*args, **kwargs).arguments
+        result = math.function(**{key: _passed_on(each, math.roles.get(key)) for key, each in given.items()})
         if not isinstance(result, Mapping):
             return result
         return op.result_type._make(map(result.get, op.outputs)) if len(op.outputs) > 1 else result[op.outputs[0]]
@@ -106,12 +107,14 @@ def _register_forward(
     return op
 
 
-def _passed_on(argument: Any) -> Any:
+def _passed_on(argument: Any, role: Role | None) -> Any:
     """The other op may round to its input's dtype, which a computed value does not have."""
     if not isinstance(argument, Value) or argument.is_input:
         return argument
     passed = copy.copy(argument)
     passed.stands_for_input = True
+    if role is Role.PER_ROW:  # which lines it up with its row
+        passed.last_dim = None
     return passed
 
 

@@ -60,7 +60,7 @@ class RowFunction(ScalarFunction):
         if not is_served(dtype):
             return dict.fromkeys(self.outputs, TensorMeta(dims, dtype, place))
 
-        graph, results = self.trace(self.functor, arguments, dtype), {}
+        graph, results = self.trace(self.functor, arguments, dtype, self._stretched(dims, metas)), {}
         for name, at in graph.outputs:
             if (node := graph.instructions[at]).per_element:
                 results[name] = TensorMeta(dims, result_type(node, dtype), place, packed(dims, order))
@@ -127,6 +127,10 @@ class RowFunction(ScalarFunction):
             if self.roles[name] is Role.PREFIX and (not meta.dims or meta.dims[-1] > dims[-1]):
                 raise InvalidArgumentError(f"{name} has dims {meta.dims}; expected a last one of at most {dims[-1]}")
         return dims
+
+    def _stretched(self, dims: Dims, metas: Mapping[str, TensorMeta]) -> list[str]:
+        tensors = (name for name, x in metas.items() if self.roles[name] is Role.ELEMENTS and type(x) is TensorMeta)
+        return [name for name in tensors if metas[name].dims[-1:] in ((), (1,)) and dims[-1] != 1]
 
     def _order(self, dims: Dims, metas: Mapping[str, TensorMeta], arguments: Mapping[str, Any]) -> list[int]:
         """The results' axes, fastest first."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from phi.compiler.graph import Graph, Level, Node
 from phi.compiler.rows import Role, is_row_value
 from phi.compiler.tracing import Body, FirstTraces, Input
-from phi.compiler.value import NoConditionError, UntraceableError
+from phi.compiler.value import LastDim, NoConditionError, UntraceableError
 from phi.core.dtype import DataType
 from phi.core.errors import InvalidArgumentError
 from phi.core.meta import NumberMeta, TensorMeta
@@ -90,12 +90,15 @@ class ScalarFunction:
         """See `Op.unread_by`."""
         return set()
 
-    def trace(self, functor: Functor, arguments: Mapping[str, Any], dtype: DataType) -> Graph:
-        """From metas and attributes."""
+    def trace(
+        self, functor: Functor, arguments: Mapping[str, Any], dtype: DataType, stretched: Collection[str] = ()
+    ) -> Graph:
+        """From metas and attributes. The `stretched` inputs are broadcast along the row."""
         traced: dict[str, Any] = {**arguments, **dict.fromkeys(self.numbers, Input(DataType.FLOAT64, False))}
         for name, value in traced.items():
             if isinstance(value, TensorMeta):
-                traced[name] = Input(value.dtype, not isinstance(value, NumberMeta))
+                last_dim = LastDim.ONE if name in stretched else None
+                traced[name] = Input(value.dtype, not isinstance(value, NumberMeta), last_dim=last_dim)
             elif not _is_hashable(value):
                 raise InvalidArgumentError(
                     f"{name} is a {type(value).__name__}, which can change; annotate it as a tuple"
@@ -216,7 +219,7 @@ def _by_name(result: Any, outputs: tuple[str, ...] | None) -> dict[str, Any]:
     values = [value for value in named.values() if value is not None] or [result]
     if others := [value for value in values if not isinstance(value, Value | Complex | int | float)]:
         raise UntraceableError(f"it returns {type(others[0]).__name__}; expected one value, or a dict of them by name")
-    if any(isinstance(value, Value) and value.keeps_dim and not value.instruction.per_element for value in values):
+    if any(isinstance(x, Value) and x.last_dim is LastDim.ONE and not x.instruction.per_element for x in values):
         raise UntraceableError(
             "it returns one value for each row with keepdim=True, but such a result lacks the last dimension. "
             "End it with .squeeze(-1)"
