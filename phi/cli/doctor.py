@@ -142,7 +142,7 @@ def _smoke_test(place: Place) -> SmokeTest:
         x, y = torch.randn(2, 33, 33, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
         left, right, zeros = (wrap(each.to(place.device, torch.float32), place) for each in (x, y.T, 0 * x))
         with phi.trace() as trace:
-            total = phi.run("add", left, right)
+            total = phi.run("phi::add", left, right)
             step = phi.run("adamw", left, right, 0.1, zeros, zeros, None, 0.9, 0.999)
         torch.testing.assert_close(total.data.cpu(), (x + y.T).float())
         expected = x * (1 - 0.1 * 0.01) - 0.1 * y.T / (y.T.abs() + 1e-8)

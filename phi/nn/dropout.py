@@ -13,6 +13,7 @@ from phi.ops.dropout import FORWARD, NN_OUTPUTS, activation_named
 from phi.registry.run import run
 
 _DTYPES = tuple(dtype.torch_dtype for dtype in FLOAT_TYPES)
+_OP = f"phi::{FORWARD}"
 
 
 def fused_dropout_act_bias(
@@ -34,7 +35,7 @@ def fused_dropout_act_bias(
     p = checked_rate(p)
     draws = bool(training) and p > 0  # as in torch, a rate of 0 leaves the generator alone
     name = activation_named(activation)
-    results = run(FORWARD, x, bias, act_method=name, dropout_prob=p, is_test=not draws, outputs=NN_OUTPUTS)
+    results = run(_OP, x, bias, act_method=name, dropout_prob=p, is_test=not draws, outputs=NN_OUTPUTS)
     dst: torch.Tensor = results[0]
     return dst
 

@@ -59,7 +59,7 @@ def reachable_grads(grads: Sequence[Any], params: Sequence[Any], lazy: Sequence[
     if sharding_of(params[0]) is not None:
         grads = list(map(_placed_like, grads, params))
     elif params[0].is_complex():
-        grads = [run("contiguous", grad) if grad.is_conj() else grad for grad in grads]
+        grads = [run("phi::contiguous", grad) if grad.is_conj() else grad for grad in grads]
     listed = reachable(grads)
     if lazy is None:
         return listed
