@@ -5,6 +5,8 @@ Each test stops at a sample of the places that it passes. With STOP_EVERYWHERE=1
 
 import copy
 import gc
+import math
+import time
 import warnings
 import weakref
 from contextlib import nullcontext
@@ -276,7 +278,7 @@ def test_a_gpu_that_is_really_too_small(in_backward):
         optimizer.step(), optimizer.zero_grad()
         return [event.op for event in trace.events if not event.op.startswith("merged")]
 
-    def retried(megabytes):
+    def retried(megabytes, most=math.inf):
         model, has_failed = patched_copy(original)[0], False
         optimizer = phi.optim.AdamW(model.parameters(), lr=0.0, weight_decay=0, **SMALL)
         try:
@@ -284,20 +286,21 @@ def test_a_gpu_that_is_really_too_small(in_backward):
                 step(model, optimizer, many)
         except torch.OutOfMemoryError:
             has_failed = True
-        # Autograd's thread for the GPU drops a failed graph after the caller has its error. This waits behind it.
-        torch.ones((), device="cuda", requires_grad=True).neg().backward()
         optimizer.zero_grad()
         state = sum(x.nbytes for each in optimizer.state.values() for x in each.values())
-        held = torch.cuda.memory_allocated() - state
+        # Autograd's thread for the GPU may drop a failed graph after the caller has its error. A leak never goes.
+        deadline = time.monotonic() + 10
+        while (held := torch.cuda.memory_allocated() - state) >= most and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert held < most, f"with {megabytes} MiB to spare"
         with warnings.catch_warnings(action="ignore"):
             return has_failed, held, step(model, optimizer, fewer), both_ways(model, fewer, fewer)[0][:1]
 
     retried(8192)  # cuBLAS keeps its workspaces
     has_failed, whole, ops, loss = retried(8192)
-    outcomes = [retried(megabytes) for megabytes in (0, 32, 64, 128, 192, 256, 384, 512, 640)]
+    outcomes = [retried(megabytes, whole + (4 << 20)) for megabytes in (0, 32, 64, 128, 192, 256, 384, 512, 640)]
     assert not has_failed
     assert sum(each[0] for each in outcomes) >= 3
-    for _, held, ran, found in outcomes:
-        assert held < whole + (4 << 20)
+    for _, _, ran, found in outcomes:
         assert ran == ops
         assert_equal(found, loss)
