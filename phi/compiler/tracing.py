@@ -25,7 +25,6 @@ class Input(NamedTuple):
     per_element: bool
     signs: Signs = NO_SIGNS
     in_halves: bool = False  # an int64 that comes as two float64s: the remainder and the quotient by HALF_WORD
-    last_dim: LastDim | None = None
 
 
 class Output(NamedTuple):
@@ -77,6 +76,7 @@ def _trace(
     outputs: tuple[tuple[str, Output], ...],
     levels: tuple[tuple[str, Level], ...],
     lengths: tuple[tuple[str, int], ...],
+    stretched: frozenset[str],
     over_rows: bool,
 ) -> Graph:
     tracer = Tracer(compute_type.real_type, dict(levels), over_rows)
@@ -84,6 +84,8 @@ def _trace(
     given = {name: load(tracer, name, x) if isinstance(x, Input) else x for name, x in arguments}
     for name, length in lengths:
         given[name].length = length  # type: ignore[union-attr]
+    for name in stretched & given.keys():
+        given[name].last_dim = LastDim.ONE  # type: ignore[union-attr]
     outer = current_tracer.set(tracer)
     try:
         results = body(**given)
@@ -109,7 +111,7 @@ def _load_part(tracer: Tracer, name: str, argument: Input, dtype: DataType | Non
 
 
 def _as_input(value: Value, argument: Input) -> Value:
-    value.stored_as, value.is_input, value.last_dim = argument.stored_as.real_type, True, argument.last_dim
+    value.stored_as, value.is_input = argument.stored_as.real_type, True
     return value
 
 

@@ -37,12 +37,14 @@ class Functor:
         levels: Mapping[str, Level] | None = None,
         unexpanded: frozenset[str] = frozenset(),
         lengths: Mapping[str, int] | None = None,
+        stretched: Collection[str] = (),
     ) -> Graph:
         """The same for a backend, which may have primitives of its own that are to stay `unexpanded`."""
         used = tuple((name, arguments[name]) for name in self._parameters if name in arguments)
         spelled = repr([value for _, value in used if not isinstance(value, Input)])  # 0.0 equals -0.0
         call = self.body, compute_type, used, tuple((outputs or {}).items()), tuple((levels or {}).items())
-        traced = kept_trace(self.first_traces, spelled, *call, tuple((lengths or {}).items()), self.roles is not None)
+        rows = tuple((lengths or {}).items()), frozenset(stretched), self.roles is not None
+        traced = kept_trace(self.first_traces, spelled, *call, *rows)
         return expanded(traced, compute_type.real_type, unexpanded)
 
 

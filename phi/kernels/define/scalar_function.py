@@ -97,8 +97,7 @@ class ScalarFunction:
         traced: dict[str, Any] = {**arguments, **dict.fromkeys(self.numbers, Input(DataType.FLOAT64, False))}
         for name, value in traced.items():
             if isinstance(value, TensorMeta):
-                last_dim = LastDim.ONE if name in stretched else None
-                traced[name] = Input(value.dtype, not isinstance(value, NumberMeta), last_dim=last_dim)
+                traced[name] = Input(value.dtype, not isinstance(value, NumberMeta))
             elif not _is_hashable(value):
                 raise InvalidArgumentError(
                     f"{name} is a {type(value).__name__}, which can change; annotate it as a tuple"
@@ -106,7 +105,7 @@ class ScalarFunction:
         roles = {name: (functor.roles or {}).get(name) for name, x in arguments.items() if type(x) is TensorMeta}
         levels = {name: Level.ROW for name, role in roles.items() if role is Role.PER_ROW}
         lengths = {name: int(arguments[name].dims[-1]) for name, role in roles.items() if role is Role.PREFIX}
-        return functor.graph(dtype.arithmetic_type, traced, levels=levels, lengths=lengths)
+        return functor.graph(dtype.arithmetic_type, traced, levels=levels, lengths=lengths, stretched=stretched)
 
     def _check_roles(self) -> None:
         for name, role in self.roles.items():
