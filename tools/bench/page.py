@@ -63,6 +63,7 @@ _SMALL_CALLS = {
     "`sum` of 2^16 to 2^24 elements": Row("Mid sizes: wall.*`sum`"),
 }
 _ON_A_CPU = {
+    "`AdamW` with 8-bit moments, against float32": Row("`AdamW` with small"),
     "norms, softmax and cross-entropy, 2^24 elements": Row("Layers, forward"),
     "the same, 2^20 elements": Row("Layers at a mid"),
     "`dropout(gelu(x + bias))`": Row("Dropout, .*: forward and backward"),
